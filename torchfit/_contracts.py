@@ -1,0 +1,89 @@
+"""What the layers hand to each other. Data flows one way: source, step, sink, logs, callbacks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
+
+from torch import Tensor
+
+from torchfit._head import Head
+
+Logs = dict[str, Any]
+Phase = Literal["train", "test", "predict"]
+Direction = Literal["min", "max"]
+
+
+class Columns(NamedTuple):
+    """A batch cut from arrays, whose parts are known and need no guessing."""
+
+    x: Any
+    y: Any = None
+    weight: Any = None
+
+
+class Scored(NamedTuple):
+    """One output of the module beside its target."""
+
+    head: Head
+    output: Any
+    target: Any
+    weight: Tensor | None = None
+    padded: bool = True  # False promises that no label is padding
+
+
+class Term(NamedTuple):
+    """A scalar of one batch, and what it weighs when batches are joined."""
+
+    value: Any  # a tensor, or a float once it is known on the host
+    size: Any  # the denominator of a mean, as a number or a tensor; the rows of a sum
+    summed: bool = False  # a sum over the rows, which is logged per row
+    factor: float = 1.0  # its share of "loss"; 0 for a value that is only logged
+
+
+class StepOutput(NamedTuple):
+    """What one batch produced."""
+
+    rows: int
+    terms: Mapping[str, Term]
+    scored: Mapping[str, Scored]  # by output name, which is "" for a lone output
+    output: Any = None  # set by predict alone
+
+
+class Criterion(Protocol):
+    """A loss for one output."""
+
+    @property
+    def head(self) -> Head:
+        """What it knows about its output. With an encoding, `term` gets aligned and checked tensors."""
+
+    @property
+    def rowwise(self) -> bool:
+        """Whether its terms join to the same value at any batch size."""
+
+    def term(self, scored: Scored) -> Term: ...
+
+
+Step = Callable[[Any], StepOutput]
+
+
+class Sink(Protocol):
+    """Gathers the outputs of one pass."""
+
+    def reset(self) -> None: ...
+
+    def add(self, output: StepOutput) -> None: ...
+
+    def running(self) -> Logs:
+        """The values so far, for batch hooks and the progress bar."""
+
+    def result(self) -> Logs: ...
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """Anything that resumes. Its state holds tensors and plain Python values alone."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any], /) -> Any: ...

@@ -1,0 +1,100 @@
+"""The base class of all callbacks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from torchfit._contracts import Direction, Logs, Phase
+from torchfit.errors import NonFiniteError
+
+if TYPE_CHECKING:
+    from torchfit.model import Model
+
+
+class Callback:
+    """Override the hooks you need; the others cost nothing.
+
+    `self.model` and `self.params` (`verbose`, `epochs`, `steps`) are set before any hook runs. Epochs and
+    batches count from 0. Set `self.model.stop_training` to end `fit` after the current batch.
+    """
+
+    model: Model
+    params: dict[str, Any]
+
+    def set_model(self, model: Model) -> None:
+        self.model = model
+
+    def set_params(self, params: dict[str, Any]) -> None:
+        self.params = params
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        """Called once as `fit` starts."""
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        """Called as `fit` returns, with the last epoch's logs. An exception skips it."""
+
+    def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
+        """Called before each epoch."""
+
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        """Called after validation. All callbacks share `logs`, and keys added to it reach the History."""
+
+    def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
+        """Called before each training batch."""
+        self.on_batch_begin(batch, logs)
+
+    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+        """Called after each training batch, with the values since the epoch began."""
+        self.on_batch_end(batch, logs)
+
+    def on_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
+        """Keras's other name for `on_train_batch_begin`."""
+
+    def on_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+        """Keras's other name for `on_train_batch_end`."""
+
+    def on_test_begin(self, logs: Logs | None = None) -> None:
+        """Called as `evaluate` or a validation starts."""
+
+    def on_test_end(self, logs: Logs | None = None) -> None:
+        """Called as `evaluate` or a validation ends, with its values."""
+
+    def on_test_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
+        """Called before each evaluation batch."""
+
+    def on_test_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+        """Called after each evaluation batch, with the values so far."""
+
+    def on_predict_begin(self, logs: Logs | None = None) -> None:
+        """Called as `predict` starts."""
+
+    def on_predict_end(self, logs: Logs | None = None) -> None:
+        """Called as `predict` ends."""
+
+    def on_predict_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
+        """Called before each prediction batch."""
+
+    def on_predict_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+        """Called after each prediction batch, with its predictions in `logs["outputs"]`."""
+
+    # The hooks below are torchfit's own.
+
+    def on_log_keys(self, keys: Mapping[str, Direction | None], complete: bool) -> None:
+        """Called once per `fit`, before the first update, with the log keys and which way each improves.
+
+        `complete` is False when a custom step or an earlier callback may log further keys.
+        """
+
+    def on_step(self, phase: Phase, batch: int, read_logs: Callable[[], Logs]) -> None:
+        """Called after each batch of any phase. No log is computed unless `read_logs` is called.
+
+        Unlike Keras's batch hooks it lets `evaluate` and `predict` choose their own batch size.
+        """
+
+    def on_non_finite(self, error: NonFiniteError) -> bool:
+        """Called when training turns NaN or infinite. Return True to have `fit` return and not raise."""
+        return False
+
+    def on_teardown(self) -> None:
+        """Called last in every `fit`, `evaluate` and `predict`, also after an exception. Close files here."""
