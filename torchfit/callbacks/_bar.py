@@ -1,0 +1,39 @@
+"""The tqdm bar. It is imported only when there is a terminal or a notebook to draw in."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+import threading
+
+from tqdm import tqdm
+
+
+class Bar(tqdm):  # type: ignore[misc,type-arg]
+    """A bar that is drawn only when told to, starts no thread and erases itself on closing."""
+
+    monitor_interval = 0
+
+    def __init__(self, title: str, total: int | None, done: int) -> None:
+        meter = "{n}/{total} |{bar:20}| {remaining} left" if total else "{n}/?"
+        super().__init__(
+            desc=title,
+            total=total,
+            initial=done,
+            file=sys.stdout,
+            leave=False,
+            bar_format="{desc}" + meter + "{unit}",
+            unit="",
+            # A notebook wraps lines and still returns to their start; a terminal does not.
+            ncols=shutil.get_terminal_size().columns - 1 if sys.stdout.isatty() else 1000,
+            nrows=20,
+        )
+
+    def show(self, done: int, text: str) -> None:
+        # `unit` carries the text, since tqdm puts a comma before a postfix.
+        self.n, self.unit = done, text
+        self.refresh()
+
+
+# tqdm's own lock would fix the start method of multiprocessing for the whole process.
+Bar.set_lock(threading.RLock())

@@ -1,0 +1,111 @@
+"""The record of a `fit`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from torchfit._contracts import Direction, Logs
+from torchfit.callbacks._base import Callback
+from torchfit.callbacks._monitor import direction_of, improves
+from torchfit.callbacks._values import as_number, from_state, on_host, to_state
+from torchfit.errors import require
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+
+class History(Callback):
+    """What `fit` returns: `.history` maps each log key to its values, and `.epoch` lists the epochs from 0.
+
+    A key has a value only for the epochs that logged it, so with `validation_freq` the `val_` lists are
+    shorter. `plot` and `to_dataframe` put each value at its own epoch.
+    """
+
+    def __init__(self) -> None:
+        self.history: dict[str, list[Any]] = {}
+        self.epoch: list[int] = []
+        self.params = {}
+        self._rows: dict[str, list[int]] = {}  # each value's position in `epoch`
+        self._declared: dict[str, Direction | None] = {}
+
+    def __repr__(self) -> str:
+        return f"<History of {len(self.epoch)} epochs: {', '.join(self.history)}>"
+
+    def on_log_keys(self, keys: Mapping[str, Direction | None], complete: bool) -> None:
+        self._declared.update(keys)
+
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        for key, value in (logs or {}).items():
+            self.history.setdefault(key, []).append(on_host(value))
+            self._rows.setdefault(key, []).append(len(self.epoch))
+        self.epoch.append(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "history": {key: to_state(list(values)) for key, values in self.history.items()},
+            "epoch": list(self.epoch),
+            "rows": {key: list(rows) for key, rows in self._rows.items()},
+            "directions": dict(self._declared),
+            "params": to_state(dict(self.params)),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.history = {key: from_state(list(values)) for key, values in state["history"].items()}
+        self.epoch = list(state["epoch"])
+        self._rows = {key: list(rows) for key, rows in state["rows"].items()}
+        self._declared = {**state["directions"], **self._declared}
+        self.params = self.params or dict(state["params"])
+
+    def to_dataframe(self) -> DataFrame:
+        """One row per epoch, indexed as `.epoch` is, with NaN where a key was not logged."""
+        pandas = require("pandas", "History.to_dataframe")
+        columns = {key: pandas.Series(self._by_row(key)) for key in self.history}
+        frame = pandas.DataFrame(columns, index=range(len(self.epoch)))
+        return frame.set_axis(pandas.Index(self.epoch, name="epoch"))
+
+    def plot(self) -> Figure:
+        """Draw one panel per metric, with its training and validation curves and its best epoch."""
+        pyplot = require("matplotlib.pyplot", "History.plot")
+        names = list(dict.fromkeys(key.removeprefix("val_") for key in self.history if self._curve(key)))
+        if not names:
+            raise ValueError("This History has nothing to plot, since no epoch has ended.")
+        rows = math.ceil(len(names) / 3)
+        columns = math.ceil(len(names) / rows)
+        figure = pyplot.figure(figsize=(4.4 * columns, 3.3 * rows), layout="constrained")
+        for position, name in enumerate(names, start=1):
+            self._draw(figure.add_subplot(rows, columns, position), name)
+        return figure
+
+    def _by_row(self, key: str) -> dict[int, Any]:
+        values = self.history.get(key, [])
+        return dict(zip(self._rows.get(key, range(len(self.epoch))), values, strict=False))
+
+    def _curve(self, key: str) -> list[tuple[int, float]]:
+        """The key's numbers by epoch, counted from 1 as in the progress lines."""
+        numbers = {row: as_number(value) for row, value in self._by_row(key).items()}
+        return [(self.epoch[row] + 1, number) for row, number in numbers.items() if number is not None]
+
+    def _best(self, key: str) -> tuple[int, float] | None:
+        best, direction = None, direction_of(key, self._declared)
+        for epoch, value in self._curve(key):
+            if direction and improves(value, best[1] if best else None, direction):
+                best = epoch, value
+        return best
+
+    def _draw(self, axes: Axes, name: str) -> None:
+        for key, label, colour in ((name, "training", "C0"), (f"val_{name}", "validation", "C1")):
+            if curve := self._curve(key):
+                marker = "." if len(curve) <= 50 else ""
+                axes.plot(*zip(*curve, strict=True), marker=marker, color=colour, label=label)
+        if best := self._best(f"val_{name}") or self._best(name):
+            label = f"best: {best[1]:.4g} at epoch {best[0]}"
+            axes.plot(*best, "o", markersize=10, fillstyle="none", color="C3", label=label)
+        axes.set_title(name, parse_math=False, usetex=False)
+        axes.set_xlabel("epoch")
+        axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+        axes.grid(alpha=0.3)
+        axes.legend()

@@ -1,0 +1,89 @@
+"""Whether a logged value has improved. Every callback that asks gets its answer here."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+
+from torchfit._contracts import Direction, Logs
+from torchfit.callbacks._base import Callback
+from torchfit.callbacks._values import as_number
+from torchfit.errors import unknown_name
+
+
+def direction_of(key: str, declared: Mapping[str, Direction | None]) -> Direction | None:
+    return declared.get(key) or ("min" if key.endswith("loss") else None)
+
+
+def improves(value: float, reference: float | None, direction: Direction, min_delta: float = 0.0) -> bool:
+    """Whether `value` beats `reference` by more than `min_delta`. NaN beats nothing."""
+    if reference is None:
+        return not math.isnan(value)
+    return value + min_delta < reference if direction == "min" else value - min_delta > reference
+
+
+def _has_validation(keys: Iterable[str]) -> bool:
+    return any(key.startswith("val_") for key in keys)
+
+
+class MonitorCallback(Callback):
+    """A callback that acts on one log key, and refuses a key that can never appear."""
+
+    def __init__(self, monitor: str, mode: str, min_delta: float = 0.0) -> None:
+        if not isinstance(monitor, str):
+            raise TypeError(f"`monitor` must be a log key such as 'val_loss', but is {monitor!r}.")
+        if mode not in ("auto", "min", "max"):
+            raise unknown_name("`mode`", mode, ("auto", "min", "max"))
+        self.monitor = monitor
+        self.mode = mode
+        self.min_delta = abs(min_delta)
+        self.best: float | None = None
+        self._declared: dict[str, Direction | None] = {}
+
+    def on_log_keys(self, keys: Mapping[str, Direction | None], complete: bool) -> None:
+        self._declared = dict(keys)
+        if self.monitor in keys:
+            self._direction()
+        elif complete:
+            raise self._not_logged("`monitor`", self.monitor, keys)
+
+    def _direction(self) -> Direction:
+        if self.mode != "auto":
+            return "min" if self.mode == "min" else "max"
+        direction = direction_of(self.monitor, self._declared)
+        if direction is None:
+            raise ValueError(
+                f"{type(self).__name__} cannot tell whether monitor={self.monitor!r} should rise or fall. "
+                "Pass mode='max' or mode='min'."
+            )
+        return direction
+
+    def _is_improvement(self, value: float, reference: float | None) -> bool:
+        return improves(value, reference, self._direction(), self.min_delta)
+
+    def _read(self, logs: Logs) -> float | None:
+        """The monitored value, or None when it is not due in this epoch."""
+        if self.monitor not in logs:
+            # A key that has been seen before may come from a callback that skips epochs.
+            if self.best is not None and self.monitor in self._declared:
+                return None
+            if self._awaits_validation(self.monitor, logs):
+                return None
+            raise self._not_logged("`monitor`", self.monitor, logs)
+        self._declared.setdefault(self.monitor, None)
+        value = as_number(logs[self.monitor])
+        if value is None:
+            raise ValueError(
+                f"{type(self).__name__} needs one number, but monitor={self.monitor!r} is "
+                f"{logs[self.monitor]!r}. Monitor an average, such as a metric with average='macro'."
+            )
+        return value
+
+    def _awaits_validation(self, key: str, logs: Logs) -> bool:
+        return key.startswith("val_") and _has_validation(self._declared) and not _has_validation(logs)
+
+    def _not_logged(self, argument: str, key: str, keys: Iterable[str]) -> ValueError:
+        message = str(unknown_name(f"{type(self).__name__} {argument}", key, keys))
+        if key.startswith("val_") and not _has_validation(self._declared):
+            message += " Keys that start with 'val_' need `validation_data` or `validation_split`."
+        return ValueError(message)

@@ -1,0 +1,147 @@
+"""Everything that callbacks print: a bar where it can be redrawn, and plain lines everywhere."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from torchfit._contracts import Logs, Phase
+from torchfit.callbacks._base import Callback
+from torchfit.callbacks._values import on_host
+
+if TYPE_CHECKING:
+    from torchfit.callbacks._bar import Bar
+
+_REDRAW_SECONDS = 0.1
+_NEVER = float("inf")
+
+
+def _can_redraw() -> bool:
+    in_notebook = type(sys.stdout).__module__.startswith("ipykernel")
+    return in_notebook or (hasattr(sys.stdout, "isatty") and sys.stdout.isatty())
+
+
+def announce(line: str) -> None:
+    """Print a line, above the bar if one is showing."""
+    if _can_redraw():
+        from torchfit.callbacks._bar import Bar
+
+        with Bar.external_write_mode(sys.stdout):
+            print(line, flush=True)
+    else:
+        print(line, flush=True)
+
+
+def _format_value(value: Any) -> str:
+    value = on_host(value)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.size:
+        value = float(value.mean())
+    if isinstance(value, float):
+        return f"{value:.4e}" if 0 < abs(value) <= 1e-3 or abs(value) >= 1e9 else f"{value:.4f}"
+    return " ".join(str(value).split())
+
+
+def _format_logs(logs: Logs | None) -> str:
+    return "".join(f" - {key}: {_format_value(value)}" for key, value in (logs or {}).items())
+
+
+def _format_pace(seconds: float, steps: int) -> str:
+    pace = seconds / max(steps, 1)
+    scale, unit = (1, "s") if pace >= 1 else (1e3, "ms") if pace >= 1e-3 else (1e6, "us")
+    return f" - {pace * scale:.0f}{unit}/step"
+
+
+class ProgbarLogger(Callback):
+    """Prints one line per epoch, `evaluate` or `predict`, after a live bar in a terminal or a notebook."""
+
+    def __init__(self) -> None:
+        self._fitting = False
+        self._bar: Bar | None = None
+        self._phase: Phase | None = None  # the pass whose batches are counted
+        self._total: int | None = None
+        self._title = self._text = ""
+        self._done = self._timed = 0  # these differ in an epoch that resumed midway
+        self._started, self._redraw_at = 0.0, _NEVER
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        self._fitting = True
+
+    def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
+        self._begin("train", f"Epoch {epoch + 1}/{self.params['epochs']} - ")
+
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        self._end(logs)
+
+    def on_test_begin(self, logs: Logs | None = None) -> None:
+        if not self._fitting:
+            self._begin("test")
+        elif self._drawing():
+            self._show(" - validating" + self._text)
+
+    def on_test_end(self, logs: Logs | None = None) -> None:
+        if self._fitting:
+            self._erase()
+        else:
+            self._end(logs)
+
+    def on_predict_begin(self, logs: Logs | None = None) -> None:
+        self._begin("predict")
+
+    def on_predict_end(self, logs: Logs | None = None) -> None:
+        self._end(None)
+
+    def on_step(self, phase: Phase, batch: int, read_logs: Callable[[], Logs]) -> None:
+        if phase != self._phase:
+            return
+        self._done = batch + 1
+        self._timed += 1
+        if self._done == self._total:
+            self._erase()  # other callbacks may print next
+        elif perf_counter() >= self._redraw_at:
+            self._text = "" if phase == "predict" else _format_logs(read_logs())
+            self._show(_format_pace(perf_counter() - self._started, self._timed) + self._text)
+
+    def on_teardown(self) -> None:
+        self._erase()
+        self._fitting, self._phase = False, None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_bar": None}
+
+    def _drawing(self) -> bool:
+        return self.params["verbose"] != 2 and _can_redraw()
+
+    def _begin(self, phase: Phase, title: str = "") -> None:
+        self._erase()
+        # With no known length, the last epoch's count is the best guess.
+        self._total = self.params["steps"] or (self._done if self._phase == phase else None)
+        self._phase, self._title, self._text = phase, title, ""
+        self._done = self._timed = 0
+        if self._drawing():
+            self._show("")
+        self._started = perf_counter()
+
+    def _show(self, text: str) -> None:
+        from torchfit.callbacks._bar import Bar
+
+        if self._bar is None:
+            self._bar = Bar(self._title, self._total, self._done)
+        self._bar.initial = self._done - self._timed
+        self._bar.show(self._done, text)
+        self._redraw_at = perf_counter() + _REDRAW_SECONDS
+
+    def _erase(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar, self._redraw_at = None, _NEVER
+
+    def _end(self, logs: Logs | None) -> None:
+        self._erase()
+        seconds = perf_counter() - self._started
+        count = f"{self._done}/{self.params['steps'] or self._done}"
+        pace = _format_pace(seconds, self._timed)
+        print(f"{self._title}{count} - {seconds:.0f}s{pace}{_format_logs(logs)}", flush=True)

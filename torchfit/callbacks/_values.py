@@ -1,0 +1,43 @@
+"""Logged values, which are numbers, arrays or whatever a callback adds, in the forms that callbacks need."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchfit._tree import map_leaves, map_tensors
+
+
+def on_host(value: Any) -> Any:
+    """A Python number for a scalar and a NumPy copy of a longer tensor or array. Anything else is kept."""
+    if isinstance(value, (torch.Tensor, np.ndarray, np.generic)):
+        return np.array(value.tolist()) if value.ndim else value.item()
+    return value
+
+
+def as_number(value: Any) -> float | None:
+    """The value as a float, or None unless it is one real number."""
+    value = on_host(value)
+    if isinstance(value, np.ndarray) and math.prod(value.shape) == 1:
+        value = value.item()
+    return float(value) if isinstance(value, (int, float)) else None
+
+
+def to_state(tree: Any) -> Any:
+    """`tree` in tensors and plain values, which load without running code. Other objects become text."""
+    return map_leaves(_storable, tree)
+
+
+def from_state(tree: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.cpu().numpy(), tree)
+
+
+def _storable(value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        value = on_host(value)
+    if isinstance(value, np.ndarray):
+        return torch.from_numpy(value) if value.dtype.kind in "biufc" else str(value)
+    return value if value is None or type(value) in (bool, int, float, str) else str(value)
