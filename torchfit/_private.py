@@ -1,0 +1,138 @@
+"""Every use of a private torch name. Where a name is missing, the answer is the slow or cautious one."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import __name__ as _OPTIMIZER_MODULE
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+def _base(name: str, *layers: type[nn.Module]) -> Any:
+    """The base class `name` of `layers`, or else the layers themselves: either serves `isinstance`."""
+    return next((base for base in layers[0].__mro__ if base.__name__ == name), layers)
+
+
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+BATCH_NORM_BASE = _base("_BatchNorm", *_BATCH_NORMS)
+NORM_BASE = _base("_NormBase", *_BATCH_NORMS, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
+CONV_BASE = _base(
+    "_ConvNd", nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
+)
+
+_MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_optimizer_globals = vars(sys.modules[_OPTIMIZER_MODULE])
+
+
+def fused_kernel(name: Literal["adam", "adamw", "sgd"]) -> Callable[..., Any] | None:
+    """The kernel behind `fused=True`, which updates lists of tensors in place."""
+    return getattr(torch, f"_fused_{name}_", None)
+
+
+def foreach(name: str) -> Callable[..., Any]:
+    """The tensor method `name` over lists of tensors."""
+
+    def one_by_one(tensors: list[Tensor], *args: Any, **kwargs: Any) -> list[Tensor]:
+        return [
+            getattr(tensor, name)(
+                *(arg[i] if isinstance(arg, (list, tuple)) else arg for arg in args), **kwargs
+            )
+            for i, tensor in enumerate(tensors)
+        ]
+
+    return getattr(torch, f"_foreach_{name}", one_by_one)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether `optimizer.step()` would call a hook, its own or a global one."""
+    return bool(
+        getattr(optimizer, "_optimizer_step_pre_hooks", True)
+        or getattr(optimizer, "_optimizer_step_post_hooks", True)
+        or _optimizer_globals.get("_global_optimizer_pre_hooks", True)
+        or _optimizer_globals.get("_global_optimizer_post_hooks", True)
+    )
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a forward or backward hook is set on `module`, on a submodule, or globally."""
+    return any(getattr(nn.modules.module, f"_global{name}", True) for name in _MODULE_HOOKS) or any(
+        getattr(part, name, True) for part in module.modules() for name in _MODULE_HOOKS
+    )
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    """The module inside any torch.compile, DistributedDataParallel and DataParallel wrappers."""
+    if isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
+        return unwrap(module.module)
+    inner = dict(module.named_children()).get("_orig_mod")
+    return module if inner is None else unwrap(inner)
+
+
+class Operator(NamedTuple):
+    """What torch declares about one of its operators."""
+
+    name: str  # "add" for add.Tensor and add_.Scalar alike; one from outside ATen keeps its namespace
+    defaults: dict[str, Any]  # every parameter, in order
+    writes: tuple[str, ...]  # the parameters whose values it changes
+    tags: frozenset[str]
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return {**self.defaults, **dict(zip(self.defaults, args, strict=False)), **kwargs}
+
+
+@cache
+def _operator(function: Any) -> Operator:
+    schema = getattr(function, "_schema", None)
+    if schema is None:  # a higher-order operator, such as torch.cond
+        return Operator(f"higher_order::{function.__name__}", {}, (), frozenset())
+    tags = frozenset(tag.name for tag in function.tags)
+    written = [item.name for item in schema.arguments if item.alias_info and item.alias_info.is_write]
+    return Operator(
+        schema.name.removeprefix("aten::").strip("_"),
+        {item.name: item.default_value for item in schema.arguments},
+        () if "inplace_view" in tags else tuple(written),
+        tags,
+    )
+
+
+# Gets the operator, a function that runs it, and its arguments. Returns the operator's result.
+Observer = Callable[[Operator, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+
+class _Observing(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, observer: Observer) -> None:
+        super().__init__()
+        self.observer = observer
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # otherwise Dynamo may give up for good on the code that it meets under this mode
+
+    def dispatch(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        return self.observer(_operator(function), function, args, kwargs or {})
+
+
+# Set in the class body, it would be wrapped in a guard against Dynamo that takes a second to import.
+_Observing.__torch_dispatch__ = _Observing.dispatch  # type: ignore[assignment, method-assign]
+with suppress(AttributeError):  # the same guard, without the import
+    _frames: Any = torch._C._dynamo.eval_frame
+    _skip = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
+    _frames.set_code_exec_strategy(_Observing.dispatch.__code__, _skip)
+
+
+@contextmanager
+def observe_operators(observer: Observer) -> Iterator[None]:
+    """Pass every tensor operation in the block through `observer`. Compiled code runs eagerly meanwhile."""
+    with ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(_Observing(observer))
+        yield
