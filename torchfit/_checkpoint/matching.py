@@ -1,0 +1,144 @@
+"""Puts saved weights into a module: all of them, or none."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from torchfit.errors import warn
+
+_LISTED_PROBLEMS = 20
+
+
+def tied_keys(state: Mapping[str, Any]) -> list[list[str]]:
+    """The groups of keys that name one and the same tensor."""
+    groups = defaultdict(list)
+    for key, value in state.items():
+        if type(value) is Tensor and value.layout == torch.strided and value.data_ptr():
+            groups[value.device, value.data_ptr(), value.dtype, value.shape, value.stride()].append(key)
+    return [keys for keys in groups.values() if len(keys) > 1]
+
+
+def _uncompiled(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part != "_orig_mod")
+
+
+def _wrapper_prefix(saved_keys: list[str], own_keys: Mapping[str, str]) -> str:
+    """The prefix under which most of the module's keys are found, if only one has that many."""
+    found: Counter[str] = Counter()
+    for key in saved_keys:
+        starts = [0] + [index + 1 for index, character in enumerate(key) if character == "."]
+        found.update(key[:start] for start in starts if key[start:] in own_keys)
+    most = max(found.values(), default=0)
+    best = [prefix for prefix, count in found.items() if count == most]
+    return best[0] if len(best) == 1 else ""
+
+
+def _renamed(saved: Mapping[str, Any], module: nn.Module, own: Mapping[str, Any]) -> OrderedDict[str, Any]:
+    """`saved` under the module's keys, whichever wrappers either side had."""
+    own_keys = {_uncompiled(key): key for key in own}
+    prefix = _wrapper_prefix([_uncompiled(key) for key in saved], own_keys)
+    renamed = OrderedDict()
+    for key, value in saved.items():
+        plain = _uncompiled(key)
+        name = plain.removeprefix(prefix)
+        if plain.startswith(prefix):
+            renamed[own_keys.get(name, name)] = value
+        else:
+            renamed[f"{key} (outside {prefix!r})"] = value
+    # Layers read their version from here, to convert weights of an older layout.
+    versions = {_uncompiled(name): entry for name, entry in getattr(saved, "_metadata", {}).items()}
+    vars(renamed)["_metadata"] = {
+        name: {"version": entry["version"]}
+        for name, _ in module.named_modules(remove_duplicate=False)
+        if "version" in (entry := versions.get((prefix + _uncompiled(name)).rstrip("."), {}))
+    }
+    return renamed
+
+
+def _misfits(state: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, str]:
+    misfits = {}
+    for key, mine in own.items():
+        if key not in state or not isinstance(mine, Tensor) or key.endswith("_extra_state"):
+            continue
+        if not isinstance(state[key], Tensor):
+            misfits[key] = f"is a {type(state[key]).__name__} in the file, not a tensor"
+        elif not is_lazy(mine) and state[key].shape != mine.shape:
+            misfits[key] = (
+                f"has shape {list(state[key].shape)} in the file but {list(mine.shape)} in the module"
+            )
+    return misfits
+
+
+def _share_tied(state: dict[str, Any], own: Mapping[str, Any], misfits: dict[str, str]) -> None:
+    """One key is enough to fill tied weights. Several must agree, or the last would silently win."""
+    for keys in tied_keys(own):
+        given = [key for key in keys if key in state and key not in misfits]
+        if not given:
+            continue
+        first, *others = (state[key].to(own[key].dtype) for key in given)
+        if all(other.equal(first) or other.allclose(first, 0, 0, equal_nan=True) for other in others):
+            state.update({key: first for key in keys if key not in state})
+        else:
+            misfits.update(dict.fromkeys(given, "is tied in the module, but its copies in the file differ"))
+
+
+@contextmanager
+def weights_restored_on_error(module: nn.Module) -> Iterator[None]:
+    before = module.state_dict()
+    for key, value in list(before.items()):
+        if is_lazy(value):
+            del before[key]
+        else:
+            before[key] = value.to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+    try:
+        yield
+    except BaseException:
+        module.load_state_dict(before, strict=False)
+        raise
+
+
+def fill_module(module: nn.Module, saved: Mapping[str, Any], source: str, skip_mismatch: bool) -> None:
+    """Copy `saved` into the module. Call it under `weights_restored_on_error`.
+
+    Only loading tells which keys are missing, since a layer may rename those of its older versions.
+    """
+    while isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        module = module.module
+    own = module.state_dict()
+    state = _renamed(saved, module, own)
+    misfits = _misfits(state, own)
+    _share_tied(state, own, misfits)
+    for key in misfits:
+        del state[key]
+    missing, unexpected = [key for key in own if key not in state], [key for key in state if key not in own]
+    # A lazy layer that has taken its shape cannot be put back.
+    refused = not skip_mismatch and (misfits or ((missing or unexpected) and any(map(is_lazy, own.values()))))
+    if not refused:
+        missing, unexpected = module.load_state_dict(state, strict=False)
+
+    problems = [f"{key} {reason}" for key, reason in misfits.items()]
+    problems += [f"{key}{_shape(own.get(key))} is not in the file" for key in missing if key not in misfits]
+    problems += [f"{key}{_shape(state.get(key))} is not in the module" for key in unexpected]
+    if not problems:
+        return
+    if len(problems) > _LISTED_PROBLEMS:
+        problems[_LISTED_PROBLEMS:] = [f"and {len(problems) - _LISTED_PROBLEMS} more"]
+    listing = "".join(f"\n  {problem}" for problem in problems)
+    nothing_fits = own.keys() <= set(missing)
+    if skip_mismatch and not nothing_fits:
+        warn(f"Skipped these weights while loading {source!r}:{listing}")
+        return
+    advice = "" if nothing_fits else "\nload_weights(path, skip_mismatch=True) loads those that do fit."
+    raise ValueError(f"The weights in {source!r} do not fit the module, so none was loaded:{listing}{advice}")
+
+
+def _shape(value: Any) -> str:
+    return f" {list(value.shape)}" if isinstance(value, Tensor) and not is_lazy(value) else ""

@@ -1,0 +1,78 @@
+"""The files of `save_weights` and `save`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from torchfit._checkpoint.archive import (
+    is_versioned,
+    read_archive,
+    read_versioned,
+    unreadable,
+    write_archive,
+    write_versioned,
+)
+from torchfit._checkpoint.atomic import FilePath
+from torchfit._checkpoint.matching import fill_module, weights_restored_on_error
+from torchfit._checkpoint.safetensors import is_safetensors, read_safetensors, write_safetensors
+from torchfit._contracts import Stateful
+from torchfit._tree import describe
+
+
+def _names_safetensors(path: FilePath) -> bool:
+    return os.fspath(path).endswith(".safetensors")
+
+
+def save_weights(module: nn.Module, path: FilePath) -> None:
+    write = write_safetensors if _names_safetensors(path) else write_archive
+    write(path, module.state_dict())
+
+
+def _read_weights(path: FilePath) -> Mapping[str, Any]:
+    content = read_safetensors(path) if is_safetensors(path) else read_archive(path)
+    if is_versioned(path, content, "model"):
+        content = content["weights"]
+    elif isinstance(content, dict) and isinstance(content.get("state_dict"), dict):  # Lightning's layout
+        content = content["state_dict"]
+    if not (isinstance(content, dict) and all(isinstance(key, str) for key in content)):
+        raise unreadable(path, f"it holds {describe(content)}, not a module's state_dict().")
+    return content
+
+
+def load_weights(module: nn.Module, path: FilePath, skip_mismatch: bool = False) -> None:
+    weights = _read_weights(path)
+    with weights_restored_on_error(module):
+        fill_module(module, weights, os.fspath(path), skip_mismatch)
+
+
+def save_model(
+    path: FilePath, module: nn.Module, optimization: Stateful | None, history: dict[str, Any] | None
+) -> None:
+    if _names_safetensors(path):
+        raise ValueError(
+            f"Cannot save a whole model as {os.fspath(path)!r}: safetensors holds weights alone. "
+            "Use save_weights, or another suffix such as .pt."
+        )
+    content = {
+        "weights": module.state_dict(),
+        "optimization": None if optimization is None else optimization.state_dict(),
+        "history": history,
+    }
+    write_versioned(path, "model", content)
+
+
+def load_model(path: FilePath, module: nn.Module, optimization: Stateful | None) -> dict[str, Any] | None:
+    """Fill `module` and `optimization`, and return the history."""
+    advice = "load reads what save wrote; use load_weights for weights alone."
+    if is_safetensors(path):
+        raise unreadable(path, f"it is a safetensors file. {advice}")
+    content = read_versioned(path, "model", advice)
+    with weights_restored_on_error(module):
+        fill_module(module, content["weights"], os.fspath(path), skip_mismatch=False)
+        if optimization is not None and content["optimization"] is not None:
+            optimization.load_state_dict(content["optimization"])
+    return content["history"]

@@ -1,0 +1,145 @@
+"""Backs a run up as it trains, and continues it when the script is started again."""
+
+from __future__ import annotations
+
+import os
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from torchfit._checkpoint import (
+    DeferredSignals,
+    open_locked,
+    read_versioned,
+    remove_written,
+    write_versioned,
+)
+from torchfit._contracts import Logs, Run
+from torchfit.callbacks._base import Callback
+from torchfit.errors import check_count, unknown_name, warn
+
+_LATEST, _PREVIOUS, _LOCK = "torchfit-backup.pt", "torchfit-backup-previous.pt", "torchfit-backup.lock"
+
+
+class BackupAndRestore(Callback):
+    """Makes an interrupted `fit` continue, when it is run again, to the same bits as an unbroken one.
+
+    Ctrl-C and SIGTERM finish the step and write a backup before they stop the run.
+
+    Args:
+        backup_dir: A folder that no other live run uses. Only the backup's own files are deleted from it.
+        save_freq: `"epoch"`, a number of batches, or False to back up on Ctrl-C and SIGTERM alone.
+        double_checkpoint: Also keep the backup before the latest, for when the disk damages the latest.
+        delete_checkpoint: Delete the backup once `fit` has finished.
+    """
+
+    def __init__(
+        self,
+        backup_dir: str | os.PathLike[str],
+        save_freq: Literal["epoch", False] | int = "epoch",
+        double_checkpoint: bool = False,
+        delete_checkpoint: bool = True,
+    ) -> None:
+        if not isinstance(backup_dir, (str, os.PathLike)) or not os.fspath(backup_dir):
+            raise ValueError(f"`backup_dir` must be the path of a folder, but is {backup_dir!r}.")
+        if save_freq is None or isinstance(save_freq, str):
+            if save_freq != "epoch":
+                raise unknown_name("save_freq", save_freq, ["epoch"])
+        elif save_freq is not False:
+            check_count("save_freq", save_freq)
+        self.backup_dir = backup_dir
+        self.save_freq = save_freq
+        self.double_checkpoint = double_checkpoint
+        self.delete_checkpoint = delete_checkpoint
+        self._cleanup: ExitStack | None = None
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        self._folder = Path(self.backup_dir).absolute()
+        if self._folder.is_file():
+            raise NotADirectoryError(f"`backup_dir` must be a folder, but {str(self._folder)!r} is a file.")
+        self._folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = open_locked(self._folder / _LOCK, wait=False)
+        except BlockingIOError:
+            raise RuntimeError(
+                f"Another live run is using `backup_dir` {str(self._folder)!r}. Give each run its own folder."
+            ) from None
+        self._finished = False
+        self._signals = DeferredSignals()
+        self._cleanup = ExitStack()
+        self._cleanup.callback(self._signals.deliver)
+        self._cleanup.callback(self._signals.uninstall)
+        self._cleanup.enter_context(lock)
+
+    def on_run_ready(self, run: Run) -> None:
+        self._fingerprint = run.fingerprint()
+        backup = self._read()
+        differences = [] if backup is None else _differences(backup["fingerprint"], self._fingerprint)
+        if backup is not None and not differences:
+            run.load_state_dict(backup["run"])
+        elif backup is not None and backup["steps"]:
+            raise ValueError(
+                f"The backup in {str(self._folder)!r} is of another run:{''.join(differences)}\nTo continue "
+                f"it, undo that change. To start afresh, give another `backup_dir` or delete {_LATEST}."
+            )
+        elif self.save_freq:
+            # Shows now whether the state can be saved, and lets logs rewind after a kill in the first epoch.
+            self._write(run)
+        self._signals.install()
+
+    def on_resume_point(self, run: Run) -> None:
+        if self.save_freq == "epoch":
+            due = run.batch == 0
+        else:
+            due = bool(self.save_freq) and run.batch > 0 and run.steps % self.save_freq == 0
+        if due or self._signals.pending:
+            self._write(run)
+            self._signals.deliver()
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        self._finished = True
+
+    def on_teardown(self) -> None:
+        if self._cleanup is None:
+            return
+        cleanup, self._cleanup = self._cleanup, None
+        with cleanup:
+            if self._finished and self.delete_checkpoint and not self._signals.pending:
+                remove_written(self._folder / _PREVIOUS)
+                remove_written(self._folder / _LATEST)
+            with suppress(OSError):  # Windows deletes no open file
+                (self._folder / _LOCK).unlink()
+
+    def _read(self) -> dict[str, Any] | None:
+        latest, previous = self._folder / _LATEST, self._folder / _PREVIOUS
+        advice = "Move it away, or give another `backup_dir`."
+        fall_back = self.double_checkpoint and previous.exists()
+        try:
+            return read_versioned(latest, "backup", advice)
+        except FileNotFoundError:
+            return read_versioned(previous, "backup", advice) if fall_back else None
+        except ValueError as error:
+            if not fall_back:
+                raise
+            backup = read_versioned(previous, "backup", advice)
+            warn(f"{error} Continuing from the backup before it.")
+            os.replace(previous, latest)  # or the next write would keep the damaged one as its spare
+            return backup
+
+    def _write(self, run: Run) -> None:
+        content = {"fingerprint": self._fingerprint, "steps": run.steps, "run": run.state_dict()}
+        if self.double_checkpoint:
+            with suppress(FileNotFoundError):
+                os.replace(self._folder / _LATEST, self._folder / _PREVIOUS)
+        write_versioned(self._folder / _LATEST, "backup", content)
+
+
+def _differences(saved: dict[str, Any], current: dict[str, Any], within: str = "") -> list[str]:
+    lines = []
+    for name in saved | current:
+        was, now = saved.get(name), current.get(name)
+        if isinstance(was, dict) and isinstance(now, dict):
+            lines += _differences(was, now, f"{within}{name} ")[:5]
+        elif was != now:
+            lines.append(f"\n  {within}{name} was {was!r:.200}, and is now {now!r:.200}")
+    return lines
