@@ -7,6 +7,7 @@ import os
 import stat
 import sys
 import weakref
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
@@ -69,7 +70,7 @@ def open_locked(path: FilePath, wait: bool) -> BinaryIO:
 def _partial_path(target: str) -> str:
     # One name per target, so the next write reuses what a killed process left behind.
     folder, name = os.path.split(target)
-    return os.path.join(folder, f".{name[-200:]}.torchfit-partial")
+    return os.path.join(folder, f".{zlib.crc32(os.fsencode(name)):08x}.torchfit-partial")
 
 
 def remove_written(path: FilePath) -> None:
@@ -79,14 +80,18 @@ def remove_written(path: FilePath) -> None:
             os.unlink(name)
 
 
+def _resolve(path: FilePath) -> str:
+    if not os.path.basename(path) or os.path.isdir(path):
+        raise IsADirectoryError(f"Cannot write {os.fspath(path)!r}: it is a folder. Give the path of a file.")
+    return os.path.realpath(path)
+
+
 def _existing_permissions(target: str) -> int | None:
     try:
         mode = os.stat(target).st_mode
     except FileNotFoundError:
         os.makedirs(os.path.dirname(target), exist_ok=True)
         return None
-    if stat.S_ISDIR(mode):
-        raise IsADirectoryError(f"Cannot write {target!r}: it is a folder. Give the path of a file.")
     if not stat.S_ISREG(mode):
         raise OSError(f"Cannot write {target!r}: it is not a regular file. Give another path.")
     if not os.access(target, os.W_OK):
@@ -119,7 +124,7 @@ def _partial_file(target: str) -> Iterator[BinaryIO]:
 @contextmanager
 def atomic_write(path: FilePath) -> Iterator[BinaryIO]:
     """A binary file that replaces `path` once the block has ended without an error, and not before."""
-    target = os.path.realpath(path)
+    target = _resolve(path)
     with _partial_file(target) as file:
         yield file
         file.flush()
@@ -138,7 +143,7 @@ def atomic_write(path: FilePath) -> Iterator[BinaryIO]:
 
 def check_writable(path: FilePath) -> None:
     """Create the folders of `path`, and raise now what writing it would raise later."""
-    with _partial_file(os.path.realpath(path)) as file:
+    with _partial_file(_resolve(path)) as file:
         if sys.platform == "win32":
             file.close()
         os.unlink(file.name)
