@@ -1,7 +1,27 @@
 """Keras's callbacks, with Keras's arguments."""
 
 from torchfit.callbacks._base import Callback
+from torchfit.callbacks._csv_logger import CSVLogger
+from torchfit.callbacks._early_stopping import EarlyStopping, TerminateOnNaN
 from torchfit.callbacks._history import History
+from torchfit.callbacks._lambda import LambdaCallback
+from torchfit.callbacks._learning_rate import LearningRateScheduler, ReduceLROnPlateau
+from torchfit.callbacks._model_checkpoint import ModelCheckpoint
 from torchfit.callbacks._progress import ProgbarLogger
+from torchfit.callbacks._swap_ema import SwapEMAWeights
+from torchfit.callbacks._tensorboard import TensorBoard
 
-__all__ = ["Callback", "History", "ProgbarLogger"]
+__all__ = [
+    "CSVLogger",
+    "Callback",
+    "EarlyStopping",
+    "History",
+    "LambdaCallback",
+    "LearningRateScheduler",
+    "ModelCheckpoint",
+    "ProgbarLogger",
+    "ReduceLROnPlateau",
+    "SwapEMAWeights",
+    "TensorBoard",
+    "TerminateOnNaN",
+]

@@ -1,0 +1,155 @@
+"""Callbacks that change the learning rate between epochs. They act on every parameter group."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from torchfit._contracts import Logs
+from torchfit.callbacks._base import Callback
+from torchfit.callbacks._monitor import MonitorCallback
+from torchfit.callbacks._progress import announce
+from torchfit.callbacks._values import as_number
+from torchfit.errors import check_count
+
+if TYPE_CHECKING:
+    from torchfit.model import Model
+
+
+def learning_rates(model: Model) -> list[float]:
+    return [float(group["lr"]) for group in model.optimizer.param_groups]
+
+
+def _set_learning_rates(model: Model, rates: list[float]) -> None:
+    for group, rate in zip(model.optimizer.param_groups, rates, strict=True):
+        if isinstance(group["lr"], Tensor):
+            group["lr"].fill_(rate)  # a captured or compiled step reads this very tensor
+        else:
+            group["lr"] = rate
+
+
+def _listed(rates: list[float]) -> str:
+    return ", ".join(f"{rate:.4g}" for rate in dict.fromkeys(rates))
+
+
+class LearningRateScheduler(Callback):
+    """Set the rate to `schedule(epoch, rate)`, or `schedule(epoch)`, as each epoch begins."""
+
+    def __init__(self, schedule: Callable[..., float], verbose: int = 0) -> None:
+        if not callable(schedule):
+            raise TypeError(
+                f"`schedule` must be a function of (epoch, rate) or (epoch), but is {schedule!r}. "
+                "A torch scheduler goes to compile(lr_schedule=...)."
+            )
+        self.schedule = schedule
+        self.verbose = verbose
+        self._applied_epoch: int | None = None
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        self._applied_epoch = None
+
+    def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
+        if epoch == self._applied_epoch:  # resumed midway, with this epoch's rate already set
+            return
+        rates = [self._next_rate(epoch, rate) for rate in learning_rates(self.model)]
+        _set_learning_rates(self.model, rates)
+        self._applied_epoch = epoch
+        if self.verbose:
+            announce(f"Epoch {epoch + 1}: LearningRateScheduler set the learning rate to {_listed(rates)}.")
+
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        if logs is not None:
+            logs["learning_rate"] = learning_rates(self.model)[0]
+
+    def _next_rate(self, epoch: int, rate: float) -> float:
+        arguments: tuple[float, ...] = (epoch, rate)
+        try:
+            inspect.signature(self.schedule).bind(*arguments)
+        except TypeError:
+            arguments = (epoch,)
+        returned = self.schedule(*arguments)
+        new_rate = as_number(returned)
+        if new_rate is None or not 0 <= new_rate < math.inf:
+            raise ValueError(
+                f"`schedule` must return a finite rate of at least 0, but gave {returned!r} at epoch {epoch}."
+            )
+        return new_rate
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"applied_epoch": self._applied_epoch}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._applied_epoch = state["applied_epoch"]
+
+
+class ReduceLROnPlateau(MonitorCallback):
+    """Multiply the rate by `factor`, down to `min_lr`, after `patience` epochs without improvement.
+
+    Counting starts again `cooldown` epochs after each reduction.
+    """
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        factor: float = 0.1,
+        patience: int = 10,
+        verbose: int = 0,
+        mode: str = "auto",
+        min_delta: float = 1e-4,
+        cooldown: int = 0,
+        min_lr: float = 0.0,
+    ) -> None:
+        super().__init__(monitor, mode, min_delta)
+        if not 0 <= factor < 1:
+            raise ValueError(f"`factor` must be at least 0 and below 1, but is {factor!r}.")
+        check_count("patience", patience, minimum=0)
+        check_count("cooldown", cooldown, minimum=0)
+        self.factor = factor
+        self.patience = patience
+        self.verbose = verbose
+        self.cooldown = cooldown
+        self.min_lr = min_lr
+        self.wait = self.cooldown_counter = 0
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        self.best = None
+        self.wait = self.cooldown_counter = 0
+
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        logs = {} if logs is None else logs
+        logs["learning_rate"] = learning_rates(self.model)[0]
+        value = self._read(logs)
+        if value is None:
+            return
+        if self.in_cooldown():
+            self.cooldown_counter -= 1
+        if self._is_improvement(value, self.best):
+            self.best, self.wait = value, 0
+        elif not self.in_cooldown():
+            self.wait += 1
+            if self.wait >= self.patience:
+                self._reduce(epoch)
+
+    def in_cooldown(self) -> bool:
+        return self.cooldown_counter > 0
+
+    def _reduce(self, epoch: int) -> None:
+        rates = learning_rates(self.model)
+        # A group that is already below the floor stays where it is.
+        reduced = [min(rate, max(rate * self.factor, self.min_lr)) for rate in rates]
+        if all(math.isclose(old, new, rel_tol=1e-6) for old, new in zip(rates, reduced, strict=True)):
+            return
+        _set_learning_rates(self.model, reduced)
+        self.wait, self.cooldown_counter = 0, self.cooldown
+        if self.verbose:
+            announce(f"Epoch {epoch + 1}: ReduceLROnPlateau cut the learning rate to {_listed(reduced)}.")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self.best, "wait": self.wait, "cooldown_counter": self.cooldown_counter}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
