@@ -1,0 +1,117 @@
+"""An exponential moving average of the weights."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchfit._private import foreach
+
+
+class WeightAverage:
+    """Averages trainable parameters and saved float buffers, starting from their values after one update."""
+
+    def __init__(self, module: nn.Module, momentum: float, overwrite_frequency: int | None) -> None:
+        self._module = module
+        self.momentum, self.overwrite_frequency = momentum, overwrite_frequency
+        self._updates = 0
+        self._averages: dict[str, Tensor] = {}
+        self._set_aside: dict[str, Tensor] = {}  # the live weights, while the module holds the average
+        # Owner and attribute rather than the tensor, since a `forward` may assign a new buffer.
+        self._places: dict[str, tuple[nn.Module, str]] = {}
+
+    @property
+    def swapped(self) -> bool:
+        """Whether the module holds the average at present."""
+        return bool(self._set_aside)
+
+    def attach(self) -> None:
+        """Catch up with the module before training."""
+        self._find_places()
+        live = self._live()
+        self._averages = {
+            name: average.to(live[name].device, _average_dtype(live[name]))
+            for name, average in self._averages.items()
+            if name in live and average.shape == live[name].shape
+        }
+        if self._updates:
+            self._include(live)
+
+    @torch.no_grad()
+    def update(self) -> None:
+        live = self._live()
+        if self._averages:
+            targets = [live[name].to(average.dtype) for name, average in self._averages.items()]
+            foreach("lerp_")(list(self._averages.values()), targets, 1 - self.momentum)
+        self._include(live)
+        self._updates += 1
+        if self.overwrite_frequency and self._updates % self.overwrite_frequency == 0:
+            self._copy_in(self._averages)
+
+    def swap(self) -> None:
+        """Put the average into the module, or the live weights back."""
+        if self.swapped:
+            self._copy_in(self._set_aside)
+            self._set_aside = {}
+        else:
+            live = self._live()
+            self._set_aside = {name: live[name].detach().clone() for name in self._averages}
+            self._copy_in(self._averages)
+
+    def overwrite(self) -> None:
+        """Make the average the module's weights for good."""
+        self._copy_in(self._averages)
+        # The next `fit` takes the average from the module again, and so respects weights loaded in between.
+        self._averages, self._set_aside = {}, {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "updates": self._updates,
+            "averages": dict(self._averages),
+            "set_aside": dict(self._set_aside),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._find_places()
+        live = self._live()
+        for name, average in state["averages"].items():
+            if name not in live or live[name].shape != average.shape:
+                raise ValueError(f"The saved average of {name.partition('.')[2]} does not fit this module.")
+        self._updates, self._averages = state["updates"], dict(state["averages"])
+        self._set_aside = dict(state["set_aside"])
+        self._averages = {name: average.to(live[name].device) for name, average in self._averages.items()}
+
+    def _find_places(self) -> None:
+        saved = self._module.state_dict(keep_vars=True)
+        self._places = {}
+        for name, tensor in itertools.chain(self._module.named_parameters(), self._module.named_buffers()):
+            if name in saved and (tensor.dtype.is_floating_point or tensor.dtype.is_complex):
+                owner, _, attribute = name.rpartition(".")
+                self._places[name] = self._module.get_submodule(owner), attribute
+
+    def _live(self) -> dict[str, Tensor]:
+        return {name: getattr(owner, attribute) for name, (owner, attribute) in self._places.items()}
+
+    def _include(self, live: dict[str, Tensor]) -> None:
+        for name, tensor in live.items():
+            frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+            if name in self._averages or frozen:
+                continue
+            if tensor.requires_grad or tensor.isfinite().all():
+                self._averages[name] = tensor.detach().to(_average_dtype(tensor), copy=True)
+            else:  # such as an attention mask, whose infinities would average to NaN
+                del self._places[name]
+
+    @torch.no_grad()
+    def _copy_in(self, tensors: dict[str, Tensor]) -> None:
+        live = self._live()
+        for name, tensor in tensors.items():
+            live[name].copy_(tensor)
+
+
+def _average_dtype(tensor: Tensor) -> torch.dtype:
+    """Half precision would round each small step of the average away."""
+    return torch.promote_types(tensor.dtype, torch.float32)

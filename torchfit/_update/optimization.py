@@ -1,0 +1,264 @@
+"""Everything that `compile` settles about updating weights, and its saved state."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import itertools
+import math
+import numbers
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from torchfit import optimizers
+from torchfit._tree import map_leaves, map_tensors
+from torchfit._update.average import WeightAverage
+from torchfit._update.binding import Binding, parameters_of, settings_of
+from torchfit._update.clipping import Clipping
+from torchfit._update.fused import obstacle
+from torchfit._update.precision import check_precision
+from torchfit._update.rates import reconcile_rate
+from torchfit._update.schedule import FitSchedule, Schedule, checked_interval, undo_schedule
+from torchfit._update.updater import Options, Updater
+from torchfit.errors import check_count
+
+
+class Optimization:
+    """Made by `compile`. It checks every argument at once, but builds the optimizer only on first use."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        loss_modules: Sequence[nn.Module],
+        device: torch.device,
+        *,
+        optimizer: Any = None,
+        learning_rate: Any = None,
+        lr_schedule: Any = None,
+        lr_interval: str | None = None,
+        precision: str = "float32",
+        gradient_accumulation_steps: int | None = 1,
+        global_clipnorm: float | None = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        use_ema: bool = False,
+        ema_momentum: float = 0.99,
+    ) -> None:
+        self._module, self._losses, self._device = module, nn.ModuleList(loss_modules), torch.device(device)
+        owners = nn.ModuleList([module, *loss_modules])
+        keras = optimizer.get_config() if isinstance(optimizer, optimizers.Optimizer) else {}
+        check_precision(precision, self._device, owners)
+        steps = _merged(keras, "gradient_accumulation_steps", gradient_accumulation_steps, 1)
+        check_count("gradient_accumulation_steps", steps)
+        momentum = _merged(keras, "ema_momentum", ema_momentum, 0.99)
+        if not (isinstance(momentum, numbers.Real) and 0 <= float(momentum) <= 1):
+            raise ValueError(f"`ema_momentum` must be a number from 0 to 1, but is {momentum!r}.")
+        overwrite_frequency = keras.get("ema_overwrite_frequency")
+        check_count("ema_overwrite_frequency", overwrite_frequency)
+        use_ema = _merged(keras, "use_ema", use_ema, False)
+        self.average = WeightAverage(owners, float(momentum), overwrite_frequency) if use_ema else None
+        limits = {"global_clipnorm": global_clipnorm, "clipnorm": clipnorm, "clipvalue": clipvalue}
+        clipping = Clipping.choose(
+            **{kind: _merged(keras, kind, limit, None) for kind, limit in limits.items()}
+        )
+        scaler = torch.amp.GradScaler(self._device.type) if precision == "mixed_float16" else None
+        self._options = Options(
+            int(steps), scaler, clipping, optimizer.extra_decay if keras else 0.0, self.average
+        )
+        if isinstance(optimizer, Optimizer):
+            self._options.check(optimizer)
+
+        self._lr_schedule, self._interval = lr_schedule, checked_interval(lr_schedule, lr_interval, optimizer)
+        self._scheduler = lr_schedule if isinstance(lr_schedule, LRScheduler) else None
+        if self._scheduler is not None and learning_rate is not None:
+            raise ValueError(
+                "`learning_rate` cannot change an optimizer that already has a scheduler. "
+                "Set the rate where the optimizer is built."
+            )
+        self._fitting = False
+        self._fit_schedule: FitSchedule | None = None
+        self._binding = Binding(owners, optimizer, learning_rate)
+        self._settings = {
+            "lr_schedule": _identify(lr_schedule),
+            "lr_interval": self._interval,
+            "precision": precision,
+            "gradient_accumulation_steps": int(steps),
+            "clipping": clipping and [clipping.kind, clipping.limit],
+            "weight_decay": keras.get("weight_decay"),
+            "ema": [float(momentum), overwrite_frequency] if use_ema else None,
+        }
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self._binding.optimizer
+
+    def fused_obstacle(self) -> str | None:
+        """Why the fused kernels do not apply, or None."""
+        if any(isinstance(m, (nn.Embedding, nn.EmbeddingBag)) and m.sparse for m in self._module.modules()):
+            return "an embedding has sparse gradients"
+        return obstacle(self.optimizer)
+
+    @contextlib.contextmanager
+    def updater(self, *, steps_per_epoch: int | None, epochs: int | None, fused: bool) -> Iterator[Updater]:
+        """The updater of one `fit` over `epochs` epochs, or with None, of one `train_on_batch`."""
+        optimizer, options = self._current_optimizer(), self._options
+        if not any(parameter.requires_grad for parameter in parameters_of(optimizer)):
+            raise ValueError(
+                "There is nothing to train: all of the optimizer's parameters are frozen. "
+                "Unfreeze some with `requires_grad_(True)`."
+            )
+        options.check(optimizer)
+        if options.scaler is not None:
+            options.scaler.scale(
+                torch.zeros((), device=self._device)
+            )  # a resumed window may be unscaled first
+        if self.average is not None:
+            self.average.attach()
+        with contextlib.ExitStack() as cleanup:
+            schedule = self._scheduler and Schedule(self._scheduler, self._interval)
+            if epochs is not None:
+                self._fitting = True
+                cleanup.callback(self._end_fit)
+                if self._lr_schedule is not None and schedule is None:
+                    schedule = self._fit_schedule = self._spanning_schedule(steps_per_epoch, epochs)
+            yield Updater(optimizer, options, schedule, fused and self.fused_obstacle() is None)
+
+    def _spanning_schedule(self, steps_per_epoch: int | None, epochs: int) -> FitSchedule:
+        total = epochs
+        if self._interval == "step":
+            if steps_per_epoch is None:
+                raise ValueError(
+                    "`lr_schedule` spans the whole `fit`, but the data has no length. Pass `steps_per_epoch`."
+                )
+            total *= math.ceil(steps_per_epoch / self._options.accumulation_steps)
+        return FitSchedule(self._lr_schedule, self._interval, self.optimizer, max(total, 1))
+
+    def _end_fit(self) -> None:
+        schedule, self._fit_schedule, self._fitting = self._fit_schedule, None, False
+        self._options.window.clear()
+        if schedule is not None:
+            schedule.close()
+
+    def _current_optimizer(self) -> Optimizer:
+        return self.optimizer if self._fitting else self._binding.refresh()
+
+    def describe(self) -> dict[str, Any]:
+        """The settings as compiled, in plain values."""
+        kind = type(self.optimizer).__name__
+        groups = map_leaves(_label, self._binding.first_settings)
+        rates = [group.get("lr") for group in groups]
+        others = [{key: value for key, value in group.items() if key != "lr"} for group in groups]
+        return {"optimizer": kind, "learning_rate": rates, "hyperparameters": others, **self._settings}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and plain values alone. The tensors are the live ones."""
+        state = {name: None if part is None else part.state_dict() for name, part in self._parts().items()}
+        if self._binding.parameters():
+            optimizer = self._current_optimizer()
+            state["kind"], state["shapes"] = type(optimizer).__name__, _shapes(optimizer)
+            state["optimizer"] = optimizer.state_dict()
+            state["window"] = self._options.window.state_dict(parameters_of(optimizer))
+        return map_leaves(lambda leaf: leaf.item() if isinstance(leaf, np.generic) else leaf, state)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Load all of `state` or none of it. Outside a `fit`, a schedule over one goes back to its peak."""
+        before = self.state_dict()
+        before["losses"] = copy.deepcopy(before["losses"])  # the only part that is loaded in place
+        _check_fit(state, before)
+        try:
+            self._load(copy.deepcopy(map_tensors(Tensor.detach, state)))
+        except BaseException:
+            self._load(before)
+            raise
+
+    def _parts(self) -> dict[str, Any]:
+        return {
+            "losses": self._losses,
+            "scaler": self._options.scaler,
+            "average": self.average,
+            "scheduler": self._scheduler,
+            "schedule": self._fit_schedule,
+        }
+
+    def _load(self, state: dict[str, Any]) -> None:
+        for name, part in self._parts().items():
+            if part is not None and state[name] is not None:
+                part.load_state_dict(state[name])
+        if "optimizer" not in state:
+            return
+        optimizer = self.optimizer
+        running = [settings_of(group) for group in optimizer.param_groups]
+        optimizer.load_state_dict(state["optimizer"])
+        self._options.window.load_state_dict(state["window"], parameters_of(optimizer))
+        if self._fit_schedule is None and state["schedule"] is not None:
+            undo_schedule(optimizer, state["schedule"]["undo"])
+        elif self._fit_schedule is not None and state["schedule"] is None:
+            for group, settings in zip(optimizer.param_groups, running, strict=True):
+                group.update(settings)
+        reconcile_rate(optimizer)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_fitting": False, "_fit_schedule": None}  # a copy is in no `fit`
+
+
+def _merged(keras: dict[str, Any], name: str, value: Any, default: Any) -> Any:
+    """An argument that both `compile` and a Keras optimizer take."""
+    given = [each for each in (value, keras.get(name)) if each is not None and each != default]
+    if len(given) == 2 and given[0] != given[1]:
+        raise ValueError(
+            f"`{name}` is {given[0]!r} in `compile` but {given[1]!r} in the optimizer. Set it once."
+        )
+    return given[0] if given else default
+
+
+def _label(value: Any) -> Any:
+    """A plain value that is the same each time a script runs."""
+    if isinstance(value, (Tensor, np.generic)):
+        return value.tolist()
+    if value is None or isinstance(value, (str, int, float)):
+        return value
+    return getattr(value, "__qualname__", type(value).__name__)
+
+
+def _identify(schedule: Any) -> Any:
+    if isinstance(schedule, LRScheduler):
+        return [type(schedule).__name__, copy.deepcopy(map_leaves(_label, schedule.state_dict()))]
+    return _label(schedule)
+
+
+def _shapes(optimizer: Optimizer) -> list[list[Any]]:
+    groups = optimizer.param_groups
+    return [[None if nn.parameter.is_lazy(p) else list(p.shape) for p in group["params"]] for group in groups]
+
+
+def _check_fit(saved: dict[str, Any], own: dict[str, Any]) -> None:
+    """torch would load another optimizer's state without a word, and fail or go wrong at the next step."""
+    if saved.get("kind") != own.get("kind"):
+        raise ValueError(
+            f"The saved optimizer is {saved.get('kind')}, but this model is compiled with {own.get('kind')}. "
+            "Compile with the same one, or use `load_weights`."
+        )
+    theirs, ours = saved.get("shapes", []), own.get("shapes", [])
+    pairs = zip(itertools.chain(*theirs), itertools.chain(*ours), strict=True)
+    if [*map(len, theirs)] != [*map(len, ours)] or any(a != b and None not in (a, b) for a, b in pairs):
+        raise ValueError(
+            "The saved optimizer holds other parameters or groups than this one. Use the same module and "
+            "`learning_rate` submodules, or `load_weights`."
+        )
+    arguments = {
+        "scaler": 'precision="mixed_float16"',
+        "average": "`use_ema`",
+        "scheduler": "a torch scheduler",
+    }
+    for part, argument in arguments.items():
+        if (saved[part] is None) != (own[part] is None):
+            raise ValueError(
+                f"The state was saved {'without' if saved[part] is None else 'with'} {argument}, unlike this "
+                "model. Compile with the same settings, or use `load_weights`."
+            )

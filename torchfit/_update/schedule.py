@@ -1,0 +1,175 @@
+"""Learning-rate schedules: the user's own scheduler, or one that is made anew to span each `fit`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch.optim import Optimizer, lr_scheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from torchfit._contracts import Logs
+from torchfit._update.binding import settings_of
+from torchfit._update.rates import reconcile_rate, set_group_rate
+from torchfit.errors import unknown_name
+
+_NAMED: dict[str, Callable[[Optimizer, int], LRScheduler]] = {
+    "cosine": lr_scheduler.CosineAnnealingLR,
+    "linear": lambda optimizer, total: lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total),
+    "onecycle": lambda optimizer, total: lr_scheduler.OneCycleLR(
+        optimizer, [float(group["lr"]) for group in optimizer.param_groups], total, cycle_momentum=False
+    ),
+}
+
+
+def checked_interval(schedule: Any, interval: str | None, optimizer: Any) -> str | None:
+    """Check `lr_schedule` and `lr_interval`, and return "step" or "epoch" if there is a schedule."""
+    if interval not in (None, "step", "epoch"):
+        raise unknown_name("`lr_interval`", interval, ("step", "epoch"))
+    if schedule is None:
+        if interval is not None:
+            raise ValueError(
+                f"`lr_interval` is {interval!r}, but there is no `lr_schedule` for it to apply to."
+            )
+        return None
+    if isinstance(schedule, LRScheduler):
+        return _interval_of(schedule, interval, optimizer)
+    if isinstance(schedule, str):
+        if schedule not in _NAMED:
+            raise unknown_name("`lr_schedule`", schedule, _NAMED)
+    elif not callable(schedule) or not _takes_two_arguments(schedule):
+        raise TypeError(
+            f"`lr_schedule` must be one of {', '.join(_NAMED)}, a torch scheduler, or a function "
+            f"(optimizer, total_steps) -> scheduler, but is {schedule!r}."
+        )
+    return interval or "step"
+
+
+def _takes_two_arguments(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind(None, None)
+    except TypeError:
+        return False
+    return True
+
+
+def _interval_of(scheduler: LRScheduler, interval: str | None, optimizer: Any) -> str:
+    name = type(scheduler).__name__
+    if scheduler.optimizer is not optimizer:
+        raise ValueError(
+            f"`lr_schedule` is a {name} over another optimizer than `optimizer`. Pass the one that it was "
+            "built on, or a function (optimizer, total_steps) -> scheduler."
+        )
+    if isinstance(scheduler, ReduceLROnPlateau):
+        if interval == "step":
+            raise ValueError(f'{name} watches the loss of each epoch, so it needs lr_interval="epoch".')
+        return "epoch"
+    if interval is None and not isinstance(scheduler, (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)):
+        raise ValueError(
+            f'A {name} does not say what it counts. Pass lr_interval="epoch" or lr_interval="step".'
+        )
+    return interval or "step"
+
+
+class Schedule:
+    """Ticks a scheduler. One that the user built runs on from one `fit` to the next."""
+
+    def __init__(self, scheduler: LRScheduler, interval: str | None) -> None:
+        self.scheduler = scheduler
+        self.per_step = interval == "step"
+
+    def tick(self, logs: Logs | None = None) -> None:
+        optimizer = self.scheduler.optimizer
+        reconcile_rate(optimizer)
+        self._advance(logs or {})
+        reconcile_rate(optimizer)
+
+    def _advance(self, logs: Logs) -> None:
+        if not isinstance(self.scheduler, ReduceLROnPlateau):
+            self.scheduler.step()
+            return
+        # Under `validation_freq` some epochs lack val_loss, and the two losses must not be compared.
+        # The choice is kept on the scheduler, so that it is saved beside its best value.
+        watched = getattr(self.scheduler, "watched", None)
+        if "val_loss" in logs and watched == "loss":
+            self.scheduler.best, self.scheduler.num_bad_epochs = self.scheduler.mode_worse, 0
+        monitor = "val_loss" if "val_loss" in logs else watched or "loss"
+        if monitor in logs:
+            vars(self.scheduler)["watched"] = monitor
+            self.scheduler.step(logs[monitor])
+        elif watched is None:
+            raise ValueError(
+                f"ReduceLROnPlateau needs val_loss or loss, but the logs hold {', '.join(logs)}."
+            )
+
+
+class FitSchedule(Schedule):
+    """A schedule over exactly one `fit`, which gives the optimizer its rates back afterwards."""
+
+    def __init__(self, schedule: Any, interval: str | None, optimizer: Optimizer, total: int) -> None:
+        self.total = total
+        self._ticks = 0
+        groups = optimizer.param_groups
+        before = [settings_of(group) | {"lr": float(group["lr"])} for group in groups]
+        for group in groups:
+            group.pop("initial_lr", None)  # an earlier scheduler's peak would win over the present rate
+        try:
+            scheduler = (_NAMED[schedule] if isinstance(schedule, str) else schedule)(optimizer, total)
+            if not isinstance(scheduler, LRScheduler):
+                raise TypeError(f"`lr_schedule` must return a torch scheduler, but returned {scheduler!r}.")
+            _interval_of(scheduler, interval, optimizer)
+        except BaseException:
+            undo_schedule(optimizer, list(map(_changes, groups, before)))
+            raise
+        super().__init__(scheduler, interval)
+        self._undo = list(map(_changes, groups, before))
+        reconcile_rate(optimizer)
+
+    def close(self) -> None:
+        undo_schedule(self.scheduler.optimizer, self._undo)
+
+    def state_dict(self) -> dict[str, Any]:
+        scheduler = self.scheduler.state_dict()
+        return {"total": self.total, "ticks": self._ticks, "undo": self._undo, "scheduler": scheduler}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["total"] != self.total:
+            raise ValueError(
+                f"The saved `lr_schedule` spans {state['total']} updates, but this `fit` has {self.total}. "
+                "Continue with the same `epochs` and steps, or start afresh."
+            )
+        self.scheduler.load_state_dict(state["scheduler"])
+        self._ticks, self._undo = state["ticks"], state["undo"]
+
+    def _advance(self, logs: Logs) -> None:
+        if self._ticks == self.total:
+            return
+        self._ticks += 1
+        # If a callback has changed a rate, the rest of the curve is scaled to pass through the new one.
+        groups = self.scheduler.optimizer.param_groups
+        planned = [float(rate) for rate in self.scheduler.get_last_lr()]
+        scales = [
+            float(group["lr"]) / rate if rate else 1.0 for group, rate in zip(groups, planned, strict=True)
+        ]
+        for group, rate in zip(groups, planned, strict=True):
+            set_group_rate(group, rate)
+        super()._advance(logs)
+        for group, scale in zip(groups, scales, strict=True):
+            set_group_rate(group, float(group["lr"]) * scale)
+
+
+def _changes(group: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
+    """What building a scheduler did to a group: the keys that it added, and the values that it replaced."""
+    replaced = {key: value for key, value in before.items() if key == "lr" or group.get(key) is not value}
+    return {"added": sorted(settings_of(group).keys() - before.keys()), "replaced": replaced}
+
+
+def undo_schedule(optimizer: Optimizer, undo: list[dict[str, Any]]) -> None:
+    reconcile_rate(optimizer)
+    for group, changes in zip(optimizer.param_groups, undo, strict=False):
+        for key in changes["added"]:
+            group.pop(key, None)
+        group.update(changes["replaced"] | {"lr": group["lr"]})
+        set_group_rate(group, changes["replaced"]["lr"])
+    reconcile_rate(optimizer)

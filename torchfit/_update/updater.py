@@ -1,0 +1,249 @@
+"""One training step, from the forward pass to new weights."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adagrad, Optimizer, SparseAdam
+from torch.utils.hooks import RemovableHandle
+
+from torchfit._contracts import Logs, StepOutput, Term
+from torchfit._private import foreach
+from torchfit._update.average import WeightAverage
+from torchfit._update.binding import is_stock, needs_closure, parameters_of
+from torchfit._update.clipping import Clipping
+from torchfit._update.fused import FusedStep
+from torchfit._update.precision import unscale
+from torchfit._update.rates import reconcile_rate
+from torchfit._update.schedule import Schedule
+from torchfit._update.window import Window
+
+
+@dataclass
+class Options:
+    """What surrounds the optimizer's own step. It outlasts each `fit`."""
+
+    accumulation_steps: int
+    scaler: torch.amp.GradScaler | None
+    clipping: Clipping | None
+    decay: float
+    average: WeightAverage | None
+    window: Window = field(default_factory=Window)
+
+    @property
+    def deferring(self) -> str | None:
+        """The setting, if any, under which a backward pass does not leave gradients that are ready to use."""
+        if self.accumulation_steps > 1:
+            return f"gradient_accumulation_steps={self.accumulation_steps}"
+        return None if self.scaler is None else 'precision="mixed_float16"'
+
+    def check(self, optimizer: Optimizer) -> None:
+        if self.deferring and needs_closure(optimizer):
+            raise ValueError(
+                f"{type(optimizer).__name__} evaluates each batch several times, which rules out "
+                f"{self.deferring}. Drop that setting, or choose another optimizer."
+            )
+
+
+class Updater:
+    """The order is Keras's: accumulate, unscale, clip, decay, update, average, schedule."""
+
+    def __init__(
+        self, optimizer: Optimizer, options: Options, schedule: Schedule | None, fused: bool
+    ) -> None:
+        self._optimizer, self._options, self._schedule = optimizer, options, schedule
+        self._fused = FusedStep(optimizer) if fused else None
+        self._needs_closure = not fused and needs_closure(optimizer)
+        self._hooks: list[RemovableHandle] = []
+        self._depth = 0  # of calls to `step`, whose hooks fire again when a subclass calls its parent's
+        if fused and schedule is not None:
+            # A scheduler warns unless it has seen `optimizer.step`, which does nothing without gradients.
+            optimizer.zero_grad()
+            optimizer.step()
+
+    def step(self, forward: Callable[[], StepOutput]) -> StepOutput:
+        """Train on one batch, and return the output of the first call to `forward`."""
+        if self._hooks:
+            return self._step_without_hooks(forward)
+        options = self._options
+        if options.average is not None and options.average.swapped:
+            options.average.swap()
+        self._zero_grad()
+        output = forward()
+        objective = _objective(output.terms)
+        if objective.is_cpu and not math.isfinite(objective.item()) and _has_diverged(output.terms):
+            return output
+        if options.accumulation_steps > 1:
+            last = options.window.batches + 1 >= options.accumulation_steps
+            terms = {name: term for name, term in output.terms.items() if term.factor}
+            options.window.add(terms, parameters_of(self._optimizer), self._scale, last)
+            if last:
+                self.end_pass()
+        elif self._needs_closure:
+            self._update_by_closure(forward, [objective])
+        else:
+            self._scale(objective).backward()
+            self._update()
+        return output
+
+    def end_pass(self) -> None:
+        """Apply the batches that are still waiting, as a whole step."""
+        if self._options.window.batches:
+            self._options.window.close(parameters_of(self._optimizer))
+            self._update()
+
+    def end_epoch(self, logs: Logs) -> None:
+        if self._schedule is not None and not self._schedule.per_step:
+            self._schedule.tick(logs)
+
+    @contextlib.contextmanager
+    def hooked(self) -> Iterator[None]:
+        """Give the options to a `train_step` that calls `optimizer.step()` itself."""
+        if self._options.average is not None and self._options.average.swapped:
+            self._options.average.swap()
+        self._add_hooks()
+        try:
+            yield
+        finally:
+            self._remove_hooks()
+
+    def _zero_grad(self) -> None:
+        if self._fused is None:
+            self._optimizer.zero_grad()
+            return
+        for group in self._optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
+
+    def _scale(self, objective: Tensor) -> Tensor:
+        return objective if self._options.scaler is None else self._options.scaler.scale(objective)
+
+    def _update(self) -> None:
+        scaler = self._options.scaler
+        if scaler is not None and not (self._with_gradients() and unscale(scaler, self._optimizer)):
+            return
+        self._before_update()
+        if self._fused is None or not self._fused():
+            self._densify()
+            self._optimizer.step()
+        self._after_update()
+
+    def _update_by_closure(self, forward: Callable[[], StepOutput], waiting: list[Tensor]) -> None:
+        def closure() -> Tensor:
+            self._optimizer.zero_grad()
+            objective = waiting.pop() if waiting else _objective(forward().terms)
+            objective.backward()
+            return objective.detach()
+
+        reconcile_rate(self._optimizer)
+        self._optimizer.step(self._with_options(closure))
+        self._after_update()
+
+    def _with_options(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        def prepared() -> Any:
+            loss = closure()
+            self._before_update()
+            self._densify()
+            return loss
+
+        return prepared
+
+    def _before_update(self) -> None:
+        reconcile_rate(self._optimizer)
+        options = self._options
+        if options.clipping is not None and (parameters := self._with_gradients()):
+            options.clipping.apply(parameters)
+        if options.decay:
+            for group in self._optimizer.param_groups:
+                if weights := [p.detach() for p in group["params"] if p.grad is not None]:
+                    foreach("mul_")(weights, 1 - float(group["lr"]) * options.decay)
+
+    def _after_update(self) -> None:
+        if self._options.average is not None:
+            self._options.average.update()
+        if self._schedule is not None and self._schedule.per_step:
+            self._schedule.tick()
+
+    def _with_gradients(self) -> list[Tensor]:
+        return [p for group in self._optimizer.param_groups for p in group["params"] if p.grad is not None]
+
+    def _densify(self) -> None:
+        optimizer = self._optimizer
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                gradient = parameter.grad
+                if gradient is not None and gradient.is_sparse and not _takes_sparse(optimizer, group):
+                    parameter.grad = gradient.to_dense()
+
+    def _step_without_hooks(self, forward: Callable[[], StepOutput]) -> StepOutput:
+        self._remove_hooks()
+        try:
+            return self.step(forward)
+        finally:
+            self._add_hooks()
+
+    def _add_hooks(self) -> None:
+        self._depth = 0
+        self._hooks = [
+            self._optimizer.register_step_pre_hook(self._before_users_step),
+            self._optimizer.register_step_post_hook(self._after_users_step),
+        ]
+
+    def _remove_hooks(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _before_users_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if self._options.deferring:
+            raise RuntimeError(
+                f"`train_step` calls `optimizer.step()` itself, which bypasses {self._options.deferring}. "
+                "Override `compute_loss` instead, call `super().train_step(data)`, or drop that setting."
+            )
+        self._depth += 1
+        if self._depth > 1:
+            return None
+        reconcile_rate(optimizer)
+        if len(args) > 1 and callable(args[1]):
+            return (optimizer, self._with_options(args[1]), *args[2:]), kwargs
+        if kwargs.get("closure") is not None:
+            return args, {**kwargs, "closure": self._with_options(kwargs["closure"])}
+        self._before_update()
+        self._densify()
+        return None
+
+    def _after_users_step(self, *_: Any) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self._after_update()
+
+
+def _objective(terms: Mapping[str, Term]) -> Tensor:
+    objective = None
+    for term in terms.values():
+        if term.factor:
+            value = term.value if term.factor == 1 else term.factor * term.value
+            objective = value if objective is None else objective + value
+    if not (isinstance(objective, Tensor) and objective.requires_grad):
+        raise RuntimeError(
+            "The loss does not depend on any trainable parameter, so it has no gradient. Look for `detach`, "
+            "`item`, `argmax`, NumPy or `no_grad` in `forward` and in the loss, and for `loss_weights` of 0."
+        )
+    return objective
+
+
+def _has_diverged(terms: Mapping[str, Term]) -> bool:
+    """A mean over nothing is NaN too, but its gradients are zero and do no harm."""
+    counted = (term.value for term in terms.values() if term.factor and term.size > 0)
+    return not all(torch.as_tensor(value).isfinite() for value in counted)
+
+
+def _takes_sparse(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+    if isinstance(optimizer, (SGD, Adagrad)):
+        return not (group["weight_decay"] or group["fused"])
+    return isinstance(optimizer, SparseAdam) or not is_stock(optimizer)

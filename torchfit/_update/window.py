@@ -1,0 +1,116 @@
+"""Gradient accumulation that gives the gradient of the joined batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchfit._contracts import Term
+
+
+@dataclass
+class _Sum:
+    """The gradients of one mean over several batches, each weighted by its size."""
+
+    unit: Any  # sizes count in units of the first, so gradients keep a magnitude that float16 can hold
+    size: Any = 0
+    gradients: dict[Tensor, Tensor] = field(default_factory=dict)
+
+
+class Window:
+    """The batches since the last update.
+
+    What a batch weighs in a mean is known only when the window closes, and may differ from term to term.
+    So each mean has a backward pass and gradients of its own, until the batch that closes the window.
+    """
+
+    def __init__(self) -> None:
+        self.batches = 0
+        self._sums: dict[str | None, _Sum] = {}  # by term; None is for terms whose weight is already final
+
+    def add(
+        self,
+        terms: Mapping[str, Term],
+        parameters: list[Tensor],
+        scale: Callable[[Tensor], Tensor],
+        last: bool,
+    ) -> None:
+        objectives: dict[str | None, Tensor] = {}
+        for name, term in terms.items():
+            weight, key = term.factor, None
+            if not term.summed:
+                size = term.size.detach() if isinstance(term.size, Tensor) else term.size
+                if name not in self._sums:
+                    self._sums[name] = _Sum(unit=_nonzero(size))
+                mean = self._sums[name]
+                mean.size = mean.size + size
+                weight, key = (
+                    weight * size / (_nonzero(mean.size) if last else mean.unit),
+                    None if last else name,
+                )
+            if isinstance(term.value, Tensor) and term.value.requires_grad:
+                weighted = term.value * weight
+                objectives[key] = objectives[key] + weighted if key in objectives else weighted
+        if last:
+            self._join()
+        for remaining, (key, objective) in enumerate(objectives.items(), start=1 - len(objectives)):
+            total = self._sums.setdefault(key, _Sum(unit=1))
+            for parameter in parameters:
+                parameter.grad = total.gradients.get(parameter)
+            scale(objective).backward(retain_graph=remaining != 0)
+            total.gradients = {p: p.grad for p in parameters if p.grad is not None}
+        for parameter in parameters:
+            parameter.grad = None  # out of reach of a `zero_grad` between batches
+        self.batches += 1
+
+    def close(self, parameters: list[Tensor]) -> None:
+        """Leave the joined batch's gradient in each parameter's `.grad`."""
+        gradients = self._join()
+        for parameter in parameters:
+            parameter.grad = gradients.get(parameter)
+        self.clear()
+
+    def clear(self) -> None:
+        self.batches, self._sums = 0, {}
+
+    def state_dict(self, parameters: list[Tensor]) -> dict[str, Any]:
+        sums = [
+            {
+                "term": key,
+                "unit": total.unit,
+                "size": total.size,
+                "gradients": [*map(total.gradients.get, parameters)],
+            }
+            for key, total in self._sums.items()
+        ]
+        return {"batches": self.batches, "sums": sums}
+
+    def load_state_dict(self, state: dict[str, Any], parameters: list[Tensor]) -> None:
+        sums = {}
+        for saved in state["sums"]:
+            pairs = zip(parameters, saved["gradients"], strict=True)
+            gradients = {p: gradient.to(p.device) for p, gradient in pairs if gradient is not None}
+            sums[saved["term"]] = _Sum(saved["unit"], saved["size"], gradients)
+        self.batches, self._sums = state["batches"], sums
+
+    def _join(self) -> dict[Tensor, Tensor]:
+        """Give every mean its final weight, and fold it into one set of gradients."""
+        final = self._sums.pop(None, _Sum(unit=1))
+        for mean in self._sums.values():
+            weight = mean.unit / _nonzero(mean.size)
+            for parameter, gradient in mean.gradients.items():
+                gradient.mul_(weight.to(gradient.device) if isinstance(weight, Tensor) else weight)
+                if (other := final.gradients.get(parameter)) is not None:
+                    gradient = other.add_(gradient) if gradient.is_sparse else gradient.add_(other)
+                final.gradients[parameter] = gradient
+        self._sums = {None: final}
+        return final.gradients
+
+
+def _nonzero(size: Any) -> Any:
+    """A size to divide by. Where it is 0, so are the gradients."""
+    return torch.where(size == 0, 1, size) if isinstance(size, Tensor) else size or 1
