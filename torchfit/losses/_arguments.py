@@ -1,0 +1,125 @@
+"""What Keras's losses and metrics share: classes made from a list of arguments, and use outside a Model."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from inspect import Parameter, Signature
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchfit._contracts import Scored
+from torchfit._head import PADDING, Head, check_labels, scale_from_logits, settle
+
+REQUIRED = Parameter.empty
+
+Rule = tuple[Callable[[Any], Any], str]
+
+
+def _one_of(*choices: Any) -> Rule:
+    return choices.__contains__, f"one of {', '.join(map(repr, choices))}"
+
+
+def _whole(minimum: int) -> Rule:
+    return lambda n: isinstance(n, (int, np.integer)) and n >= minimum, f"a whole number from {minimum}"
+
+
+_FRACTION: Rule = lambda x: 0 <= x <= 1, "a number from 0 to 1"
+_RULES: dict[str, Rule] = {
+    "reduction": _one_of("sum_over_batch_size", "mean", "mean_with_sample_weight", "sum", "none", None),
+    "from_logits": _one_of(None, True, False),
+    "average": _one_of(None, "micro", "macro", "weighted"),
+    "class_aggregation": _one_of(None, "uniform_average", "variance_weighted_average"),
+    "curve": _one_of("ROC", "PR", "roc", "pr"),
+    "name": (lambda name: isinstance(name, str), "a string"),
+    "q": (lambda q: 0 < q < 1, "a number between 0 and 1"),
+    **dict.fromkeys(["gamma", "beta"], (lambda x: x >= 0, "0 or more")),
+    "thresholds": (lambda cuts: all(0 <= cut <= 1 for cut in np.ravel(cuts)), "numbers from 0 to 1"),
+    **dict.fromkeys(["label_smoothing", "threshold", "precision", "recall"], _FRACTION),
+    **dict.fromkeys(["sensitivity", "specificity"], _FRACTION),
+    "delta": (lambda delta: delta > 0, "a positive number"),
+    **dict.fromkeys(["k", "top_k", "num_classes"], _whole(1)),
+    **dict.fromkeys(["class_id", "num_regressors"], _whole(0)),
+}
+
+
+def check_argument(argument: str, value: Any) -> None:
+    if argument not in _RULES:
+        return
+    accepts, wanted = _RULES[argument]
+    try:
+        valid = accepts(value)
+    except TypeError:
+        valid = False
+    if not valid:
+        raise ValueError(f"`{argument}` must be {wanted}, but is {value!r}.")
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
+
+
+def spelling(name: str) -> str:
+    """One form for "BinaryIoU", "binary_io_u" and "binary_iou"."""
+    return name.lower().replace("_", "")
+
+
+def define(title: str, base: type, module: str, arguments: dict[str, Any], **attributes: Any) -> type[Any]:
+    """A subclass of `base` that takes `arguments`, checks them and keeps each as an attribute."""
+    arguments = {**arguments, "name": arguments.get("name") or snake_case(title), "dtype": None}
+    signature = Signature(
+        [
+            Parameter(argument, Parameter.POSITIONAL_OR_KEYWORD, default=default)
+            for argument, default in {"self": REQUIRED, **arguments}.items()
+        ]
+    )
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        try:
+            given = signature.bind(self, *args, **kwargs).arguments
+        except TypeError as error:
+            raise TypeError(f"{title}: {error}. Its arguments are {', '.join(arguments)}.") from None
+        for argument, default in arguments.items():
+            value = given.get(argument, default)
+            if value is None and argument == "name":
+                value = default
+            if value is not default:
+                check_argument(argument, value)
+            setattr(self, argument, value)
+
+    __init__.__signature__ = signature  # type: ignore[attr-defined]
+    return type(title, (base,), {"__init__": __init__, "__module__": module, **attributes})
+
+
+def stated_head(owner: Any, encoding: Any) -> Head:
+    """What the arguments of a loss or metric say about its output."""
+    ignore = getattr(owner, "ignore_class", None)
+    return Head(
+        encoding,
+        scale_from_logits(getattr(owner, "from_logits", None)),
+        getattr(owner, "axis", None) if encoding not in (None, "values") else None,
+        PADDING if ignore is None else ignore,
+    )
+
+
+def as_tensor(value: Any, device: torch.device | None = None) -> Tensor:
+    return torch.as_tensor(value if isinstance(value, Tensor) else np.array(value), device=device)
+
+
+def read_alone(head: Head, y_true: Any, y_pred: Any, sample_weight: Any, scaled: bool) -> Scored:
+    """Read a call made outside a Model. Nothing tells how `y_pred` was made, so Keras's default holds."""
+    prediction = as_tensor(y_pred)
+    target = as_tensor(y_true, prediction.device)
+    weight = None if sample_weight is None else as_tensor(sample_weight, prediction.device)
+    if scaled and head.scale is None and ((prediction < 0) | (prediction > 1 + 1e-4)).any():
+        raise ValueError(
+            "`y_pred` holds values outside [0, 1], but a loss or metric that is called on its own reads "
+            "probabilities. Pass `from_logits=True` where it is offered, or apply sigmoid or softmax first."
+        )
+    head = head._replace(scale=head.scale or ("probabilities" if scaled else "logits"))
+    if not head.classes:
+        head = settle(head, prediction, target)
+    return Scored(head, prediction, target, weight, check_labels(head, target))

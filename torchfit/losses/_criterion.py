@@ -1,0 +1,91 @@
+"""What all criteria share: how unreduced values, weights and padding become one term."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchfit._contracts import Scored, Term
+from torchfit._head import Head, Scale, is_counted, spread_weight
+from torchfit._tree import tensors
+
+
+class Unreduced(NamedTuple):
+    """The loss at each position of a batch."""
+
+    values: Tensor
+    counted: Tensor | None = None  # False at padding
+    size: Any = None  # the denominator of the mean, where it is not the number of counted values
+
+
+def count_rows(scored: Scored) -> int:
+    return next((len(tensor) for tensor in tensors((scored.output, scored.target)) if tensor.ndim), 1)
+
+
+def without_padding(scored: Scored) -> tuple[Tensor, Tensor | None]:
+    """The target with 0 for each padded label, and where it counts."""
+    if not scored.padded or scored.head.encoding not in ("sparse", "binary"):
+        return scored.target, None
+    counted = is_counted(scored.head, scored.target)
+    return scored.target * counted, counted
+
+
+def _divide(total: Tensor, size: Any) -> Tensor:
+    """A mean of nothing is 0, so that its gradient is 0 too."""
+    return total / (size.where(size != 0, 1) if isinstance(size, Tensor) else size or 1)
+
+
+class BaseCriterion(ABC):
+    """A loss for one output."""
+
+    name: str
+    head: Head = Head()
+    rowwise: bool = False
+    reduction: str | None = "mean"
+    module: nn.Module | None = None  # moves to the device, and its parameters are trained
+    expects: Scale | None = None  # what the type of a torch loss implies
+
+    @abstractmethod
+    def unreduced(self, scored: Scored) -> Unreduced:
+        """Values with the rows first, or one value for the whole batch."""
+
+    def term(self, scored: Scored) -> Term:
+        values, counted, size = self.unreduced(scored)
+        if counted is not None:
+            values = values.where(counted, 0)
+        if scored.weight is not None:
+            weight = self.weight_for(values, scored.weight)
+            values = values * weight
+            if self.reduction == "mean_with_sample_weight":
+                size = (weight.expand_as(values) if counted is None else weight * counted).sum()
+        if self.reduction == "sum":
+            return Term(values.sum(), count_rows(scored), summed=True)
+        if values.ndim == 0:
+            return Term(values, count_rows(scored) if size is None else size)
+        if size is None and counted is None:
+            return Term(values.mean(), values.numel())
+        size = counted.sum() if size is None and counted is not None else size
+        return Term(_divide(values.sum(), size), size)
+
+    def weight_for(self, values: Tensor, weight: Tensor) -> Tensor:
+        if values.ndim == 0:
+            raise ValueError(
+                f"The loss {self.name!r} gives one number for the whole batch, so `sample_weight` and "
+                "`class_weight` cannot weigh its rows. Make it return one value per row."
+            )
+        return spread_weight(weight, values.shape).to(values.dtype)
+
+    def per_row(self, scored: Scored) -> Tensor | None:
+        """The unweighted loss of each row, or None if the loss does not tell the rows apart."""
+        values, counted, _ = self.unreduced(scored)
+        rows = count_rows(scored)
+        if values.shape[:1] != (rows,):
+            return None
+        counted = torch.ones_like(values, dtype=torch.bool) if counted is None else counted
+        totals = values.where(counted, 0).reshape(rows, -1).sum(1)
+        if self.reduction in ("sum", "batchmean"):
+            return totals
+        return _divide(totals, counted.reshape(rows, -1).sum(1))

@@ -1,0 +1,207 @@
+"""The formulas of Keras's losses. Each takes the prediction, the target and the head; classes lie last."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchfit._head import Head, probabilities
+from torchfit._tree import describe
+
+EPSILON = 1e-7  # Keras's floor under logarithms and divisors
+
+
+def _reduce(values: Tensor, reduction: str) -> Tensor:
+    return values.mean() if reduction == "mean" else values
+
+
+def squared_error(p: Tensor, y: Tensor, head: Head, reduction: str = "none") -> Tensor:
+    return F.mse_loss(p, y, reduction=reduction)
+
+
+def absolute_error(p: Tensor, y: Tensor, head: Head, reduction: str = "none") -> Tensor:
+    return F.l1_loss(p, y, reduction=reduction)
+
+
+def huber(p: Tensor, y: Tensor, head: Head, delta: float, reduction: str = "none") -> Tensor:
+    return F.huber_loss(p, y, reduction=reduction, delta=delta)
+
+
+def percentage_error(p: Tensor, y: Tensor, head: Head) -> Tensor:
+    return 100 * (p - y).abs() / y.abs().clamp(min=EPSILON)
+
+
+def squared_log_error(p: Tensor, y: Tensor, head: Head) -> Tensor:
+    return (p.clamp(min=EPSILON).log1p() - y.clamp(min=EPSILON).log1p()).square()
+
+
+def log_cosh(p: Tensor, y: Tensor, head: Head) -> Tensor:
+    # cosh(x) - 1 = 2 sinh(x/2)^2 keeps small errors exact; past 20 the curve is a straight line.
+    error = (p - y).abs()
+    curved = (2 * (error.clamp(max=20) / 2).sinh().square()).log1p()
+    return torch.where(error < 20, curved, error - math.log(2))
+
+
+def poisson(p: Tensor, y: Tensor, head: Head) -> Tensor:
+    return p - y * (p + EPSILON).log()
+
+
+def negative_cosine(p: Tensor, y: Tensor, head: Head, axis: int) -> Tensor:
+    if p.ndim < 2:
+        raise ValueError(f"Cosine similarity needs a vector in each row, but the output is {describe(p)}.")
+    return -(F.normalize(p, dim=axis, eps=EPSILON) * F.normalize(y, dim=axis, eps=EPSILON)).sum(axis)
+
+
+def hinge(p: Tensor, y: Tensor, head: Head) -> Tensor:
+    return (1 - y.where(y != 0, -1) * p).relu()
+
+
+def squared_hinge(p: Tensor, y: Tensor, head: Head) -> Tensor:
+    return hinge(p, y, head).square()
+
+
+def categorical_hinge(p: Tensor, y: Tensor, head: Head) -> Tensor:
+    return (((1 - y) * p).amax(-1) - (y * p).sum(-1) + 1).relu()
+
+
+def _log_probabilities(p: Tensor, head: Head) -> Tensor:
+    if head.scale == "probabilities":
+        return (p / p.sum(-1, keepdim=True)).clamp(min=EPSILON).log()
+    return p.log_softmax(-1)
+
+
+def _smooth(y: Tensor, label_smoothing: float, classes: int) -> Tensor:
+    return y * (1 - label_smoothing) + label_smoothing / classes if label_smoothing else y
+
+
+def _pick(values: Tensor, labels: Tensor) -> Tensor:
+    return values.gather(-1, labels.unsqueeze(-1)).squeeze(-1)
+
+
+def _cross(log_p: Tensor, y: Tensor) -> Tensor:
+    """-y log p, which is 0 for a class that the target rules out, even if its logit is masked to -inf."""
+    return -y * log_p.where(y != 0, 0)
+
+
+def binary_crossentropy(
+    p: Tensor, y: Tensor, head: Head, label_smoothing: float = 0.0, reduction: str = "none"
+) -> Tensor:
+    y = _smooth(y, label_smoothing, 2)
+    if head.scale == "probabilities":
+        log_p, rest = p.clamp(min=EPSILON).log(), 1 - p
+    elif head.scale == "log_probabilities":
+        log_p, rest = p, -p.expm1()
+    else:
+        return F.binary_cross_entropy_with_logits(p, y, reduction=reduction)
+    return _reduce(-y * log_p - (1 - y) * rest.clamp(min=EPSILON).log(), reduction)
+
+
+def categorical_crossentropy(p: Tensor, y: Tensor, head: Head, label_smoothing: float = 0.0) -> Tensor:
+    return _cross(_log_probabilities(p, head), _smooth(y, label_smoothing, p.shape[-1])).sum(-1)
+
+
+def sparse_crossentropy(
+    p: Tensor, y: Tensor, head: Head, label_smoothing: float = 0.0, reduction: str = "none"
+) -> Tensor:
+    if p.ndim == 2 and head.scale != "probabilities":
+        return F.cross_entropy(p, y, reduction=reduction, label_smoothing=label_smoothing)
+    log_p = _log_probabilities(p, head)
+    values = -_pick(log_p, y)
+    return _reduce(values.lerp(-log_p.mean(-1), label_smoothing) if label_smoothing else values, reduction)
+
+
+def any_crossentropy(p: Tensor, y: Tensor, head: Head, reduction: str = "none") -> Tensor:
+    if head.encoding == "one_hot":
+        return _reduce(categorical_crossentropy(p, y, head), reduction)
+    formula = sparse_crossentropy if head.encoding == "sparse" else binary_crossentropy
+    return formula(p, y, head, reduction=reduction)
+
+
+def _focus(miss: Tensor, gamma: float) -> Tensor:
+    # The floor keeps the gradient finite at a perfect prediction when gamma < 1.
+    return miss.clamp(min=EPSILON) ** gamma
+
+
+def binary_focal(
+    p: Tensor,
+    y: Tensor,
+    head: Head,
+    apply_class_balancing: bool,
+    alpha: float,
+    gamma: float,
+    label_smoothing: float,
+) -> Tensor:
+    y, chance = _smooth(y, label_smoothing, 2), probabilities(head, p)
+    values = _focus(y * (1 - chance) + (1 - y) * chance, gamma) * binary_crossentropy(p, y, head)
+    return values * (y * alpha + (1 - y) * (1 - alpha)) if apply_class_balancing else values
+
+
+def _per_class(alpha: Any, p: Tensor) -> Any:
+    if isinstance(alpha, (int, float)):
+        return alpha
+    weights = torch.as_tensor(alpha, dtype=p.dtype).to(p.device, non_blocking=True)
+    if weights.shape not in ((), p.shape[-1:]):
+        raise ValueError(
+            f"`alpha` must be a number or one for each of {p.shape[-1]} classes, but is {alpha}."
+        )
+    return weights.expand(p.shape[-1])
+
+
+def categorical_focal(
+    p: Tensor, y: Tensor, head: Head, alpha: Any, gamma: float, label_smoothing: float
+) -> Tensor:
+    log_p, y = _log_probabilities(p, head), _smooth(y, label_smoothing, p.shape[-1])
+    return (_per_class(alpha, p) * _focus(-log_p.expm1(), gamma) * _cross(log_p, y)).sum(-1)
+
+
+def sparse_focal(p: Tensor, y: Tensor, head: Head, alpha: Any, gamma: float) -> Tensor:
+    log_p, alpha = _pick(_log_probabilities(p, head), y), _per_class(alpha, p)
+    return -(alpha[y] if isinstance(alpha, Tensor) else alpha) * _focus(-log_p.expm1(), gamma) * log_p
+
+
+def generalized_crossentropy(p: Tensor, y: Tensor, head: Head, q: float) -> Tensor:
+    return -(q * _pick(_log_probabilities(p, head), y)).expm1() / q
+
+
+def kl_divergence(p: Tensor, y: Tensor, head: Head) -> Tensor:
+    log_p = p.clamp(EPSILON, 1).log() if head.scale == "probabilities" else p.log_softmax(-1)
+    return (y.xlogy(y.clamp(min=EPSILON)) + _cross(log_p, y)).sum(-1)
+
+
+def tversky(p: Tensor, y: Tensor, head: Head, alpha: float, beta: float, axis: Any) -> Tensor:
+    p = probabilities(head, p)
+    overlap = p * y
+    return 1 - overlap.sum(axis) / (
+        (overlap + alpha * (p - overlap) + beta * (y - overlap)).sum(axis) + EPSILON
+    )
+
+
+def dice(p: Tensor, y: Tensor, head: Head, axis: Any) -> Tensor:
+    p = probabilities(head, p)
+    return 1 - 2 * (p * y).sum(axis) / ((p + y).sum(axis) + EPSILON)
+
+
+def ctc(p: Tensor, y: Tensor, head: Head) -> Tensor:
+    # ctc_loss reads the lengths on the host anyway, so looking at the labels adds no wait.
+    if p.ndim != 3 or y.ndim != 2 or y.max() >= p.shape[-1]:
+        raise ValueError(
+            "CTC needs an output of shape (rows, steps, classes) and labels below the number of classes, of "
+            f"shape (rows, length) and padded with 0, but got {describe(p)} and {describe(y)}."
+        )
+    log_p, labels = _log_probabilities(p, head).transpose(0, 1), y.long().clamp(min=0)
+    steps = torch.full(p.shape[:1], p.shape[1])
+    return F.ctc_loss(log_p, labels, steps, labels.count_nonzero(1), reduction="none")
+
+
+def circle(p: Tensor, y: Tensor, head: Head, gamma: float, margin: float, remove_diagonal: bool) -> Tensor:
+    distance = (1 - p @ p.T).relu()
+    same = y.reshape(len(p), 1) == y.reshape(1, len(p))
+    positive = same & ~torch.eye(len(p), dtype=torch.bool, device=p.device) if remove_diagonal else same
+    pull = gamma * (distance + margin) * (distance - margin)
+    push = gamma * (1 + margin - distance).relu() * (1 - margin - distance)
+    # A finite floor gives a row without pairs a loss of 0 and, unlike -inf, a gradient of 0.
+    return F.softplus(pull.where(positive, -1e30).logsumexp(1) + push.where(~same, -1e30).logsumexp(1))

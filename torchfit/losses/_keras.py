@@ -1,0 +1,160 @@
+"""Losses with Keras's interface: the base class, and the criterion that runs a formula."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from inspect import Parameter, Signature
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from torchfit._contracts import Scored, Term
+from torchfit._head import Encoding, Head, align, is_counted, main_tensor
+from torchfit.losses._arguments import as_tensor, check_argument, read_alone, snake_case, stated_head
+from torchfit.losses._criterion import BaseCriterion, Unreduced, without_padding
+from torchfit.losses._function import FunctionCriterion
+
+
+class Loss:
+    """Base class for a loss in Keras's style: `call(y_true, y_pred)` returns one value per sample."""
+
+    def __init__(
+        self, name: str | None = None, reduction: str | None = "sum_over_batch_size", dtype: Any = None
+    ) -> None:
+        check_argument("reduction", reduction)
+        self.name = name or snake_case(type(self).__name__)
+        self.reduction = reduction
+        self.dtype = dtype
+
+    def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        raise NotImplementedError(f"{type(self).__name__} must define call(self, y_true, y_pred).")
+
+    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
+        criterion = self._criterion()
+        scored = self._read(criterion, y_true, y_pred, sample_weight)
+        if self.reduction in (None, "none"):
+            return _per_sample(criterion, scored)
+        return criterion.term(scored).value
+
+    def _criterion(self) -> BaseCriterion:
+        return FunctionCriterion(self.call, owner=self, target_first=True)
+
+    def _read(self, criterion: BaseCriterion, y_true: Any, y_pred: Any, sample_weight: Any) -> Scored:
+        if not isinstance(criterion, FormulaCriterion):
+            y_true, y_pred = (
+                as_tensor(y) if isinstance(y, (list, np.ndarray)) else y for y in (y_true, y_pred)
+            )
+            weight = None if sample_weight is None else as_tensor(sample_weight, main_tensor(y_pred).device)
+            return Scored(criterion.head, y_pred, y_true, weight)
+        scored = read_alone(criterion.head, y_true, y_pred, sample_weight, criterion.formula.scaled)
+        if scored.head.encoding is None:
+            return scored
+        prediction, target = align(scored.head, scored.output, scored.target)
+        target = target.to(prediction.dtype) if scored.head.encoding == "values" else target
+        return scored._replace(output=prediction, target=target)
+
+
+def _per_sample(criterion: BaseCriterion, scored: Scored) -> Tensor:
+    values, counted, _ = criterion.unreduced(scored)
+    values = values if counted is None else values.where(counted, 0)
+    if isinstance(criterion, FormulaCriterion) and criterion.averages_last_axis(scored):
+        values = values.mean(-1) if counted is None else values.sum(-1) / counted.sum(-1).clamp(min=1)
+    return values if scored.weight is None else values * criterion.weight_for(values, scored.weight)
+
+
+class Formula(NamedTuple):
+    """One row of the table of losses."""
+
+    function: Callable[..., Tensor]
+    encoding: Encoding | None
+    options: tuple[str, ...]  # the arguments of the loss that `function` takes
+    # It gives a value for each element (or label), each vector, each region along `axis`, or each anchor row.
+    unit: Literal["element", "vector", "region", "anchor"] = "element"
+    scaled: bool = False  # logits and probabilities are read differently
+    fused: bool = False  # `function` also takes reduction="mean", which saves kernels
+    signed: bool = False  # the "values" are labels of -1 and 1, so they can be padded
+
+
+class FormulaLoss(Loss):
+    """A built-in loss."""
+
+    formula: ClassVar[Formula]
+
+    def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        criterion = FormulaCriterion(self, None)
+        return _per_sample(criterion, self._read(criterion, y_true, y_pred, None))
+
+    def _criterion(self) -> BaseCriterion:
+        overridden = type(self).call is not FormulaLoss.call
+        return super()._criterion() if overridden else FormulaCriterion(self, self.reduction)
+
+
+class LossFunction:
+    """A built-in loss as one of Keras's functions, which give one value per sample."""
+
+    __signature__ = Signature(
+        [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in ("y_true", "y_pred")]
+    )
+
+    def __init__(self, kind: type[Loss], name: str) -> None:
+        self.kind = kind
+        self.__name__ = name
+
+    def __call__(self, y_true: Any, y_pred: Any, **arguments: Any) -> Tensor:
+        return self.kind(**arguments).call(y_true, y_pred)
+
+
+class FormulaCriterion(BaseCriterion):
+    def __init__(self, loss: FormulaLoss, reduction: str | None) -> None:
+        self.loss = loss
+        self.name = loss.name
+        self.reduction = reduction
+        self.formula = formula = loss.formula
+        self.head = stated_head(loss, formula.encoding)
+        self.rowwise = formula.unit != "anchor"
+        if "axis" in formula.options:  # an axis to sum over, which does not hold the classes
+            self.head = self.head._replace(axis=None)
+            self.rowwise = loss.axis is not None and 0 not in np.ravel(loss.axis)  # type: ignore[attr-defined]
+        self._fused = formula.fused and reduction != "sum"
+
+    def _apply(self, head: Head, prediction: Tensor, target: Tensor, **reduction: str) -> Tensor:
+        if head.axis not in (None, -1):
+            prediction = prediction.movedim(head.axis, -1)
+            target = target if head.encoding == "sparse" else target.movedim(head.axis, -1)
+        options = {option: getattr(self.loss, option) for option in self.formula.options}
+        return self.formula.function(prediction, target, head, **options, **reduction)
+
+    def averages_last_axis(self, scored: Scored) -> bool:
+        """Whether Keras's value for one sample is the mean over the last axis of the formula's values."""
+        by_element = self.formula.unit == "element" and scored.head.encoding in ("values", "binary")
+        return by_element and scored.output.ndim > 1
+
+    def term(self, scored: Scored) -> Term:
+        head, prediction, target, weight, padded = scored
+        if self._fused and weight is None and (not padded or head.encoding == "values"):
+            size = target.numel() // (head.classes if head.encoding == "one_hot" else 1)
+            return Term(self._apply(head, prediction, target, reduction="mean"), size)
+        return super().term(scored)
+
+    def unreduced(self, scored: Scored) -> Unreduced:
+        head, unit = scored.head, self.formula.unit
+        if head.encoding is None:
+            prediction, target = main_tensor(scored.output), scored.target
+            if not isinstance(target, Tensor):
+                raise TypeError(f"The loss {self.name!r} needs a tensor of labels as its target.")
+            values = self._apply(head, prediction.float() if prediction.itemsize < 4 else prediction, target)
+            return Unreduced(values, values > 0 if unit == "anchor" else None)
+        prediction, (target, counted) = scored.output, without_padding(scored)
+        if self.formula.signed:
+            counted = is_counted(head, target)
+        if unit == "region" and counted is not None:
+            absent = 0 if head.scale == "probabilities" else -math.inf
+            prediction, counted = prediction.where(counted, absent), None
+        values = self._apply(head, prediction, target)
+        if counted is not None and head.encoding == "binary" and head.axis is not None:
+            counted = counted.movedim(head.axis, -1)
+        if self.reduction == "sum" and self.averages_last_axis(scored):
+            values = values / values.shape[-1]
+        return Unreduced(values, counted)

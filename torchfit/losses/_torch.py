@@ -1,0 +1,152 @@
+"""torch's own losses. They keep their torch meaning, and we add the true denominator of each mean."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torchfit._contracts import Scored, Term
+from torchfit._head import PADDING, Encoding, Head, Scale, is_counted
+from torchfit._tree import describe
+from torchfit.losses._criterion import BaseCriterion, Unreduced, without_padding
+from torchfit.losses._function import FunctionCriterion, name_of
+
+# Each class with its function, the encoding of its target (None: passed on as it is) and its input's scale.
+_LOSSES: dict[type[nn.Module], tuple[Any, Encoding | None, Scale | None]] = {
+    nn.CrossEntropyLoss: (F.cross_entropy, "classes", "logits"),
+    nn.NLLLoss: (F.nll_loss, "sparse", "log_probabilities"),
+    nn.MultiMarginLoss: (F.multi_margin_loss, "sparse", None),
+    nn.BCEWithLogitsLoss: (F.binary_cross_entropy_with_logits, "binary", "logits"),
+    nn.BCELoss: (F.binary_cross_entropy, "binary", "probabilities"),
+    nn.MultiLabelSoftMarginLoss: (F.multilabel_soft_margin_loss, "binary", "logits"),
+    nn.KLDivLoss: (F.kl_div, "values", "log_probabilities"),
+    nn.MSELoss: (F.mse_loss, "values", None),
+    nn.L1Loss: (F.l1_loss, "values", None),
+    nn.SmoothL1Loss: (F.smooth_l1_loss, "values", None),
+    nn.HuberLoss: (F.huber_loss, "values", None),
+    nn.PoissonNLLLoss: (F.poisson_nll_loss, "values", None),
+    nn.SoftMarginLoss: (F.soft_margin_loss, "values", None),
+    nn.HingeEmbeddingLoss: (F.hinge_embedding_loss, "values", None),
+    nn.MultiLabelMarginLoss: (F.multilabel_margin_loss, None, None),
+    nn.GaussianNLLLoss: (F.gaussian_nll_loss, None, None),
+    nn.CosineEmbeddingLoss: (F.cosine_embedding_loss, None, None),
+    nn.MarginRankingLoss: (F.margin_ranking_loss, None, None),
+    nn.TripletMarginLoss: (F.triplet_margin_loss, None, None),
+    nn.TripletMarginWithDistanceLoss: (F.triplet_margin_with_distance_loss, None, None),
+}
+
+
+def criterion_for(loss: Any) -> BaseCriterion:
+    """The criterion for any callable: as much as its type tells."""
+    name, loss = name_of(loss), _as_module(loss)
+    kind = next((kind for kind in _LOSSES if isinstance(loss, kind)), None)
+    if kind is None:
+        return FunctionCriterion(loss)
+    _, encoding, expects = _LOSSES[kind]
+    criterion: BaseCriterion
+    if getattr(loss.forward, "__func__", None) is not kind.forward:
+        criterion = FunctionCriterion(loss)
+    else:
+        criterion = SpreadCriterion(loss) if encoding is None else TorchCriterion(loss, encoding)
+    criterion.name, criterion.expects = name, expects
+    # A divergence is nearly always taken over the last axis; the other losses put channels first.
+    criterion.head = criterion.head._replace(channels_first=kind is not nn.KLDivLoss)
+    return criterion
+
+
+def _as_module(loss: Any) -> Any:
+    """F.cross_entropy and its kin, also under functools.partial, as objects of their classes."""
+    bound = functools.partial(loss)  # nested partials are flattened
+    for kind, (function, _, _) in _LOSSES.items():
+        if bound.func is function and not bound.args:
+            return (
+                kind(**bound.keywords)
+                if bound.keywords.keys() <= inspect.signature(kind).parameters.keys()
+                else loss
+            )
+    return loss
+
+
+def _unreducing(loss: Any) -> Any:
+    twin = copy.copy(loss)  # shares the parameters and buffers, and leaves the user's `reduction` alone
+    twin.reduction = "none"
+    return twin
+
+
+class SpreadCriterion(FunctionCriterion):
+    """A torch loss that reads the raw output, which is mostly a tuple."""
+
+    def unreduced(self, scored: Scored) -> Unreduced:
+        return self.run(self.function if scored.weight is None else _unreducing(self.function), scored)
+
+    def per_row(self, scored: Scored) -> Tensor | None:
+        return FunctionCriterion(_unreducing(self.function)).per_row(scored)
+
+
+class TorchCriterion(BaseCriterion):
+    rowwise = True
+
+    def __init__(self, loss: Any, encoding: Encoding) -> None:
+        self.module = self.loss = loss
+        self.reduction = loss.reduction
+        self._skips_padding = hasattr(loss, "ignore_index")
+        self.head = Head(encoding, ignore=loss.ignore_index if self._skips_padding else PADDING)
+        self._class_weighted = self._skips_padding and loss.weight is not None and self.reduction == "mean"
+        self._may_weigh_nothing = self._class_weighted and not loss.weight.all()
+
+    def _call(self, loss: Any, head: Head, prediction: Tensor, target: Tensor) -> Tensor:
+        if head.encoding == "binary" and self.head.encoding == "classes":
+            raise ValueError(
+                "CrossEntropyLoss needs two or more classes on axis 1, with class indices or with "
+                f"probabilities that sum to 1, but got the output {describe(prediction)} and the target "
+                f"{describe(target)}. For one unit or several labels per row use BCEWithLogitsLoss."
+            )
+        if head.encoding != "sparse" or head.axis == 1 or prediction.ndim == 2:
+            return loss(prediction, target)
+        values = loss(prediction.flatten(0, -2), target.flatten())
+        return values.view(target.shape) if values.ndim else values
+
+    def _size(self, head: Head, target: Tensor, counted: Tensor | None) -> Any:
+        """What torch divides the sum by."""
+        if self.reduction == "batchmean":
+            return len(target)
+        if self._class_weighted and head.encoding == "sparse":
+            weight = self.loss.weight
+            return (weight[target] if counted is None else weight[target * counted] * counted).sum()
+        if counted is not None:
+            return counted.sum()
+        return target.numel() // (head.classes if head.encoding == "one_hot" else 1)
+
+    def term(self, scored: Scored) -> Term:
+        head, prediction, target, weight, padded = scored
+        padded = padded and head.encoding in ("sparse", "binary")
+        if weight is not None or (padded and (self.reduction == "none" or not self._skips_padding)):
+            return super().term(scored)
+        counted = is_counted(head, target) if padded else None
+        if counted is not None and head.ignore != PADDING:
+            target = target.where(counted, head.ignore)
+        size = self._size(head, target, counted)
+        if self._may_weigh_nothing and isinstance(size, Tensor):  # 0 / 0 must not reach the gradient
+            prediction = prediction.where(size != 0, prediction.detach())
+        value = self._call(self.loss, head, prediction, target)
+        if self.reduction == "sum":
+            return Term(value, len(target), summed=True)
+        return Term(value.mean() if value.ndim else value, size)
+
+    def unreduced(self, scored: Scored) -> Unreduced:
+        head, prediction, (target, counted) = scored.head, scored.output, without_padding(scored)
+        if isinstance(
+            self.loss, nn.MultiLabelSoftMarginLoss
+        ):  # its own "none" has already averaged the labels
+            values = F.binary_cross_entropy_with_logits(
+                prediction, target, self.loss.weight, reduction="none"
+            )
+            values = values / values.shape[-1] if self.reduction == "sum" else values
+        else:
+            values = self._call(_unreducing(self.loss), head, prediction, target)
+        return Unreduced(values, counted, self._size(head, target, counted))
