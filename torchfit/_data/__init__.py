@@ -1,0 +1,17 @@
+"""Everything that `x` may be, turned into a source of raw batches."""
+
+from torchfit._data.arrays import as_arrays, as_batch
+from torchfit._data.cursor import Cursor
+from torchfit._data.inputs import check_validation_classes, open_source, open_validation, split_for_validation
+from torchfit._data.source import Source
+
+__all__ = [
+    "Cursor",
+    "Source",
+    "as_arrays",
+    "as_batch",
+    "check_validation_classes",
+    "open_source",
+    "open_validation",
+    "split_for_validation",
+]

@@ -1,0 +1,138 @@
+"""The position in a source: step limits, and resuming in the middle of a pass."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import torch
+
+from torchfit._data.source import Source
+from torchfit._rng import preserved_random_state, random_state, set_random_state
+from torchfit.errors import check_count, warn
+
+
+class Cursor:
+    """Cuts a source into epochs of at most `steps` batches.
+
+    With `carry_on`, an epoch continues the pass where the last one stopped; otherwise it starts a new one.
+    """
+
+    def __init__(
+        self, source: Source, device: torch.device, steps: int | None = None, *, carry_on: bool
+    ) -> None:
+        self._argument = "steps_per_epoch" if carry_on else "steps"
+        check_count(self._argument, steps)
+        self.source, self._device, self._steps = source, device, steps
+        self._carry_on = carry_on and steps is not None
+        self.num_batches = min((n for n in (steps, source.num_batches) if n is not None), default=None)
+        self._batches: Iterator[Any] | None = None
+        self._opening: dict[str, Any] | None = None  # what the open pass started from
+        self._consumed = 0  # in the open pass
+        self._step = 0  # in the current epoch
+        self._used = self._resumed = False
+
+    def check_epochs(self, epochs: int) -> None:
+        if epochs > 1 and self.source.one_shot and self._steps is None:
+            raise ValueError(
+                f"The data is a one-shot iterator, such as a generator, but {epochs} epochs must read it. "
+                "Pass a list, a DataLoader or another object that can be iterated again, or set "
+                f"`{self._argument if self._argument != 'steps' else 'validation_steps'}`."
+            )
+
+    def total_batches(self, epochs: int) -> int | None:
+        """The batches in the first `epochs` epochs, some of which may end short."""
+        size, whole = self.num_batches, self.source.num_batches
+        if not (self._carry_on and size and whole):
+            return None if size is None else size * epochs
+        passes, rest = divmod(epochs, -(-whole // size))
+        return passes * whole + rest * size
+
+    def epoch(self) -> Iterator[Any]:
+        if not self._resumed:
+            self._step = 0
+            if not self._carry_on:
+                self.close()
+        self._resumed = False
+        while True:
+            fresh = self._batches is None
+            batches = self._open() if self._batches is None else self._batches
+            for batch in batches if self._steps is None else islice(batches, self._steps - self._step):
+                self._consumed += 1
+                self._step += 1
+                yield batch
+            ran_out = self._step != self._steps
+            if ran_out or not self._carry_on:
+                self.close()
+            if self._step:
+                break
+            if fresh:
+                raise self._no_batches()
+        if ran_out and self._steps is not None:
+            warn(
+                f"The data ran out after {self._step} of the {self._steps} batches that "
+                f"`{self._argument}` asks for, so this pass ends early."
+            )
+        self._step = 0
+
+    def close(self) -> None:
+        """Let go of the open pass, which ends its workers. The user's own generator stays open."""
+        self._batches, self._opening, self._consumed = None, None, 0
+
+    def _open(self) -> Iterator[Any]:
+        self._opening = {
+            "random": random_state(self._device, self.source.generators),
+            "workers_started": self.source.workers_started,
+        }
+        self._batches, self._used = self.source.batches(), True
+        return self._batches
+
+    def _no_batches(self) -> ValueError:
+        if self.source.one_shot:
+            return ValueError(
+                "The data gave no batches: it is an iterator that is empty or already spent. "
+                "Pass a fresh one, or a list or DataLoader, which can be read many times."
+            )
+        return ValueError(
+            "The data gave no batches, so there are no rows to read. Check that it is not empty, that it "
+            "can be iterated more than once, and that drop_last does not drop its only batch."
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        stateful = self.source.stateful if self._used else None
+        return {
+            "step": self._step,
+            "consumed": self._consumed,
+            "opening": self._opening,
+            "workers_started": self.source.workers_started,
+            "generators": [generator.get_state() for generator in self.source.generators],
+            "source": None if stateful is None else copy.deepcopy(stateful.state_dict()),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go back to a saved position. The global random state is left as it is."""
+        source, opening = self.source, state["opening"]
+        if source.hidden_state:
+            warn(
+                f"Resuming cannot restore {source.hidden_state}, "
+                "so this run may differ from one that was never interrupted."
+            )
+        self.close()
+        with preserved_random_state(self._device):
+            source.restore_workers((opening or state)["workers_started"])
+            if opening is not None:
+                set_random_state(opening["random"], self._device, source.generators)
+            start = state["consumed"]
+            if source.stateful is not None and state["source"] is not None:
+                source.stateful.load_state_dict(copy.deepcopy(state["source"]))
+                # A StatefulDataLoader draws a seed when it applies a state, which it puts off until asked.
+                source.stateful.state_dict()
+                start, self._used = 0, True
+            if opening is not None:
+                self._batches, self._used = source.batches(start), True
+        for generator, saved in zip(source.generators, state["generators"], strict=True):
+            generator.set_state(saved)
+        self._opening, self._consumed, self._step = opening, state["consumed"], state["step"]
+        self._resumed = True

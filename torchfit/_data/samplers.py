@@ -1,0 +1,129 @@
+"""Which rows a DataLoader picks, and how to read them in data set order."""
+
+from __future__ import annotations
+
+import copy
+import numbers
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+
+from torchfit._data.datasets import is_stock
+from torchfit._data.source import length
+from torchfit._data.tables import Rows, as_indices
+from torchfit._rng import preserved_random_state
+
+Loader = DataLoader[Any]
+
+_FIXED = (SequentialSampler, range, list, tuple, np.ndarray, Tensor)
+_SHUFFLING = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+
+
+def is_fixed(sampler: Any) -> bool:
+    return is_stock(sampler, *_FIXED)
+
+
+def is_known(sampler: Any) -> bool:
+    return is_stock(sampler, *_FIXED, *_SHUFFLING, DistributedSampler)
+
+
+def batching(loader: Loader) -> BatchSampler | None:
+    """The rule by which `loader` cuts one sequence of rows into equal batches, if it does."""
+    if loader.batch_size is not None and loader.batch_sampler is not None:
+        return BatchSampler(loader.sampler, loader.batch_size, loader.drop_last)
+    rule: Any = loader.batch_sampler
+    return rule if is_stock(rule, BatchSampler) else None
+
+
+def draw(sampler: Any) -> Rows:
+    """One pass of a known sampler."""
+    if isinstance(sampler, SequentialSampler):
+        return range(len(sampler))
+    if isinstance(sampler, range):
+        return sampler
+    return as_indices(sampler if is_fixed(sampler) else list(sampler))
+
+
+def pool(sampler: Any) -> Rows:
+    """The rows that a known shuffling sampler may pick, in data set order."""
+    if isinstance(sampler, SubsetRandomSampler):
+        return np.sort(as_indices(sampler.indices))
+    if isinstance(sampler, WeightedRandomSampler):
+        return np.flatnonzero(sampler.weights.cpu().numpy())
+    return range(len(sampler.data_source if isinstance(sampler, RandomSampler) else sampler.dataset))
+
+
+def find_generators(loader: Loader) -> tuple[torch.Generator, ...]:
+    samplers = [loader.sampler, loader.batch_sampler]
+    owners = [loader, *samplers, *(getattr(sampler, "sampler", None) for sampler in samplers)]
+    values = (value for owner in owners for value in getattr(owner, "__dict__", {}).values())
+    return tuple({id(value): value for value in values if isinstance(value, torch.Generator)}.values())
+
+
+def with_samplers(loader: Loader, **samplers: Any) -> Loader:
+    """A shallow copy of `loader` with other samplers, which a DataLoader refuses to have assigned."""
+    changed = copy.copy(loader)
+    # Persistent workers belong to the original, and go on reading its sampler.
+    vars(changed).update(samplers, persistent_workers=False)
+    return changed
+
+
+def in_data_set_order(loader: Loader) -> tuple[Loader, list[list[int]] | None]:
+    """`loader` without its shuffling, and its batches if they had to stay as they were drawn."""
+    if isinstance(loader.dataset, IterableDataset):
+        return loader, None
+    rule = batching(loader)
+    slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    picks = _shuffled_picks(getattr(loader, slot) if rule is None else rule.sampler, loader)
+    if picks is None or not len(picks):
+        return loader, None
+    if isinstance(picks[0], list):
+        return with_samplers(loader, **{slot: picks}), picks if rule is None else None
+    rows = picks if isinstance(picks, range) else sorted(picks)
+    batches = None if rule is None else BatchSampler(rows, rule.batch_size, rule.drop_last)
+    return with_samplers(loader, sampler=rows, batch_sampler=batches), None
+
+
+def _shuffled_picks(sampler: Any, loader: Loader) -> Any:
+    """What `sampler` picks in one pass if it shuffles, else None. No random state is changed."""
+    count = length(sampler)
+    if is_fixed(sampler) or count is None or isinstance(sampler, Iterator):
+        return None
+    if is_stock(sampler, RandomSampler) and not sampler.replacement and count == len(sampler.data_source):
+        return range(count)
+    with preserved_random_state(torch.device("cpu"), find_generators(loader)):
+        picks = _one_pass(sampler, count)
+        if picks is None or isinstance(sampler, _SHUFFLING) or getattr(sampler, "shuffle", None) is True:
+            return picks
+        tries = 1 if count > 12 else 30  # a few rows often come in the same order by chance
+        return picks if any(_one_pass(sampler, count) != picks for _ in range(tries)) else None
+
+
+def _one_pass(sampler: Any, count: int) -> list[Any] | None:
+    """Row numbers, or lists of them. None for other keys, and for a sampler that seems endless."""
+    limit = 2 * count + 1000  # the length of a bucketing sampler is often an estimate
+    picks = [_plain(pick) for pick in islice(sampler, limit)]
+    return None if len(picks) == limit or None in picks else picks
+
+
+def _plain(pick: Any) -> Any:
+    if isinstance(pick, (Tensor, np.ndarray)):
+        pick = pick.tolist()
+    if isinstance(pick, list):
+        rows = [_plain(row) for row in pick]
+        return None if None in rows else rows
+    return int(pick) if isinstance(pick, numbers.Integral) else None

@@ -1,0 +1,138 @@
+"""What every source of batches offers, and the two that can only be iterated."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sized
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, default_collate
+
+from torchfit._contracts import Stateful
+
+ReadTarget = Callable[[Any], Any]
+
+
+class Source:
+    """Raw batches, one pass at a time. A count is None where it is unknown."""
+
+    num_batches: int | None = None
+    rows: int | None = None
+    batch_size: int | None = None
+    one_shot = False
+    has_lone_row = False  # the last batch holds one row, or may do so in a stream of unknown length
+    generators: tuple[torch.Generator, ...] = ()
+    row_order: np.ndarray | None = None  # puts the rows of the latest pass in data set order
+    stateful: Stateful | None = None  # the user's object, if it keeps its own position
+    hidden_state: str | None = None  # what a resumed run cannot get back
+
+    def batches(self, start: int = 0) -> Iterator[Any]:
+        """One pass. The first `start` batches are passed over before this returns."""
+        raise NotImplementedError
+
+    def sample(self, rows: int) -> Any | None:
+        """A batch of up to `rows` rows that costs no pass a batch or a random number."""
+        return None
+
+    def labels(self, read_target: ReadTarget) -> Iterator[Any] | None:
+        """The targets of all rows in use, in data set order and large chunks, if no user code is needed."""
+        return None
+
+    def gathered(self, device: torch.device) -> Source | str:
+        """The same batches, gathered in bulk on `device`, or the reason why not."""
+        return "the batches come from an iterable"
+
+    def rebatched(self, rows: int) -> Source | str:
+        """The same rows in the same order, in batches of `rows`, or the reason why not."""
+        return "the batches are not gathered from memory"
+
+    def without_lone_row(self) -> Source:
+        """The same batches, but a last one of a single row joins the one before it."""
+        return self
+
+    @property
+    def workers_started(self) -> bool:
+        """Whether persistent workers have their seed, so that a new pass draws none."""
+        return False
+
+    def restore_workers(self, started: bool) -> None:
+        """Bring back an earlier value of `workers_started`."""
+
+    def _count(self, rows: int, batch_size: int, *, joined: bool = False) -> None:
+        lone = rows > batch_size and rows % batch_size == 1
+        self.rows, self.batch_size = rows, batch_size
+        self.num_batches = -(-rows // batch_size) - (lone and joined)
+        self.has_lone_row = lone and not joined
+
+
+def skip(batches: Iterator[Any], count: int) -> Iterator[Any]:
+    found = sum(1 for _ in islice(batches, count))
+    if found < count:
+        raise ValueError(
+            f"The run stopped after {count} batches of `x`, but `x` now ends after {found}. "
+            "Resume with the same data, or delete the backup."
+        )
+    return batches
+
+
+def length(items: object) -> int | None:
+    """`len(items)` if it has one. Wrappers define `__len__` even when what they wrap has none."""
+    try:
+        return len(items) if isinstance(items, Sized) else None
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def is_one_shot(items: object) -> bool:
+    # An iterator whose `__iter__` does more than `return self` is taken to rewind itself.
+    code = getattr(getattr(type(items), "__iter__", None), "__code__", None)
+    return isinstance(items, Iterator) and not (code and code.co_names)
+
+
+class IterableSource(Source):
+    """Ready batches, as the user's iterable gives them."""
+
+    def __init__(self, iterable: Iterable[Any]) -> None:
+        self._iterable = iterable
+        self.num_batches = length(iterable)
+        self.one_shot = is_one_shot(iterable)
+        if isinstance(iterable, Stateful):
+            self.stateful = iterable
+        elif self.one_shot:
+            self.hidden_state = "the position of a one-shot iterator"
+
+    def batches(self, start: int = 0) -> Iterator[Any]:
+        return skip(iter(self._iterable), start)
+
+
+class StreamSource(Source):
+    """The samples of an IterableDataset, collated in the order in which they come."""
+
+    def __init__(self, dataset: IterableDataset[Any], batch_size: int, *, joined: bool = False) -> None:
+        self._dataset, self._size, self._joined = dataset, batch_size, joined
+        self.batch_size, self.has_lone_row = batch_size, batch_size > 1 and not joined
+        self.one_shot = is_one_shot(dataset)
+        if self.one_shot:
+            self.hidden_state = "the position of a one-shot iterator"
+        if (rows := length(dataset)) is not None:
+            self._count(rows, batch_size, joined=joined)
+
+    def batches(self, start: int = 0) -> Iterator[Any]:
+        return skip(self._collate(iter(self._dataset)), start)
+
+    def _collate(self, samples: Iterator[Any]) -> Iterator[Any]:
+        size = self._size
+        reach = size + 2 * self._joined  # only a second row after the batch shows that the first is not alone
+        held: list[Any] = []
+        while held := held + list(islice(samples, reach - len(held))):
+            cut = size + 1 if len(held) == size + 1 else size
+            yield default_collate(held[:cut])
+            held = held[cut:]
+
+    def gathered(self, device: torch.device) -> Source | str:
+        return "an IterableDataset is read sample by sample"
+
+    def without_lone_row(self) -> Source:
+        return StreamSource(self._dataset, self._size, joined=True) if self.has_lone_row else self
