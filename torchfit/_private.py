@@ -130,9 +130,11 @@ with suppress(AttributeError):  # the same guard, without the import
 
 @contextmanager
 def observe_operators(observer: Observer) -> Iterator[None]:
-    """Pass every tensor operation in the block through `observer`. Compiled code runs eagerly meanwhile."""
+    """Pass every tensor operation in the block through `observer`, also those of compiled code."""
+    stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
     with ExitStack() as stack:
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        # Fused kernels would hide their operations. "force_eager" will not do: torch.cond loses gradients.
+        if getattr(stance, "stance", None) == "default":
+            stack.enter_context(torch.compiler.set_stance(force_backend="eager"))
         stack.enter_context(_Observing(observer))
         yield
