@@ -1,0 +1,158 @@
+"""Metrics with Keras's interface. Each is a Scorer inside a Model, and keeps its own state outside one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchfit._contracts import Scored
+from torchfit._head import Encoding, Head, align_for_function, is_counted, same_rows, settle, spread_weight
+from torchfit.losses._arguments import as_tensor, read_alone, snake_case, stated_head
+from torchfit.metrics._base import Rows, Scorer, Tally, widest_float
+from torchfit.metrics._counts import ClassScores
+
+
+class Metric:
+    """Base class for a metric in Keras's style: define `update_state`, `result` and `reset_state`."""
+
+    def __init__(self, name: str | None = None, dtype: Any = None) -> None:
+        self.name = name or snake_case(type(self).__name__)
+        self.dtype = dtype
+
+    def update_state(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define update_state(self, y_true, y_pred).")
+
+    def result(self) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define result(self).")
+
+    def reset_state(self) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define reset_state(self).")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.update_state(*args, **kwargs)
+        return self.result()
+
+
+class Sum(Metric):
+    """The weighted sum of any values. It never waits for the device, so it suits a custom step."""
+
+    total: Any = 0.0
+    count: Any = 0
+
+    def update_state(self, values: Any, sample_weight: Any = None) -> None:
+        values = as_tensor(values).detach()
+        values, count = values.to(widest_float(values)), values.numel()
+        if sample_weight is not None:
+            weight = as_tensor(sample_weight, values.device).detach().to(values.dtype)
+            weight = spread_weight(weight, values.shape).expand_as(values)
+            values, count = values * weight, weight.sum()
+        self.total, self.count = self.total + values.sum(), self.count + count
+
+    def result(self) -> Tensor:
+        return as_tensor(self.total)
+
+    def reset_state(self) -> None:
+        self.total, self.count = 0.0, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"total": float(self.total), "count": float(self.count)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.total, self.count = state["total"], state["count"]
+
+
+class Mean(Sum):
+    """The weighted mean of any values, and 0 before the first."""
+
+    def result(self) -> Tensor:
+        return super().result() / (self.count + (self.count == 0))
+
+
+class MeanMetricWrapper(Mean):
+    """The mean of `fn(y_true, y_pred, **kwargs)`."""
+
+    def __init__(
+        self, fn: Callable[..., Any], name: str | None = None, dtype: Any = None, **kwargs: Any
+    ) -> None:
+        super().__init__(name, dtype)
+        self.fn, self.kwargs = fn, kwargs
+
+    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:  # type: ignore[override]
+        y_pred = as_tensor(y_pred)
+        y_true = align_for_function(y_pred, as_tensor(y_true, y_pred.device))
+        values = as_tensor(self.fn(y_true, y_pred, **self.kwargs))
+        super().update_state(values if values.ndim else values.expand(len(y_pred)), sample_weight)
+
+
+class TallyMetric(Metric, Scorer):
+    """A built-in metric: a kind of tally, and the arguments that it reads."""
+
+    tally: ClassVar[type[Any]]  # a Tally that takes the metric, the head and the device
+    encoding: ClassVar[Encoding]
+    scaled: ClassVar[bool]  # logits and probabilities are read differently
+    _own: tuple[Head, Tally] | None = None
+
+    @property
+    def head(self) -> Head:  # type: ignore[override]
+        return stated_head(self, self.encoding)
+
+    def start(self, head: Head, device: torch.device) -> Tally:
+        return self.tally(self, head, device)
+
+    def _read(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Scored:
+        y_true, y_pred = as_tensor(y_true), as_tensor(y_pred)
+        head = settle(self.head, y_pred, y_true) if self._own is None else self._own[0]
+        head = head._replace(scale=self.head.scale)
+        cut = getattr(self, "thresholds", getattr(self, "threshold", None))
+        on_logits = isinstance(cut, (int, float)) and cut == 0
+        by_argmax = issubclass(self.tally, ClassScores) and head.encoding != "binary"
+        by_rank = cut is None and (by_argmax or getattr(self, "top_k", None))
+        return read_alone(head, y_true, y_pred, sample_weight, self.scaled and not on_logits and not by_rank)
+
+    @torch.no_grad()
+    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+        scored = self._read(y_true, y_pred, sample_weight)
+        if self._own is None:
+            self._own = scored.head, self.tally(self, scored.head, scored.output.device)
+        self._own[1].add(Rows(scored))
+
+    def result(self) -> Tensor:
+        return as_tensor(0.0 if self._own is None else self._own[1].result())
+
+    def reset_state(self) -> None:
+        self._own = None
+
+
+class EqualityMetric(TallyMetric):
+    """On its own it compares labels, as in Keras. A Model hands it scores, where equality would give 0."""
+
+    def _read(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Scored:
+        return read_alone(Head("values"), y_true, y_pred, sample_weight, scaled=False)
+
+
+class OverlapMetric(TallyMetric):
+    """On its own it also takes predicted labels, as in Keras."""
+
+    num_classes: int
+    sparse_y_pred: bool
+
+    def _read(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Scored:
+        target, prediction, head = as_tensor(y_true), as_tensor(y_pred), self.head
+        sparse = getattr(self, "sparse_y_true", False)
+        if self.sparse_y_pred and (not sparse or same_rows(target.shape, prediction.shape)):
+            labels = prediction.long()
+            if sparse:  # what is predicted for an ignored position need not be a class
+                labels = labels * is_counted(head, target.to(labels.device)).reshape(labels.shape)
+            if (prediction != prediction.long()).any() or ((labels < 0) | (labels >= self.num_classes)).any():
+                raise ValueError(
+                    f"With `sparse_y_pred=True`, `y_pred` must hold labels from 0 to {self.num_classes - 1}. "
+                    "Pass one score per class instead, or use BinaryIoU for probabilities."
+                )
+            axis = -1 if sparse or head.axis is None else head.axis
+            prediction, head = F.one_hot(labels, self.num_classes).movedim(-1, axis), head._replace(axis=axis)
+        head = head._replace(encoding="sparse" if sparse else "one_hot")
+        return read_alone(head, target, prediction, sample_weight, scaled=False)

@@ -1,0 +1,89 @@
+"""Metrics by name, and the maker of the built-in classes that most names stand for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torchfit._contracts import Direction
+from torchfit._head import Encoding
+from torchfit.errors import unknown_name
+from torchfit.losses._arguments import REQUIRED, define, snake_case, spelling
+from torchfit.metrics import _counts, _curves
+from torchfit.metrics._base import Scorer
+from torchfit.metrics._keras import TallyMetric
+
+CLASSES: dict[str, type[Any]] = {}  # by name; the table in the package's __init__ fills it
+_SCORES = {"precision": _counts.precision, "recall": _counts.recall, "f1": _counts.f_score}
+_AVERAGED = [
+    f"{score}{suffix}" for score in (*_SCORES, "auc") for suffix in ("", "_micro", "_macro", "_weighted")
+]
+
+
+def built_in(
+    title: str,
+    tally: type,
+    encoding: Encoding,
+    direction: Direction,
+    arguments: dict[str, Any] | None = None,
+    names: tuple[str, ...] = (),
+    base: type = TallyMetric,
+    **attributes: Any,
+) -> type[Any]:
+    """A metric class. Its names are its default `name` and `names`."""
+    arguments = arguments or {}
+    required = [argument for argument, default in arguments.items() if default is REQUIRED]
+    attributes = {"scaled": "from_logits" in arguments, "required": required, **attributes}
+    if "score" in attributes:
+        attributes["score"] = staticmethod(attributes["score"])
+    kind = define(
+        title,
+        base,
+        "torchfit.metrics",
+        arguments,
+        tally=tally,
+        encoding=encoding,
+        direction=direction,
+        **attributes,
+    )
+    CLASSES.update(dict.fromkeys((arguments.get("name") or snake_case(title), *names), kind))
+    return kind
+
+
+class Averaged(TallyMetric):
+    """Precision, recall or F1 as scikit-learn has them. With no `average`: the positive class, else macro."""
+
+    tally = _counts.NamedScores
+    encoding = "classes"
+    direction = "max"
+    scaled = True
+
+    def __init__(self, name: str, score: Any, average: str | None) -> None:
+        super().__init__(name)
+        self.score, self.average = score, average
+
+
+class AveragedArea(Averaged):
+    tally = _curves.Area
+    curve = "ROC"
+
+    @property
+    def multi_label(self) -> bool:
+        return self.average != "micro"
+
+
+def lookup(name: str) -> Scorer:
+    """The metric that `name` stands for, in any case and with or without underscores."""
+    wanted = "f1" if spelling(name) == "f1score" else spelling(name)
+    for known in _AVERAGED:
+        if spelling(known) == wanted:
+            score, _, average = known.partition("_")
+            return (AveragedArea if score == "auc" else Averaged)(name, _SCORES.get(score), average or None)
+    for known, kind in CLASSES.items():
+        if wanted in (spelling(known), spelling(kind.__name__)):
+            if kind.required:
+                raise ValueError(
+                    f"The metric {name!r} needs arguments: pass torchfit.metrics.{kind.__name__}"
+                    f"({', '.join(f'{argument}=...' for argument in kind.required)})."
+                )
+            return kind(name=name)
+    raise unknown_name("metric", name, [*_AVERAGED, *CLASSES])

@@ -1,0 +1,187 @@
+"""Metrics whose state is a few sums: means, and the moments behind R² and correlations."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchfit._head import Head, align, spread_weight
+from torchfit._tree import describe
+from torchfit.losses import as_criterion
+from torchfit.metrics._base import Rows, Tally, widest_float
+
+
+def to_host(value: Tensor) -> Any:
+    return value.item() if value.ndim == 0 else value.cpu().numpy()
+
+
+def is_unweighted(rows: Rows) -> bool:
+    return rows.scored.weight is None and rows.counted is None
+
+
+def check_columns(metric: Any, before: int, now: int) -> None:
+    if before != now:
+        raise ValueError(
+            f"The metric {metric.name!r} scores each column of the output, but one batch has {before} and "
+            f"another has {now}. For one value per time step, give the output a last axis of length 1."
+        )
+
+
+class Sums(Tally):
+    """Sums over the rows, kept on their device. `metric` holds the arguments."""
+
+    def __init__(self, metric: Any, head: Head, device: torch.device) -> None:
+        self.metric, self.head, self.device = metric, head, device
+        self.sums: list[Any] = []
+
+    @abstractmethod
+    def measure(self, rows: Rows) -> Sequence[Any]:
+        """The sums of `rows` alone, as tensors or numbers."""
+
+    @abstractmethod
+    def finish(self, *sums: Any) -> Tensor: ...
+
+    def merge(self, first: Sequence[Any], second: Sequence[Any]) -> Sequence[Any]:
+        return [a + b for a, b in zip(first, second, strict=True)]
+
+    def _include(self, sums: Sequence[Any]) -> None:
+        if self.sums and sums[0].ndim:
+            check_columns(self.metric, self.sums[0].shape[-1], sums[0].shape[-1])
+        self.sums = list(self.merge(self.sums, sums) if self.sums else sums)
+
+    def add(self, rows: Rows) -> None:
+        if rows.prediction.numel():
+            self._include(self.measure(rows))
+
+    def result(self) -> Any:
+        return to_host(self.finish(*self.sums)) if self.sums else math.nan
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"sums": list(self.sums)}
+
+    def absorb(self, state: dict[str, Any]) -> None:
+        if state["sums"]:
+            self._include([s.to(self.device) if isinstance(s, Tensor) else s for s in state["sums"]])
+
+
+class Average(Sums):
+    """The weighted mean of a value at each position."""
+
+    def finish(self, *sums: Any) -> Tensor:
+        return sums[0] / sums[1]
+
+
+class LossAverage(Average):
+    """The mean of a loss's formula."""
+
+    def __init__(self, metric: Any, head: Head, device: torch.device) -> None:
+        super().__init__(metric, head, device)
+        options = {
+            name: getattr(metric, name) for name in metric.loss.formula.options if hasattr(metric, name)
+        }
+        self.criterion = as_criterion(metric.loss(reduction="mean_with_sample_weight", **options))
+
+    def measure(self, rows: Rows) -> Sequence[Any]:
+        prediction, target = align(rows.head, rows.scored.output, rows.scored.target)
+        dtype = widest_float(prediction)
+        target = target if rows.head.encoding == "sparse" else target.to(dtype)
+        term = self.criterion.term(rows.scored._replace(output=prediction.to(dtype), target=target))
+        return term.value * term.size, term.size
+
+
+class RootAverage(LossAverage):
+    def finish(self, *sums: Any) -> Tensor:
+        return super().finish(*sums).sqrt()
+
+
+class NegatedAverage(LossAverage):
+    def finish(self, *sums: Any) -> Tensor:
+        return -super().finish(*sums)
+
+
+def _columns(rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
+    """The prediction, target and weight, with one column for each item of the last axis."""
+    width = rows.prediction.shape[-1] if rows.prediction.ndim > 1 else 1
+    dtype = widest_float(rows.prediction)
+    prediction, target, weight = (
+        t.to(dtype).reshape(-1, width) for t in (rows.prediction, rows.target, rows.weight)
+    )
+    return prediction, target, weight
+
+
+def _moments(prediction: Tensor, target: Tensor, weight: Tensor) -> list[Tensor]:
+    """Along axis 0: the total weight, both means, the 2 x 2 scatter about them, and the squared error."""
+    pair, total = torch.stack([prediction, target]), weight.sum(0)
+    # Measuring from a counted row makes the scatter of a constant exactly 0.
+    origin = pair.take_along_dim(weight.argmax(0)[None, None], 1)
+    mean = origin[:, 0] + ((pair - origin) * weight).sum(1) / total.where(total != 0, 1)
+    centred = pair - mean[:, None]
+    scatter = (centred[:, None] * (centred * weight)).sum(2)
+    return [total, mean, scatter, ((prediction - target).square() * weight).sum(0)]
+
+
+class Moments(Sums):
+    """Scatter about the running mean. Raw sums of squares would cancel when the mean is large."""
+
+    def measure(self, rows: Rows) -> Sequence[Any]:
+        prediction, target, weight = _columns(rows)
+        return [*_moments(prediction, target, weight), weight.any(1).sum()]
+
+    def merge(self, first: Sequence[Any], second: Sequence[Any]) -> Sequence[Any]:
+        total, _, scatter, error, count = super().merge(first, second)
+        share, shift = second[0] / total.where(total != 0, 1), second[1] - first[1]
+        scatter = scatter + shift[:, None] * shift * first[0] * share
+        return total, first[1].lerp(second[1], share), scatter, error, count
+
+
+class R2(Moments):
+    def finish(self, *sums: Any) -> Tensor:
+        _, _, scatter, error, count = sums
+        variance, aggregation = scatter[1, 1], self.metric.class_aggregation
+        score = torch.where(variance != 0, 1 - error / variance, 1 - error.sign())
+        if aggregation == "variance_weighted_average" and variance.any():
+            score = (score * variance).sum() / variance.sum()
+        elif aggregation is not None:
+            score = score.mean()
+        rows, regressors = int(count), self.metric.num_regressors
+        if rows < regressors + 2:
+            return score * math.nan
+        return 1 - (1 - score) * (rows - 1) / (rows - regressors - 1) if regressors else score
+
+
+class Pearson(Moments):
+    """Within each sample along `axis`, as in Keras; across the samples when each holds one value."""
+
+    @staticmethod
+    def correlate(total: Tensor, mean: Tensor, scatter: Tensor, *_: Tensor) -> Tensor:
+        return scatter[0, 1] / (scatter[0, 0] * scatter[1, 1]).sqrt()
+
+    def measure(self, rows: Rows) -> Sequence[Any]:
+        prediction, axis = rows.prediction, self.metric.axis
+        if not -prediction.ndim <= axis < prediction.ndim:
+            raise ValueError(f"`axis` is {axis}, but the output is {describe(prediction)}.")
+        if axis % prediction.ndim == 0 or prediction.shape[axis] == 1:
+            return super().measure(rows)
+        pair = [t.to(widest_float(prediction)).movedim(axis, 0) for t in (prediction, rows.target)]
+        values = self.correlate(*_moments(pair[0], pair[1], torch.ones_like(pair[0])))
+        weight = torch.ones_like(values)
+        if rows.scored.weight is not None:
+            weight = weight * spread_weight(rows.scored.weight, values.shape)
+        return (values.where(weight != 0, 0) * weight).sum(), weight.sum()
+
+    def merge(self, first: Sequence[Any], second: Sequence[Any]) -> Sequence[Any]:
+        return Sums.merge(self, first, second) if len(first) == 2 else super().merge(first, second)
+
+    def finish(self, *sums: Any) -> Tensor:
+        return sums[0] / sums[1] if len(sums) == 2 else self.correlate(*sums).mean()
+
+
+class Concordance(Pearson):
+    @staticmethod
+    def correlate(total: Tensor, mean: Tensor, scatter: Tensor, *_: Tensor) -> Tensor:
+        return 2 * scatter[0, 1] / (scatter[0, 0] + scatter[1, 1] + total * (mean[0] - mean[1]).square())
