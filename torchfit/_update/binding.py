@@ -183,8 +183,8 @@ class Binding:
         if left_out or not held & own:
             raise ValueError(
                 f"`optimizer` holds {len(held - own)} parameters of another module, and lacks this module's "
-                f"{', '.join(left_out[:3]) or 'own'}. Build it from `model.module.parameters()` after the last "
-                'change to the layers, or pass a name such as "adam".'
+                f"{', '.join(left_out[:3]) or 'own'}. Build it from `model.module.parameters()` after the "
+                'last change to the layers, or pass a name such as "adam".'
             )
 
     def _check_parameters(self, optimizer: Optimizer) -> None:

@@ -14,7 +14,10 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from torchfit._private import fused_kernel, has_step_hooks
 
-_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_DTYPES = {
+    "cpu": (torch.float32, torch.float64),
+    "cuda": (torch.float32, torch.float64, torch.float16, torch.bfloat16),
+}
 _NO_STATE: dict[str, Any] = {}
 
 
@@ -22,7 +25,7 @@ def obstacle(optimizer: Optimizer) -> str | None:
     """Why the kernels cannot stand in for `optimizer.step`, or None."""
     if type(optimizer) not in (Adam, AdamW, SGD):
         return f"{type(optimizer).__name__} is not torch's Adam, AdamW or SGD"
-    if not all(map(fused_kernel, ("adam", "adamw", "sgd"))):
+    if not all(_kernels().values()):
         return "this torch has no fused kernels"
     if _is_customised(optimizer):
         return "the optimizer has step hooks or a replaced step"
@@ -32,8 +35,12 @@ def obstacle(optimizer: Optimizer) -> str | None:
         if any(isinstance(value, Tensor) for value in (group["lr"], *group.get("betas", ()))):
             return "a setting of the optimizer is a tensor"
         if not all(nn.parameter.is_lazy(p) or not p.requires_grad or _is_plain(p) for p in group["params"]):
-            return "a parameter is not a dense float tensor on the CPU or CUDA"
+            return "no kernel takes a parameter's device, dtype or layout"
     return None
+
+
+def _kernels() -> dict[str, Any]:
+    return {"adam": fused_kernel("adam"), "adamw": fused_kernel("adamw"), "sgd": fused_kernel("sgd")}
 
 
 def _is_customised(optimizer: Optimizer) -> bool:
@@ -47,8 +54,7 @@ def _is_plain(parameter: Tensor) -> bool:
     return (
         type(parameter) in (nn.Parameter, Tensor)
         and parameter.layout is torch.strided
-        and parameter.dtype in _DTYPES
-        and (parameter.is_cpu or parameter.is_cuda)
+        and parameter.dtype in _DTYPES.get(parameter.device.type, ())
         and (
             parameter.is_contiguous()
             or parameter.is_contiguous(memory_format=torch.channels_last)
@@ -87,7 +93,7 @@ class FusedStep:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self._kernels: dict[str, Any] = {name: fused_kernel(name) for name in ("adam", "adamw", "sgd")}  # type: ignore[arg-type]
+        self._kernels = _kernels()
         self._one = torch.ones((), dtype=torch.float32, device="cpu")
         self._calls: list[_Call] = []
         self._seen: list[Any] | None = None
@@ -140,7 +146,8 @@ class FusedStep:
 
     def _fingerprint(self) -> list[Any]:
         """Addresses and ids are safe to compare, because `_calls` keeps their objects alive."""
-        state, seen = self._optimizer.state, []
+        state = self._optimizer.state
+        seen: list[Any] = []
         for group in self._optimizer.param_groups:
             seen.append(_moment_names(group))
             for parameter in group["params"]:
@@ -149,7 +156,7 @@ class FusedStep:
                         parameter.data_ptr(),
                         gradient.stride(),
                         *map(id, state.get(parameter, _NO_STATE).values()),
-                    )  # type: ignore[arg-type]
+                    )
         return seen
 
     def _prepare(self) -> bool:

@@ -21,7 +21,7 @@ from torchfit._tree import map_leaves, map_tensors
 from torchfit._update.average import WeightAverage
 from torchfit._update.binding import Binding, parameters_of, settings_of
 from torchfit._update.clipping import Clipping
-from torchfit._update.fused import obstacle
+from torchfit._update.fused import FusedStep, obstacle
 from torchfit._update.precision import check_precision
 from torchfit._update.rates import reconcile_rate
 from torchfit._update.schedule import FitSchedule, Schedule, checked_interval, undo_schedule
@@ -82,6 +82,7 @@ class Optimization:
                 "Set the rate where the optimizer is built."
             )
         self._fitting = False
+        self._fused: FusedStep | None = None  # kept from one lone batch to the next
         self._fit_schedule: FitSchedule | None = None
         self._binding = Binding(owners, optimizer, learning_rate)
         self._settings = {
@@ -121,13 +122,15 @@ class Optimization:
         if self.average is not None:
             self.average.attach()
         with contextlib.ExitStack() as cleanup:
-            schedule = self._scheduler and Schedule(self._scheduler, self._interval)
+            schedule = None if self._scheduler is None else Schedule(self._scheduler, self._interval)
             if epochs is not None:
                 self._fitting = True
                 cleanup.callback(self._end_fit)
                 if self._lr_schedule is not None and schedule is None:
                     schedule = self._fit_schedule = self._spanning_schedule(steps_per_epoch, epochs)
-            yield Updater(optimizer, options, schedule, fused and self.fused_obstacle() is None)
+            applies = fused and self.fused_obstacle() is None
+            self._fused = (self._fused or FusedStep(optimizer)) if applies else None
+            yield Updater(optimizer, options, schedule, self._fused)
 
     def _spanning_schedule(self, steps_per_epoch: int | None, epochs: int) -> FitSchedule:
         total = epochs
@@ -140,7 +143,8 @@ class Optimization:
         return FitSchedule(self._lr_schedule, self._interval, self.optimizer, max(total, 1))
 
     def _end_fit(self) -> None:
-        schedule, self._fit_schedule, self._fitting = self._fit_schedule, None, False
+        schedule, self._fit_schedule = self._fit_schedule, None
+        self._fitting, self._fused = False, None
         self._options.window.clear()
         if schedule is not None:
             schedule.close()
@@ -204,7 +208,11 @@ class Optimization:
         reconcile_rate(optimizer)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_fitting": False, "_fit_schedule": None}  # a copy is in no `fit`
+        return vars(self) | {
+            "_fitting": False,
+            "_fit_schedule": None,
+            "_fused": None,
+        }  # a copy is in no `fit`
 
 
 def _merged(keras: dict[str, Any], name: str, value: Any, default: Any) -> Any:

@@ -55,14 +55,14 @@ class Updater:
     """The order is Keras's: accumulate, unscale, clip, decay, update, average, schedule."""
 
     def __init__(
-        self, optimizer: Optimizer, options: Options, schedule: Schedule | None, fused: bool
+        self, optimizer: Optimizer, options: Options, schedule: Schedule | None, fused: FusedStep | None
     ) -> None:
         self._optimizer, self._options, self._schedule = optimizer, options, schedule
-        self._fused = FusedStep(optimizer) if fused else None
-        self._needs_closure = not fused and needs_closure(optimizer)
+        self._fused = fused
+        self._needs_closure = fused is None and needs_closure(optimizer)
         self._hooks: list[RemovableHandle] = []
         self._depth = 0  # of calls to `step`, whose hooks fire again when a subclass calls its parent's
-        if fused and schedule is not None:
+        if fused is not None and schedule is not None:
             # A scheduler warns unless it has seen `optimizer.step`, which does nothing without gradients.
             optimizer.zero_grad()
             optimizer.step()
