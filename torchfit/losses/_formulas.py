@@ -68,9 +68,9 @@ def categorical_hinge(p: Tensor, y: Tensor, head: Head) -> Tensor:
     return (((1 - y) * p).amax(-1) - (y * p).sum(-1) + 1).relu()
 
 
-def _log_probabilities(p: Tensor, head: Head) -> Tensor:
+def _log_probabilities(p: Tensor, head: Head, rescale: bool = True) -> Tensor:
     if head.scale == "probabilities":
-        return (p / p.sum(-1, keepdim=True)).clamp(min=EPSILON).log()
+        return (p / p.sum(-1, keepdim=True) if rescale else p).clamp(min=EPSILON).log()
     return p.log_softmax(-1)
 
 
@@ -164,11 +164,11 @@ def sparse_focal(p: Tensor, y: Tensor, head: Head, alpha: Any, gamma: float) -> 
 
 
 def generalized_crossentropy(p: Tensor, y: Tensor, head: Head, q: float) -> Tensor:
-    return -(q * _pick(_log_probabilities(p, head), y)).expm1() / q
+    return -(q * _pick(_log_probabilities(p, head, rescale=False), y)).expm1() / q
 
 
 def kl_divergence(p: Tensor, y: Tensor, head: Head) -> Tensor:
-    log_p = p.clamp(EPSILON, 1).log() if head.scale == "probabilities" else p.log_softmax(-1)
+    log_p = _log_probabilities(p, head, rescale=False)
     return (y.xlogy(y.clamp(min=EPSILON)) + _cross(log_p, y)).sum(-1)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from torchfit import losses
 from torchfit.losses._arguments import REQUIRED
 from torchfit.metrics import _counts, _curves, _sums
+from torchfit.metrics._adapters import BatchMean
 from torchfit.metrics._keras import EqualityMetric, Mean, MeanMetricWrapper, Metric, OverlapMetric, Sum
 from torchfit.metrics._named import CLASSES, built_in
 
@@ -154,5 +155,5 @@ ConcordanceCorrelation = built_in(
     "ConcordanceCorrelation", _sums.Concordance, "values", "max", {**_NAMED, "axis": -1}
 )
 
-__all__ = ["Mean", "MeanMetricWrapper", "Metric", "Sum"]
+__all__ = ["BatchMean", "Mean", "MeanMetricWrapper", "Metric", "Sum"]
 __all__ += dict.fromkeys(kind.__name__ for kind in CLASSES.values())

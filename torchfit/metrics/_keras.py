@@ -12,12 +12,15 @@ from torch import Tensor
 from torchfit._contracts import Scored
 from torchfit._head import Encoding, Head, align_for_function, is_counted, same_rows, settle, spread_weight
 from torchfit.losses._arguments import as_tensor, read_alone, snake_case, stated_head
+from torchfit.metrics._adapters import KerasStyleScorer
 from torchfit.metrics._base import Rows, Scorer, Tally, widest_float
 from torchfit.metrics._counts import ClassScores
 
 
-class Metric:
+class Metric(Scorer):
     """Base class for a metric in Keras's style: define `update_state`, `result` and `reset_state`."""
+
+    rowwise = False
 
     def __init__(self, name: str | None = None, dtype: Any = None) -> None:
         self.name = name or snake_case(type(self).__name__)
@@ -36,6 +39,9 @@ class Metric:
         self.update_state(*args, **kwargs)
         return self.result()
 
+    def start(self, head: Head, device: torch.device) -> Tally:
+        return KerasStyleScorer(self).start(head, device)
+
 
 class Sum(Metric):
     """The weighted sum of any values. It never waits for the device, so it suits a custom step."""
@@ -44,7 +50,7 @@ class Sum(Metric):
     count: Any = 0
 
     def update_state(self, values: Any, sample_weight: Any = None) -> None:
-        values = as_tensor(values).detach()
+        values = torch.atleast_1d(as_tensor(values).detach())
         values, count = values.to(widest_float(values)), values.numel()
         if sample_weight is not None:
             weight = as_tensor(sample_weight, values.device).detach().to(values.dtype)
@@ -57,6 +63,14 @@ class Sum(Metric):
 
     def reset_state(self) -> None:
         self.total, self.count = 0.0, 0
+
+    def start(self, head: Head, device: torch.device) -> Tally:
+        if type(self).update_state is Sum.update_state:
+            raise TypeError(
+                f"{type(self).__name__} adds up the values that a custom step gives it, so `metrics` cannot "
+                "hold it. Pass a function of (y_true, y_pred) instead."
+            )
+        return super().start(head, device)
 
     def state_dict(self) -> dict[str, Any]:
         return {"total": float(self.total), "count": float(self.count)}
@@ -88,25 +102,34 @@ class MeanMetricWrapper(Mean):
         super().update_state(values if values.ndim else values.expand(len(y_pred)), sample_weight)
 
 
-class TallyMetric(Metric, Scorer):
+class TallyMetric(Metric):
     """A built-in metric: a kind of tally, and the arguments that it reads."""
 
     tally: ClassVar[type[Any]]  # a Tally that takes the metric, the head and the device
     encoding: ClassVar[Encoding]
     scaled: ClassVar[bool]  # logits and probabilities are read differently
-    _own: tuple[Head, Tally] | None = None
+    _own: Any = None  # the tally of the calls made outside a Model
+
+    @property
+    def rowwise(self) -> bool:  # type: ignore[override]
+        """False for a subclass with its own `update_state` or `result`, which a Model must then call."""
+        return (type(self).update_state, type(self).result) == (TallyMetric.update_state, TallyMetric.result)
 
     @property
     def head(self) -> Head:  # type: ignore[override]
-        return stated_head(self, self.encoding)
+        return stated_head(self, self.encoding) if self.rowwise else Head()
 
     def start(self, head: Head, device: torch.device) -> Tally:
-        return self.tally(self, head, device)
+        return self.tally(self, head, device) if self.rowwise else super().start(head, device)
 
     def _read(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Scored:
         y_true, y_pred = as_tensor(y_true), as_tensor(y_pred)
-        head = settle(self.head, y_pred, y_true) if self._own is None else self._own[0]
-        head = head._replace(scale=self.head.scale)
+        stated = stated_head(self, self.encoding)
+        head = (
+            settle(stated, y_pred, y_true)
+            if self._own is None
+            else self._own.head._replace(scale=stated.scale)
+        )
         cut = getattr(self, "thresholds", getattr(self, "threshold", None))
         on_logits = isinstance(cut, (int, float)) and cut == 0
         by_argmax = issubclass(self.tally, ClassScores) and head.encoding != "binary"
@@ -117,14 +140,25 @@ class TallyMetric(Metric, Scorer):
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         scored = self._read(y_true, y_pred, sample_weight)
         if self._own is None:
-            self._own = scored.head, self.tally(self, scored.head, scored.output.device)
-        self._own[1].add(Rows(scored))
+            self._own = self.tally(self, scored.head, scored.output.device)
+        elif self._own.device != scored.output.device:
+            self.load_state_dict(self.state_dict(), scored.output.device)
+        self._own.add(Rows(scored))
 
     def result(self) -> Tensor:
-        return as_tensor(0.0 if self._own is None else self._own[1].result())
+        return as_tensor(0.0 if self._own is None else self._own.result())
 
     def reset_state(self) -> None:
         self._own = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self._own is None else {"head": tuple(self._own.head), "tally": self._own.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any], device: torch.device | str = "cpu") -> None:
+        self._own = None
+        if state:
+            self._own = self.tally(self, Head(*state["head"]), torch.device(device))
+            self._own.absorb(state["tally"])
 
 
 class EqualityMetric(TallyMetric):
@@ -141,7 +175,7 @@ class OverlapMetric(TallyMetric):
     sparse_y_pred: bool
 
     def _read(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Scored:
-        target, prediction, head = as_tensor(y_true), as_tensor(y_pred), self.head
+        target, prediction, head = as_tensor(y_true), as_tensor(y_pred), stated_head(self, self.encoding)
         sparse = getattr(self, "sparse_y_true", False)
         if self.sparse_y_pred and (not sparse or same_rows(target.shape, prediction.shape)):
             labels = prediction.long()
