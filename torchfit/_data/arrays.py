@@ -85,7 +85,7 @@ def no_rows(argument: str) -> ValueError:
 def check_weights(tree: Any, argument: str) -> None:
     for weight in leaves(tree):
         if isinstance(weight, (np.ndarray, Tensor)):
-            bad = ~((weight >= 0) & (weight < float("inf")))
+            bad: Any = ~((weight >= 0) & (weight < float("inf")))
             if bad.any():
                 raise ValueError(
                     f"`{argument}` must be finite and not negative, but holds {weight[bad][0].item()}. "

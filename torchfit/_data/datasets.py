@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import Subset, TensorDataset
 
 from torchfit._data.tables import Table, as_indices
+from torchfit._private import has_hooks
 
 _GREY = ("MNIST", "FashionMNIST", "KMNIST", "EMNIST")
 _COLOUR = ("CIFAR10", "CIFAR100")
@@ -30,7 +31,7 @@ def is_stock(item: object, *kinds: type | None) -> bool:
         return False
     own = getattr(item, "__dict__", {})
     methods = [getattr(kind, name, None) for name in ("__getitem__", "__iter__", "__call__", "forward")]
-    homes = {getattr(method, "__module__", "torch").partition(".")[0] for method in methods}
+    homes = {(getattr(method, "__module__", None) or "torch").partition(".")[0] for method in methods}
     patched = "__getitems__" in own or any(callable(getattr(kind, name, None)) for name in own)
     return not patched and homes <= {"torch", "torchvision"}
 
@@ -46,14 +47,8 @@ def _is_dataset(item: object, *names: str) -> bool:
 
 
 def _is_transform(item: object, *names: str) -> bool:
-    return _is_vision(item, ("transforms", "transforms.v2"), names) and not _is_hooked(item)
-
-
-def _is_hooked(item: object) -> bool:
-    registries = (
-        [*vars(item).items(), *vars(nn.modules.module).items()] if isinstance(item, nn.Module) else []
-    )
-    return any(name.endswith(("forward_hooks", "forward_pre_hooks")) and hooks for name, hooks in registries)
+    known = _is_vision(item, ("transforms", "transforms.v2"), names)
+    return known and not (isinstance(item, nn.Module) and has_hooks(item))
 
 
 def read_table(dataset: Any, *, inputs: bool = True) -> Table | str:
@@ -84,7 +79,7 @@ def read_table(dataset: Any, *, inputs: bool = True) -> Table | str:
     steps = _bulk_transforms(dataset.transform)
     if isinstance(steps, str):
         return steps
-    channels_first = images[:, None] if grey else images.transpose(0, 3, 1, 2)
+    channels_first = images[:, None] if grey else np.moveaxis(images, 3, 1)
     return Table([channels_first, targets], convert=partial(_transform_images, steps))
 
 
@@ -121,7 +116,7 @@ def _bulk_transforms(transform: Any) -> list[Transform] | str:
             steps.append(step)
         elif last and step is torch.flatten:
             steps.append(partial(torch.flatten, start_dim=1))
-        elif last and is_stock(step, nn.Flatten) and not _is_hooked(step):
+        elif last and is_stock(step, nn.Flatten) and not has_hooks(step):
             start, end = (axis + (axis >= 0) for axis in (step.start_dim, step.end_dim))
             steps.append(partial(torch.flatten, start_dim=start, end_dim=end))
         else:

@@ -61,6 +61,7 @@ class IndexedSource(Source):
 
     def __post_init__(self) -> None:
         self._count(len(self.order), self.size, joined=self.joined)
+        self._note_generators(self.data)
 
     def batches(self, start: int = 0) -> Iterator[Any]:
         rows = self.order.draw()
@@ -99,7 +100,7 @@ class IndexedSource(Source):
         chosen = self.order.pool()[:rows]
         if isinstance(table := self._table(), Table):
             return map_leaves(partial(move, device=self.device), table.take(chosen))
-        with preserved_random_state(torch.device("cpu")):
+        with preserved_random_state(torch.device("cpu"), self.generators):
             return self._fetch(chosen)
 
     def labels(self, read_target: ReadTarget) -> Iterator[Any] | None:

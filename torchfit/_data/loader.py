@@ -43,13 +43,15 @@ def _lone_row_error(source: Source) -> ValueError:
 
 class LoaderSource(Source):
     def __init__(self, loader: Loader, *, training: bool) -> None:
-        self.generators = samplers.find_generators(loader)
-        self._drawn: list[list[int]] | None = None
+        self._note_generators(loader, loader.sampler, loader.batch_sampler)
+        self._drawn: list[list[int]] | None = None  # the batches of a shuffling batch sampler
+        self._yielded = 0
         if not training:
-            loader, self._drawn = samplers.in_data_set_order(loader)
+            loader, self._drawn = samplers.in_data_set_order(loader, self.generators)
         self._loader = loader
         self.one_shot = is_one_shot(loader.dataset) and loader.num_workers == 0
-        self.stateful = loader if isinstance(loader, Stateful) else None
+        if isinstance(loader, Stateful):
+            self.stateful, self.hidden_state = loader, None
         if _is_persistent(loader):
             self.hidden_state = "the random state inside persistent workers"
         elif self.one_shot and self.stateful is None:
@@ -71,7 +73,7 @@ class LoaderSource(Source):
     def batches(self, start: int = 0) -> Iterator[Any]:
         loader = self._loader
         if self._drawn is not None:
-            return skip(self._tracked(self._drawn), start)
+            return skip(self._counted(), start)
         indexed = type(loader) is DataLoader and not isinstance(loader.dataset, IterableDataset)
         if not (start and indexed and loader.num_workers == 0):
             return skip(iter(loader), start)
@@ -81,13 +83,17 @@ class LoaderSource(Source):
         skip(picks, start)
         return batches
 
-    def _tracked(self, drawn: list[list[int]]) -> Iterator[Any]:
-        done = 0
-        try:
-            for done, batch in enumerate(self._loader, 1):  # noqa: B007
-                yield batch
-        finally:  # also when a step limit ends the pass early
-            self.row_order = np.argsort(list(chain.from_iterable(drawn[:done])), kind="stable")
+    def _counted(self) -> Iterator[Any]:
+        self._yielded = 0
+        for batch in self._loader:
+            self._yielded += 1
+            yield batch
+
+    @property
+    def row_order(self) -> np.ndarray | None:
+        if self._drawn is None:
+            return None
+        return np.argsort(list(chain.from_iterable(self._drawn[: self._yielded])), kind="stable")
 
     def _stand_in(self) -> _Gathered | str:
         """A source that picks the same rows without the loader, if none of its parts is the user's code."""
@@ -171,7 +177,7 @@ class _Gathered(IndexedSource):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.generators = samplers.find_generators(self.order.loader)
+        self._note_generators(self.order.loader)
 
     def without_lone_row(self) -> Source:
         if self.has_lone_row:

@@ -67,13 +67,6 @@ def pool(sampler: Any) -> Rows:
     return range(len(sampler.data_source if isinstance(sampler, RandomSampler) else sampler.dataset))
 
 
-def find_generators(loader: Loader) -> tuple[torch.Generator, ...]:
-    samplers = [loader.sampler, loader.batch_sampler]
-    owners = [loader, *samplers, *(getattr(sampler, "sampler", None) for sampler in samplers)]
-    values = (value for owner in owners for value in getattr(owner, "__dict__", {}).values())
-    return tuple({id(value): value for value in values if isinstance(value, torch.Generator)}.values())
-
-
 def with_samplers(loader: Loader, **samplers: Any) -> Loader:
     """A shallow copy of `loader` with other samplers, which a DataLoader refuses to have assigned."""
     changed = copy.copy(loader)
@@ -82,13 +75,15 @@ def with_samplers(loader: Loader, **samplers: Any) -> Loader:
     return changed
 
 
-def in_data_set_order(loader: Loader) -> tuple[Loader, list[list[int]] | None]:
+def in_data_set_order(
+    loader: Loader, generators: tuple[torch.Generator, ...]
+) -> tuple[Loader, list[list[int]] | None]:
     """`loader` without its shuffling, and its batches if they had to stay as they were drawn."""
     if isinstance(loader.dataset, IterableDataset):
         return loader, None
     rule = batching(loader)
     slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
-    picks = _shuffled_picks(getattr(loader, slot) if rule is None else rule.sampler, loader)
+    picks = _shuffled_picks(getattr(loader, slot) if rule is None else rule.sampler, generators)
     if picks is None or not len(picks):
         return loader, None
     if isinstance(picks[0], list):
@@ -98,14 +93,14 @@ def in_data_set_order(loader: Loader) -> tuple[Loader, list[list[int]] | None]:
     return with_samplers(loader, sampler=rows, batch_sampler=batches), None
 
 
-def _shuffled_picks(sampler: Any, loader: Loader) -> Any:
+def _shuffled_picks(sampler: Any, generators: tuple[torch.Generator, ...]) -> Any:
     """What `sampler` picks in one pass if it shuffles, else None. No random state is changed."""
     count = length(sampler)
     if is_fixed(sampler) or count is None or isinstance(sampler, Iterator):
         return None
     if is_stock(sampler, RandomSampler) and not sampler.replacement and count == len(sampler.data_source):
         return range(count)
-    with preserved_random_state(torch.device("cpu"), find_generators(loader)):
+    with preserved_random_state(torch.device("cpu"), generators):
         picks = _one_pass(sampler, count)
         if picks is None or isinstance(sampler, _SHUFFLING) or getattr(sampler, "shuffle", None) is True:
             return picks

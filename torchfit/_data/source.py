@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Iterable, Iterator, Sized
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Sampler,
+    Subset,
+    default_collate,
+)
 
 from torchfit._contracts import Stateful
 
@@ -24,7 +33,6 @@ class Source:
     one_shot = False
     has_lone_row = False  # the last batch holds one row, or may do so in a stream of unknown length
     generators: tuple[torch.Generator, ...] = ()
-    row_order: np.ndarray | None = None  # puts the rows of the latest pass in data set order
     stateful: Stateful | None = None  # the user's object, if it keeps its own position
     hidden_state: str | None = None  # what a resumed run cannot get back
 
@@ -53,6 +61,11 @@ class Source:
         return self
 
     @property
+    def row_order(self) -> np.ndarray | None:
+        """The permutation that puts the rows of the latest pass in data set order, if they need one."""
+        return None
+
+    @property
     def workers_started(self) -> bool:
         """Whether persistent workers have their seed, so that a new pass draws none."""
         return False
@@ -60,11 +73,30 @@ class Source:
     def restore_workers(self, started: bool) -> None:
         """Bring back an earlier value of `workers_started`."""
 
+    def _note_generators(self, *owners: Any) -> None:
+        """Keep the torch generators that `owners` hold, and note any other kind as lost on resuming."""
+        held = list(_attributes(owners))
+        found = {id(value): value for _, value in held if isinstance(value, torch.Generator)}
+        self.generators = tuple(found.values())
+        for owner, value in held:
+            if isinstance(value, (random.Random, np.random.Generator, np.random.RandomState)):
+                self.hidden_state = f"the random generator inside {type(owner).__name__}"
+
     def _count(self, rows: int, batch_size: int, *, joined: bool = False) -> None:
         lone = rows > batch_size and rows % batch_size == 1
         self.rows, self.batch_size = rows, batch_size
         self.num_batches = -(-rows // batch_size) - (lone and joined)
         self.has_lone_row = lone and not joined
+
+
+def _attributes(owners: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+    for owner in owners:
+        for value in getattr(owner, "__dict__", {}).values():
+            yield owner, value
+            if isinstance(value, (Dataset, Sampler)) and isinstance(
+                owner, (DataLoader, Subset, BatchSampler)
+            ):
+                yield from _attributes([value])
 
 
 def skip(batches: Iterator[Any], count: int) -> Iterator[Any]:
@@ -98,8 +130,9 @@ class IterableSource(Source):
         self._iterable = iterable
         self.num_batches = length(iterable)
         self.one_shot = is_one_shot(iterable)
+        self._note_generators(iterable)
         if isinstance(iterable, Stateful):
-            self.stateful = iterable
+            self.stateful, self.hidden_state = iterable, None
         elif self.one_shot:
             self.hidden_state = "the position of a one-shot iterator"
 
@@ -114,6 +147,7 @@ class StreamSource(Source):
         self._dataset, self._size, self._joined = dataset, batch_size, joined
         self.batch_size, self.has_lone_row = batch_size, batch_size > 1 and not joined
         self.one_shot = is_one_shot(dataset)
+        self._note_generators(dataset)
         if self.one_shot:
             self.hidden_state = "the position of a one-shot iterator"
         if (rows := length(dataset)) is not None:
