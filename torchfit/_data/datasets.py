@@ -74,7 +74,7 @@ def read_table(dataset: Any, *, inputs: bool = True) -> Table | str:
         return Table([torch.empty(len(targets), 0), targets])
     images, grey = dataset.data, _is_dataset(dataset, *_GREY)
     kind, dtype, channels = (Tensor, torch.uint8, ()) if grey else (np.ndarray, np.uint8, (3,))
-    if type(images) is not kind or images.dtype != dtype or images.ndim < 3 or images.shape[3:] != channels:
+    if not is_stock(images, kind) or images.dtype != dtype or images.ndim < 3 or images.shape[3:] != channels:
         return f"the images of {name} have been replaced"
     steps = _bulk_transforms(dataset.transform)
     if isinstance(steps, str):
