@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import torchfit
 from torchfit import losses
 from torchfit._contracts import Scored
 from torchfit._head import align, check_labels, settle
@@ -219,6 +220,12 @@ def test_hinge_labels_do_not_depend_on_the_batch():
     )
 
 
+def test_a_margin_decides_at_zero():
+    model = torchfit.Model(nn.Identity(), device="cpu")
+    model.compile(loss="hinge", metrics=["accuracy"])
+    assert model.evaluate(torch.tensor([[0.25], [-2.0]]), torch.tensor([1, 0]), verbose=0) == [0.375, 1]
+
+
 def test_functional_losses_are_read_as_their_classes():
     loss = functools.partial(F.cross_entropy, weight=CLASS_WEIGHT)
     output, target, criterion = normal(), labels(ROWS), as_criterion(loss)
@@ -261,6 +268,13 @@ def test_tuple_outputs_are_spread():
     assert term(nn.TripletMarginLoss(), (a, b, c), None, weight).value == expected
     with pytest.raises(TypeError, match=r"takes \(anchor, positive, negative\)"):
         term(nn.TripletMarginLoss(), a, b)
+
+
+def test_torch_ctc_counts_rows_not_time_steps():
+    output, steps = normal(7, 2, CLASSES).log_softmax(2), torch.tensor([7, 5])
+    target, lengths = torch.tensor([[1, 2], [3, 0]]), torch.tensor([2, 1])
+    result = term(nn.CTCLoss(), (output, steps), (target, lengths))
+    assert result[:2] == (F.ctc_loss(output, target, steps, lengths), 2)
 
 
 def test_loss_of_each_row():

@@ -21,10 +21,6 @@ class Unreduced(NamedTuple):
     size: Any = None  # the denominator of the mean, where it is not the number of counted values
 
 
-def count_rows(scored: Scored) -> int:
-    return next((len(tensor) for tensor in tensors((scored.output, scored.target)) if tensor.ndim), 1)
-
-
 def without_padding(scored: Scored) -> tuple[Tensor, Tensor | None]:
     """The target with 0 for each padded label, and where it counts."""
     if not scored.padded or scored.head.encoding not in ("sparse", "binary"):
@@ -52,6 +48,11 @@ class BaseCriterion(ABC):
     def unreduced(self, scored: Scored) -> Unreduced:
         """Values with the rows first, or one value for the whole batch."""
 
+    def count_rows(self, scored: Scored) -> int:
+        if isinstance(scored.target, Tensor) and scored.target.ndim:
+            return len(scored.target)
+        return next((len(tensor) for tensor in tensors((scored.output, scored.target)) if tensor.ndim), 1)
+
     def term(self, scored: Scored) -> Term:
         values, counted, size = self.unreduced(scored)
         if counted is not None:
@@ -62,9 +63,9 @@ class BaseCriterion(ABC):
             if self.reduction == "mean_with_sample_weight":
                 size = (weight.expand_as(values) if counted is None else weight * counted).sum()
         if self.reduction == "sum":
-            return Term(values.sum(), count_rows(scored), summed=True)
+            return Term(values.sum(), self.count_rows(scored), summed=True)
         if values.ndim == 0:
-            return Term(values, count_rows(scored) if size is None else size)
+            return Term(values, self.count_rows(scored) if size is None else size)
         if size is None and counted is None:
             return Term(values.mean(), values.numel())
         size = counted.sum() if size is None and counted is not None else size
@@ -81,7 +82,7 @@ class BaseCriterion(ABC):
     def per_row(self, scored: Scored) -> Tensor | None:
         """The unweighted loss of each row, or None if the loss does not tell the rows apart."""
         values, counted, _ = self.unreduced(scored)
-        rows = count_rows(scored)
+        rows = self.count_rows(scored)
         if values.shape[:1] != (rows,):
             return None
         counted = torch.ones_like(values, dtype=torch.bool) if counted is None else counted

@@ -13,7 +13,7 @@ from torchfit._contracts import Scored
 from torchfit._head import PADDING, Head, align_for_function, is_counted, same_rows
 from torchfit._tree import describe
 from torchfit.losses._arguments import snake_case
-from torchfit.losses._criterion import BaseCriterion, Unreduced, count_rows
+from torchfit.losses._criterion import BaseCriterion, Unreduced
 
 _TARGET_NAMES = ("y", "y_true", "target", "targets", "label", "labels")
 
@@ -96,7 +96,7 @@ class FunctionCriterion(BaseCriterion):
                 f"returned {describe(values)}. Compute it with torch operations, without `.item()`."
             )
         values = values.float() if values.itemsize < 4 else values
-        if values.shape == (1,) and count_rows(scored) > 1:
+        if values.shape == (1,) and self.count_rows(scored) > 1:
             values = values[0]
         if not isinstance(target, Tensor) or len(self.parameters) == 1:
             return Unreduced(values)

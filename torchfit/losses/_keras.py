@@ -113,6 +113,7 @@ class FormulaCriterion(BaseCriterion):
         self.reduction = reduction
         self.formula = formula = loss.formula
         self.head = stated_head(loss, formula.encoding)
+        self.expects = "logits" if formula.signed else None  # a margin decides at 0, as a logit does
         self.rowwise = formula.unit != "anchor"
         if "axis" in formula.options:  # an axis to sum over, which does not hold the classes
             self.head = self.head._replace(axis=None)
@@ -120,7 +121,7 @@ class FormulaCriterion(BaseCriterion):
         self._fused = formula.fused and reduction != "sum"
 
     def _apply(self, head: Head, prediction: Tensor, target: Tensor, **reduction: str) -> Tensor:
-        if head.axis not in (None, -1):
+        if head.axis not in (None, -1) and head.classifies:
             prediction = prediction.movedim(head.axis, -1)
             target = target if head.encoding == "sparse" else target.movedim(head.axis, -1)
         options = {option: getattr(self.loss, option) for option in self.formula.options}

@@ -30,7 +30,7 @@ _LOSSES: dict[type[nn.Module], tuple[Any, Encoding | None, Scale | None]] = {
     nn.SmoothL1Loss: (F.smooth_l1_loss, "values", None),
     nn.HuberLoss: (F.huber_loss, "values", None),
     nn.PoissonNLLLoss: (F.poisson_nll_loss, "values", None),
-    nn.SoftMarginLoss: (F.soft_margin_loss, "values", None),
+    nn.SoftMarginLoss: (F.soft_margin_loss, "values", "logits"),
     nn.HingeEmbeddingLoss: (F.hinge_embedding_loss, "values", None),
     nn.MultiLabelMarginLoss: (F.multilabel_margin_loss, None, None),
     nn.GaussianNLLLoss: (F.gaussian_nll_loss, None, None),
@@ -46,7 +46,7 @@ def criterion_for(loss: Any) -> BaseCriterion:
     name, loss = name_of(loss), _as_module(loss)
     kind = next((kind for kind in _LOSSES if isinstance(loss, kind)), None)
     if kind is None:
-        return FunctionCriterion(loss)
+        return (TimeFirstCriterion if isinstance(loss, nn.CTCLoss) else FunctionCriterion)(loss)
     _, encoding, expects = _LOSSES[kind]
     criterion: BaseCriterion
     if getattr(loss.forward, "__func__", None) is not kind.forward:
@@ -86,6 +86,13 @@ class SpreadCriterion(FunctionCriterion):
 
     def per_row(self, scored: Scored) -> Tensor | None:
         return FunctionCriterion(_unreducing(self.function)).per_row(scored)
+
+
+class TimeFirstCriterion(FunctionCriterion):
+    """CTCLoss, whose output has time on axis 0 and ends with each row's length."""
+
+    def count_rows(self, scored: Scored) -> int:
+        return len(scored.output[-1])
 
 
 class TorchCriterion(BaseCriterion):

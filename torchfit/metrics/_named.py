@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torchfit._contracts import Direction
 from torchfit._head import Encoding
@@ -52,7 +52,7 @@ def built_in(
 class Averaged(TallyMetric):
     """Precision, recall or F1 as scikit-learn has them. With no `average`: the positive class, else macro."""
 
-    tally = _counts.NamedScores
+    tally: ClassVar[type[Any]] = _counts.NamedScores
     encoding = "classes"
     direction = "max"
     scaled = True
