@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from torchfit._head import Head
+from torchfit._head import Head, Scale
 
 Logs = dict[str, Any]
 Phase = Literal["train", "test", "predict"]
 Direction = Literal["min", "max"]
+
+# A step hands on private copies of outputs and targets up to this many elements, so a sink may hold them.
+KEPT_ELEMENTS = 1 << 16
 
 
 class Columns(NamedTuple):
@@ -61,7 +64,18 @@ class Criterion(Protocol):
     def rowwise(self) -> bool:
         """Whether its terms join to the same value at any batch size."""
 
+    @property
+    def expects(self) -> Scale | None:
+        """The scale that a torch loss's type implies."""
+
+    @property
+    def module(self) -> nn.Module | None:
+        """The user's loss when it is a module, which then moves, trains and is saved with the model."""
+
     def term(self, scored: Scored) -> Term: ...
+
+    def per_row(self, scored: Scored) -> Tensor | None:
+        """The unweighted loss of each row, where it can be had."""
 
 
 Step = Callable[[Any], StepOutput]
@@ -87,3 +101,21 @@ class Stateful(Protocol):
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: dict[str, Any], /) -> Any: ...
+
+
+class Run(Stateful, Protocol):
+    """A `fit` in progress, as a backup sees it."""
+
+    @property
+    def epoch(self) -> int: ...
+
+    @property
+    def batch(self) -> int:
+        """Batches done in this epoch."""
+
+    @property
+    def steps(self) -> int:
+        """Batches done in all epochs."""
+
+    def fingerprint(self) -> dict[str, Any]:
+        """What must be the same for another run to continue this one, by readable name."""

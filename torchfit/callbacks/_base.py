@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from torchfit._contracts import Direction, Logs, Phase
+from torchfit._contracts import Direction, Logs, Phase, Run
 from torchfit.errors import NonFiniteError
 
 if TYPE_CHECKING:
@@ -91,6 +91,12 @@ class Callback:
 
         Unlike Keras's batch hooks it lets `evaluate` and `predict` choose their own batch size.
         """
+
+    def on_run_ready(self, run: Run) -> None:
+        """Called after every callback's `on_train_begin`, where `run` can be restored."""
+
+    def on_resume_point(self, run: Run) -> None:
+        """Called after all hooks of each training batch and of each epoch, where `run` can be saved."""
 
     def on_non_finite(self, error: NonFiniteError) -> bool:
         """Called when training turns NaN or infinite. Return True to have `fit` return and not raise."""

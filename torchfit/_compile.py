@@ -1,0 +1,154 @@
+"""The losses and metrics of `compile`, checked and matched to the module's outputs."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from torchfit import optimizers
+from torchfit._contracts import Criterion
+from torchfit._head import Head
+from torchfit._steps.outputs import part_names
+from torchfit.errors import unknown_name
+from torchfit.losses import as_criterion
+from torchfit.metrics._adapters import TorchmetricsScorer, as_scorers
+from torchfit.metrics._named import lookup
+from torchfit.metrics._tracker import Declared
+
+
+def name_positionals(positional: tuple[Any, ...], **keywords: Any) -> dict[str, Any]:
+    """Merge `([optimizer,] loss, metrics)` into the keyword arguments of those names."""
+    leads = bool(positional) and _is_optimizer(positional[0])
+    if positional and isinstance(positional[0], str) and not leads:
+        # A misspelt optimizer shows by what follows it.
+        leads = keywords["loss"] is not None or len(positional) == 3 or _is_loss_name(positional[1:])
+    names = ["optimizer", "loss", "metrics"][not leads :]
+    if len(positional) > len(names):
+        raise TypeError(f"`compile` takes ([optimizer,] loss, metrics) by position, but got {positional!r}.")
+    for name, value in zip(names, positional, strict=False):
+        if keywords[name] is not None:
+            raise TypeError(f"`compile` got `{name}` both by position, as {value!r}, and by keyword.")
+        keywords[name] = value
+    return keywords
+
+
+def _is_optimizer(value: Any) -> bool:
+    if isinstance(value, str):
+        return value.lower() in (name.lower() for name in optimizers.__all__)
+    return issubclass(value if isinstance(value, type) else type(value), (Optimizer, optimizers.Optimizer))
+
+
+def _is_loss_name(rest: tuple[Any, ...]) -> bool:
+    return bool(rest) and not isinstance(rest[0], (list, tuple, Mapping))
+
+
+class Recipe:
+    """Losses and metrics by output name. A lone output is named ""."""
+
+    def __init__(self, loss: Any, loss_weights: Any, metrics: Any, weighted_metrics: Any) -> None:
+        self.loss, self.loss_weights = loss, loss_weights
+        self.listed = {False: metrics, True: weighted_metrics}
+        self.own_loss = loss is None
+        self.heads: dict[str, Head] = {}
+        nested = [one for one in self.listed.values() if _has_lists(one)]
+        names = next((part_names(one) for one in (loss, loss_weights, *nested) if part_names(one)), [""])
+        self._bind([""] if names == ["output_1"] else names)
+
+    def fit_to(self, target: Any) -> None:
+        """A lone built-in loss applies to every output, which shows once there are several targets."""
+        lone = self.criteria.get("")
+        several = isinstance(target, (Mapping, tuple, list)) and len(target) > 1
+        if several and lone is not None and lone.head.encoding is not None:
+            self._bind(part_names(target))
+        elif several and not part_names(self.loss) and isinstance(target, Mapping) and lone is None:
+            self._bind([""] if self.own_loss else part_names(target))
+
+    def _bind(self, names: list[str]) -> None:
+        losses = _by_output("loss", self.loss, names)
+        self.criteria: dict[str, Criterion | None] = {
+            name: None if loss is None else as_criterion(loss) for name, loss in losses.items()
+        }
+        if not self.own_loss and not any(self.criteria.values()):
+            raise ValueError(f"`loss` must give at least one output a loss, but is {self.loss!r}.")
+        weights = _by_output("loss_weights", self.loss_weights, names)
+        if not all(
+            one is None or (isinstance(one, numbers.Real) and math.isfinite(one)) for one in weights.values()
+        ):
+            raise ValueError(f"`loss_weights` must be finite numbers, but is {self.loss_weights!r}.")
+        if self.own_loss and self.loss_weights is not None:
+            raise ValueError("`loss_weights` needs a `loss` to weigh.")
+        self.factors = {name: 1.0 if weight is None else float(weight) for name, weight in weights.items()}
+        self.loss_keys = ["loss"]
+        if len(names) > 1:
+            self.loss_keys += [f"{name}_loss" for name, criterion in self.criteria.items() if criterion]
+        self.metrics: dict[str, Declared] = {}
+        for weighted, listed in self.listed.items():
+            argument = "weighted_metrics" if weighted else "metrics"
+            by_name = len(names) > 1 or (names != [""] and isinstance(listed, Mapping))
+            entries = _by_output(argument, listed, names) if by_name else {names[0]: listed}
+            for name, entry in entries.items():
+                self._declare(name, f"{name}_" * (len(names) > 1), entry, weighted)
+
+    def _declare(
+        self, output: str, prefix: str, entry: Any, weighted: bool, label: str | None = None
+    ) -> None:
+        if isinstance(entry, (list, tuple, Mapping)):
+            for key, item in entry.items() if isinstance(entry, Mapping) else ((None, one) for one in entry):
+                self._declare(output, prefix, item, weighted, key)
+            return
+        for scorer in [] if entry is None else as_scorers(entry, lookup):
+            if weighted and isinstance(scorer, TorchmetricsScorer):
+                raise ValueError(
+                    f"`weighted_metrics` holds {scorer.name!r}, but torchmetrics takes no weights. Use a "
+                    "name such as 'accuracy', or an object from torchfit.metrics."
+                )
+            taken, name = self.keys, label or scorer.name
+            stem = key = f"{prefix}{'weighted_' * (weighted and prefix + name in taken)}{name}"
+            for repeat in range(1, len(taken) + 1):
+                key = f"{stem}_{repeat}" if key in taken else key
+            self.metrics[key] = Declared(output, scorer, weighted)
+
+    def declared(self) -> dict[str, Declared]:
+        return self.metrics
+
+    @property
+    def keys(self) -> list[str]:
+        return [*self.loss_keys, *self.metrics]
+
+    @property
+    def loss_modules(self) -> list[nn.Module]:
+        return [one.module for one in self.criteria.values() if one is not None and one.module is not None]
+
+    def batch_dependent_metric(self) -> str | None:
+        return next((key for key, metric in self.metrics.items() if not metric.scorer.rowwise), None)
+
+    def has_rowwise_loss(self) -> bool:
+        return not self.own_loss and all(one is None or one.rowwise for one in self.criteria.values())
+
+
+def _has_lists(metrics: Any) -> bool:
+    return isinstance(metrics, (list, tuple)) and any(isinstance(one, (list, tuple)) for one in metrics)
+
+
+def _by_output(argument: str, value: Any, names: list[str]) -> dict[str, Any]:
+    """One entry of `value` for each output. A lone value serves all of them, and a dict may leave some out."""
+    if isinstance(value, Mapping):
+        for key in value:
+            if key not in names:
+                raise unknown_name(f"output in `{argument}`:", key, names)
+        return {name: value.get(name) for name in names}
+    if not isinstance(value, (list, tuple)):
+        return dict.fromkeys(names, value)
+    if argument.endswith("metrics") and len(value) <= 1:
+        return dict.fromkeys(names, value)
+    if len(value) != len(names):
+        raise ValueError(
+            f"`{argument}` has {len(value)} entries for {len(names)} outputs. Give one entry for each "
+            "output, in order, or a dict by output name."
+        )
+    return dict(zip(names, value, strict=True))

@@ -1,0 +1,218 @@
+"""One `fit`: its epochs, and the state from which it can resume."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import asdict
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from torchfit._contracts import Direction, Logs, Stateful, StepOutput
+from torchfit._data import Cursor, Source
+from torchfit._loop import Progress, run_pass
+from torchfit._modes import train_mode
+from torchfit._passes import Evaluation, Scorekeeping
+from torchfit._preflight import check_split, has_one_value_per_channel, try_validation
+from torchfit._rng import preserved_random_state, random_state, set_random_state
+from torchfit._tree import tensors
+from torchfit.callbacks._dispatch import Dispatch
+from torchfit.errors import NonFiniteError
+
+if TYPE_CHECKING:
+    from torchfit.model import Model
+
+
+class Validation(NamedTuple):
+    source: Source
+    steps: int | None
+    epochs: frozenset[int]  # counted from 0
+    is_split: bool
+
+
+class Fit:
+    def __init__(
+        self,
+        model: Model,
+        source: Source,
+        epochs: range,
+        steps: int | None,
+        class_weight: Any,
+        validation: Validation | None,
+        dispatch: Dispatch,
+    ) -> None:
+        self.model, self.source, self.epochs, self.validation = model, source, epochs, validation
+        self.dispatch, self.class_weight = dispatch, class_weight
+        self.optimization = model._compiled().optimization
+        self.progress = Progress(epochs.start)
+        self.logs: Logs = {}
+        planner = model._planner("fit")
+        self.keeping = Scorekeeping(model, planner, source, training=True)
+        self.keeping.after_first = self._before_first_update
+        self.keeping.weigh_classes(class_weight, self._targets)
+        if source.has_lone_row and has_one_value_per_channel(model, self.keeping.forward, source):
+            source = source.without_lone_row()
+        self.cursor = Cursor(planner.gathered(source, model.device), model.device, steps, carry_on=True)
+        self.cursor.check_epochs(len(epochs))
+        self.fused = planner.allows("fused optimizer", self.optimization.fused_obstacle)
+        self.evaluation: Evaluation | None = None
+        if validation is not None:
+            self.evaluation = Evaluation(model, "validation", validation.source, validation.steps, dispatch)
+            self.evaluation.cursor.check_epochs(len(validation.epochs))
+            try_validation(model, self.evaluation.keeping, validation.source)
+
+    def run(self, params: dict[str, Any]) -> None:
+        model, dispatch = self.model, self.dispatch
+        params["steps"] = self.cursor.num_batches
+        model.stop_training = False
+        updater = self.optimization.updater(
+            steps_per_epoch=self.cursor.num_batches, epochs=len(self.epochs), fused=self.fused
+        )
+        modes = train_mode(model._modules(), hold_frozen_norms=False)
+        with dispatch.attached(model, params), updater as self.keeping.updater, modes, closing(self.cursor):
+            dispatch.call("on_train_begin", {})
+            dispatch.call("on_run_ready", self)
+            try:
+                while self.epoch < self.epochs.stop and (self.batch or not model.stop_training):
+                    self._run_epoch()
+            except NonFiniteError as error:
+                failure = NonFiniteError(f"Training diverged in epoch {self.epoch + 1}. {error}")
+                if not any(dispatch.call("on_non_finite", failure)):
+                    raise failure from None
+            else:
+                if self.optimization.average is not None:
+                    self.optimization.average.overwrite()
+            dispatch.call("on_train_end", dict(self.logs))
+
+    def _run_epoch(self) -> None:
+        model, dispatch, keeping, progress = self.model, self.dispatch, self.keeping, self.progress
+        assert keeping.updater is not None
+        if not progress.batch:
+            keeping.tracker.reset()
+            dispatch.call("on_epoch_begin", progress.epoch, {})
+        before, after = dispatch.batch_hooks("train", keeping.tracker.running)
+        after += [partial(self._at_resume_point, hook) for hook in dispatch.listeners("on_resume_point")]
+        with train_mode(model._modules()), keeping.active():
+            if not (progress.batch and model.stop_training):
+                should_stop = partial(getattr, model, "stop_training")
+                run_pass(
+                    self.cursor.epoch(), keeping.step, keeping.tracker, progress, before, after, should_stop
+                )
+            logs = keeping.tracker.result()
+            keeping.updater.end_pass()
+        self._check_finite()
+        if self.evaluation and self.validation and progress.epoch in self.validation.epochs:
+            logs |= {f"val_{key}": value for key, value in self.evaluation.run().items()}
+        keeping.updater.end_epoch(logs)
+        dispatch.call("on_epoch_end", progress.epoch, logs)
+        self.logs, progress.epoch, progress.batch = logs, progress.epoch + 1, 0
+        dispatch.call("on_resume_point", self)
+
+    def _at_resume_point(self, hook: Any, batch: int) -> None:
+        hook(self)
+
+    def _check_finite(self) -> None:
+        self.keeping.tracker.terms.result()
+        try:
+            self.model.check_finite_weights()
+        except NonFiniteError as error:
+            raise NonFiniteError(f"After step {self.batch}: {error}") from None
+
+    def _targets(self) -> Iterator[Any]:
+        """The target of every training row, for class_weight="balanced"."""
+        known = self.source.labels(self.keeping.target_of)
+        if known is not None:
+            yield from known
+        elif self.source.one_shot:
+            raise ValueError(
+                "class_weight='balanced' reads the data twice, which an iterator forbids. Pass a dict."
+            )
+        else:
+            with preserved_random_state(self.model.device, self.source.generators):
+                yield from map(self.keeping.target_of, self.source.batches())
+
+    def _before_first_update(self, output: StepOutput) -> None:
+        keeping, validation = self.keeping, self.validation
+        keys: dict[str, Direction | None] = dict.fromkeys(keeping.recipe.loss_keys, "min")
+        keys |= dict.fromkeys([key for key in (*output.terms, *keeping.tracker.own) if key not in keys])
+        keys |= keeping.tracker.directions()
+        complete = keeping.tracker.knows_all_keys() and keeping.custom is None
+        if validation is not None and self.evaluation is not None:
+            keeping.check_labels_of(validation.source)
+            if validation.is_split:
+                check_split(keeping, self.source, validation.source)
+            keys |= {f"val_{key}": direction for key, direction in keys.items()}
+            complete = complete and self.evaluation.keeping.custom is None
+        self.dispatch.announce_keys(keys, complete)
+
+    @property
+    def epoch(self) -> int:
+        return self.progress.epoch
+
+    @property
+    def batch(self) -> int:
+        return self.progress.batch
+
+    @property
+    def steps(self) -> int:
+        return self.progress.steps
+
+    def fingerprint(self) -> dict[str, Any]:
+        model, recipe = self.model, self.keeping.recipe
+        digest = hashlib.sha256()
+        for target in (None if self.keeping.custom else self.source.labels(self.keeping.target_of)) or ():
+            for tensor in tensors(target):
+                digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy())
+        return {
+            "module": {name: type(part).__name__ for name, part in model.module.named_modules()},
+            "loss": [getattr(criterion, "name", None) for criterion in recipe.criteria.values()],
+            "loss_weights": list(recipe.factors.values()),
+            "metrics": list(recipe.metrics),
+            "run_eagerly": model._compiled().run_eagerly,
+            **self.optimization.describe(),
+            "batch size": self.source.batch_size,
+            "data length": self.source.rows,
+            "steps per epoch": self.cursor.num_batches,
+            "targets": digest.hexdigest(),
+            "class_weight": repr(self.class_weight),
+            "callbacks": [type(callback).__name__ for callback in self._stateful_callbacks()],
+        }
+
+    def _stateful_callbacks(self) -> list[Stateful]:
+        return [callback for callback in self.dispatch.callbacks if isinstance(callback, Stateful)]
+
+    def state_dict(self) -> dict[str, Any]:
+        self._check_finite()
+        return {
+            "progress": asdict(self.progress),
+            "stopped": self.model.stop_training,
+            "logs": self.logs,
+            "weights": self.model.module.state_dict(),
+            "optimization": self.optimization.state_dict(),
+            "cursor": self.cursor.state_dict(),
+            "tracker": self.keeping.tracker.state_dict() if self.batch else None,
+            "callbacks": [callback.state_dict() for callback in self._stateful_callbacks()],
+            "random": random_state(self.model.device, self.source.generators),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._load(state)
+        if self.batch:
+            # Callbacks set an epoch up as it begins. Loading again undoes what they have then done twice.
+            self.dispatch.call("on_epoch_begin", self.epoch, {})
+            self._load(state)
+
+    def _load(self, state: dict[str, Any]) -> None:
+        self.model.module.load_state_dict(state["weights"])
+        self.optimization.load_state_dict(state["optimization"])
+        self.progress, self.logs = Progress(**state["progress"]), state["logs"]
+        self.model.stop_training = state["stopped"]
+        self.cursor.load_state_dict(state["cursor"])
+        if state["tracker"] is not None:
+            self.keeping.tracker.load_state_dict(state["tracker"])
+        for callback, saved in zip(self._stateful_callbacks(), state["callbacks"], strict=True):
+            callback.load_state_dict(saved)
+        set_random_state(state["random"], self.model.device, self.source.generators)

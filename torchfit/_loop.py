@@ -1,0 +1,40 @@
+"""The one batch loop, which serves fit, evaluate and predict without knowing which it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torchfit._contracts import Sink, Step
+
+
+@dataclass(slots=True)
+class Progress:
+    """Counts completed work alone."""
+
+    epoch: int = 0
+    batch: int = 0  # within the epoch
+    steps: int = 0  # over all epochs
+
+
+def run_pass(
+    batches: Iterable[Any],
+    step: Step,
+    sink: Sink,
+    progress: Progress,
+    before: Sequence[Callable[[int], Any]],
+    after: Sequence[Callable[[int], Any]],
+    should_stop: Callable[[], bool],
+) -> None:
+    for batch in batches:
+        index = progress.batch
+        for hook in before:
+            hook(index)
+        sink.add(step(batch))
+        progress.batch += 1
+        progress.steps += 1
+        for hook in after:
+            hook(index)
+        if should_stop():
+            break

@@ -1,0 +1,93 @@
+"""Train and eval modes, set for a call and put back after it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from torchfit._private import NORM_BASE
+
+
+@contextmanager
+def _restored(modules: Sequence[nn.Module]) -> Iterator[None]:
+    modes = [(part, part.training) for module in modules for part in module.modules()]
+    try:
+        yield
+    finally:
+        # Through `train`, which modules override, and parents first, since it recurses.
+        for part, training in modes:
+            if part.training != training:
+                part.train(training)
+        for part, training in modes:
+            part.training = training
+
+
+def _is_frozen(module: nn.Module) -> bool:
+    return not any(parameter.requires_grad for parameter in module.parameters())
+
+
+def _is_single_layer(module: nn.Module) -> bool:
+    return isinstance(module, nn.MultiheadAttention) or next(module.children(), None) is None
+
+
+def _pinned_to_eval(module: nn.Module) -> list[nn.Module]:
+    """Submodules whose eval mode was the user's choice, and not how a pretrained model happened to arrive."""
+    return [
+        child
+        for parent in module.modules()
+        if parent.training
+        for child in parent.children()
+        if not child.training and (_is_single_layer(child) or _is_frozen(child))
+    ]
+
+
+@contextmanager
+def train_mode(modules: Sequence[nn.Module], *, hold_frozen_norms: bool = True) -> Iterator[None]:
+    with _restored(modules):
+        for module in modules:
+            held = _pinned_to_eval(module)
+            module.train()
+            if hold_frozen_norms:
+                norms = [part for part in module.modules() if isinstance(part, NORM_BASE)]
+                held += [
+                    norm for norm in norms if norm.track_running_stats and norm.affine and _is_frozen(norm)
+                ]
+            for part in held:
+                part.eval()
+        with torch.enable_grad():
+            yield
+
+
+@contextmanager
+def eval_mode(modules: Sequence[nn.Module]) -> Iterator[None]:
+    with _restored(modules), torch.no_grad():
+        for module in modules:
+            module.eval()
+        yield
+
+
+@contextmanager
+def loss_mode(module: nn.Module) -> Iterator[None]:
+    """Train mode for containers alone, in which a detector returns its losses and no layer learns or drops."""
+    with _restored([module]):
+        for part in module.modules():
+            stochastic = any(word in type(part).__name__ for word in ("Drop", "StochasticDepth"))
+            part.training = part is module or not (_is_single_layer(part) or stochastic)
+        yield
+
+
+@contextmanager
+def buffers_restored_on_error(module: nn.Module) -> Iterator[None]:
+    """A refused first batch must not have moved BatchNorm's statistics."""
+    lazy = nn.parameter.UninitializedBuffer
+    norms = [part for part in module.modules() if isinstance(part, NORM_BASE) and part.training]
+    saved = [(one, one.clone()) for norm in norms for one in norm.buffers() if not isinstance(one, lazy)]
+    try:
+        yield
+    except Exception:
+        for buffer, value in saved:
+            buffer.copy_(value)
+        raise

@@ -1,0 +1,231 @@
+"""Wires source, step, sink and callbacks into the passes of a model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from torchfit._contracts import Logs, Phase, Sink, Step, StepOutput
+from torchfit._data import Cursor, Source
+from torchfit._head import Head
+from torchfit._loop import Progress, run_pass
+from torchfit._modes import eval_mode
+from torchfit._plan import Planner
+from torchfit._predictions import Predictions
+from torchfit._rng import preserved_random_state
+from torchfit._steps.class_weights import ClassWeights
+from torchfit._steps.custom import CustomStep
+from torchfit._steps.forward import as_tensors
+from torchfit._steps.outputs import predicts_next_token
+from torchfit._steps.predicting import Predicting
+from torchfit._steps.scoring import Scoring
+from torchfit._steps.supervised import Supervised
+from torchfit._update import Updater
+from torchfit.callbacks._dispatch import Dispatch
+from torchfit.metrics._adapters import is_keras_style
+from torchfit.metrics._base import Scorer
+from torchfit.metrics._coalesced import CoalescedTracker
+from torchfit.metrics._tracker import Tracker
+
+if TYPE_CHECKING:
+    from torchfit.model import Model
+
+Observer = Callable[[Any, StepOutput], None]
+
+
+class Observed(NamedTuple):
+    """What an evaluation tells a report, beside the batches that its observer saw."""
+
+    logs: Logs
+    metrics: dict[str, tuple[str, Scorer, Head, bool]]
+    row_order: np.ndarray | None
+
+
+class Scorekeeping:
+    """The step and the tracker of training or of evaluation."""
+
+    def __init__(
+        self,
+        model: Model,
+        planner: Planner,
+        source: Source | None,
+        *,
+        training: bool,
+        observer: Observer | None = None,
+    ) -> None:
+        self.model, self.source, self.observer = model, source, observer
+        self.recipe = recipe = model._compiled().recipe
+        self.after_first: Callable[[StepOutput], None] | None = None
+        self.updater: Updater | None = None
+        own = {getattr(one, "name", key): one for key, one in vars(model).items() if is_keras_style(one)}
+        dependent = recipe.batch_dependent_metric()
+        coalesce = planner.allows("coalesced metrics", lambda: dependent and f"{dependent!r} sees each batch")
+        self.tracker = (CoalescedTracker if coalesce else Tracker)(
+            recipe.declared, model.device, training=training, own=own
+        )
+        compute_loss = model._override("compute_loss")
+        self.scoring = Scoring(
+            recipe,
+            training=training,
+            keep_pairs=bool(recipe.metrics or observer),
+            shift_labels=predicts_next_token(model.module),
+        )
+        self.forward = model._forward(own_loss=recipe.own_loss and compute_loss is None)
+        self.task = Supervised(self.forward, self.scoring, self._on_first, compute_loss)
+        self.step: Step = self._train if training else self.task
+        user_step = model._override("train_step" if training else "test_step")
+        self.custom = user_step and CustomStep(user_step, self.task, self.step)
+        self.runs_user_code = bool(user_step or compute_loss)
+        if self.custom:
+            self.step = self._custom_train if training else self.custom
+        if observer:
+            self.step = partial(self._observed, self.step, observer)
+
+    def _train(self, raw: Any) -> StepOutput:
+        assert self.updater is not None
+        return self.updater.step(partial(self.task, raw))
+
+    def _custom_train(self, raw: Any) -> StepOutput:
+        assert self.updater is not None
+        assert self.custom is not None
+        with self.updater.hooked():
+            return self.custom(raw)
+
+    def _observed(self, step: Step, observer: Observer, raw: Any) -> StepOutput:
+        output = step(raw)
+        observer(self.forward.read(raw).x, output)
+        return output
+
+    def weigh_classes(self, class_weight: Any, read_targets: Callable[[], Iterator[Any]]) -> None:
+        self.scoring.class_weights = (
+            None if class_weight is None else ClassWeights(class_weight, read_targets)
+        )
+
+    def target_of(self, raw: Any) -> Any:
+        return as_tensors(self.forward.layout.read(raw, own_loss=self.forward.own_loss).y)
+
+    def check_labels_of(self, source: Source) -> None:
+        # The user's own code may score other targets than the data holds.
+        if not self.runs_user_code and (targets := source.labels(self.target_of)) is not None:
+            self.scoring.check_all_labels(targets, self.tracker.label_heads(), own=source is self.source)
+
+    def _on_first(self, output: StepOutput) -> None:
+        self.tracker.probe(output, self.source and self.source.num_batches)
+        read_as = [*self.tracker.label_heads()[::-1], *self.scoring.heads.items()]
+        self.recipe.heads |= self.scoring.heads | {name: head for name, head in read_as if head.classifies}
+        if self.source is not None:
+            self.check_labels_of(self.source)
+        if self.after_first is not None:
+            self.after_first(output)
+
+    def rebatching_obstacle(self) -> str | None:
+        if self.runs_user_code:
+            return "a step or `compute_loss` is overridden"
+        if not self.recipe.has_rowwise_loss():
+            return "the loss may depend on the batch"
+        dependent = self.recipe.batch_dependent_metric()
+        return dependent and f"{dependent!r} may depend on the batch"
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Let the model's default methods, which the user's overrides call, find this pass."""
+        previous, self.model._scorekeeping = self.model._scorekeeping, self
+        try:
+            yield
+        finally:
+            self.model._scorekeeping = previous
+
+
+class Inference:
+    """A pass that changes no weight. A validation runs the same one after each epoch."""
+
+    phase: Phase
+    stop_flag: str
+
+    def __init__(
+        self, model: Model, call: str, source: Source, steps: int | None, dispatch: Dispatch
+    ) -> None:
+        self.model, self.source, self.steps, self.dispatch = model, source, steps, dispatch
+        self.planner = model._planner(call)
+        self.cursor = Cursor(source, model.device, steps, carry_on=False)
+
+    def _plan(self, forward: Any, obstacle: str | None) -> None:
+        """Choose afresh for each pass, since a callback may have changed the module or the data."""
+        if self.steps is not None:
+            obstacle = "`steps` counts batches"
+        elif self.dispatch.watches_batches(self.phase):
+            obstacle = "a callback watches each batch"
+        fast = self.planner.gathered(self.source, self.model.device)
+        fast = self.planner.rebatched(fast, forward, obstacle)
+        if fast is not self.cursor.source:
+            self.cursor = Cursor(fast, self.model.device, self.steps, carry_on=False)
+
+    def _run(self, step: Step, sink: Sink) -> Logs:
+        model, dispatch = self.model, self.dispatch
+        setattr(model, self.stop_flag, False)
+        sink.reset()
+        dispatch.call(f"on_{self.phase}_begin", {})
+        before, after = dispatch.batch_hooks(self.phase, sink.running)
+        with closing(self.cursor):
+            run_pass(
+                self.cursor.epoch(),
+                step,
+                sink,
+                Progress(),
+                before,
+                after,
+                partial(getattr, model, self.stop_flag),
+            )
+        logs = sink.result()
+        dispatch.call(f"on_{self.phase}_end", dict(logs))
+        return logs
+
+
+class Evaluation(Inference):
+    phase, stop_flag = "test", "stop_evaluating"
+
+    def __init__(
+        self,
+        model: Model,
+        call: str,
+        source: Source,
+        steps: int | None,
+        dispatch: Dispatch,
+        observer: Observer | None = None,
+    ) -> None:
+        super().__init__(model, call, source, steps, dispatch)
+        self.keeping = Scorekeeping(model, self.planner, source, training=False, observer=observer)
+
+    def run(self, params: dict[str, Any] | None = None) -> Logs:
+        model, keeping = self.model, self.keeping
+        randomness = preserved_random_state(model.device, self.source.generators)
+        with randomness, eval_mode(model._modules()), keeping.active():
+            self._plan(keeping.forward, keeping.rebatching_obstacle())
+            if params is not None:
+                params["steps"] = self.cursor.num_batches
+            return self._run(keeping.step, keeping.tracker)
+
+    def observed(self, logs: Logs) -> Observed:
+        heads = self.keeping.tracker.heads
+        metrics = {
+            key: (metric.output, metric.scorer, heads[key], metric.weighted)
+            for key, metric in self.keeping.recipe.metrics.items()
+            if key in heads
+        }
+        return Observed(logs, metrics, self.cursor.source.row_order)
+
+
+class Prediction(Inference):
+    phase, stop_flag = "predict", "stop_predicting"
+
+    def run(self, step: Predicting, params: dict[str, Any]) -> Any:
+        sink = Predictions()
+        with eval_mode([self.model.module]):
+            self._plan(step.forward, step.user_step and "`predict_step` is overridden")
+            params["steps"] = self.cursor.num_batches
+            self._run(step, sink)
+        return sink.joined(self.cursor.source.row_order)

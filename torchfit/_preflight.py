@@ -1,0 +1,73 @@
+"""Checks that move a failure from the end of an epoch to before the first update."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from torchfit._data import Source, check_validation_classes
+from torchfit._head import is_counted
+from torchfit._inspect import impurity
+from torchfit._modes import eval_mode, train_mode
+from torchfit._passes import Scorekeeping
+from torchfit._private import BATCH_NORM_BASE
+from torchfit._rng import preserved_random_state
+from torchfit._steps.forward import Forward
+
+if TYPE_CHECKING:
+    from torchfit.model import Model
+
+
+def has_one_value_per_channel(model: Model, forward: Forward, source: Source) -> bool:
+    """Whether a training BatchNorm would get a single value per channel from a batch of one row."""
+    with train_mode([model.module]):
+        norms = [
+            part for part in model.module.modules() if isinstance(part, BATCH_NORM_BASE) and part.training
+        ]
+    raw = source.sample(2) if norms else None
+    if raw is None or model._override("train_step"):
+        return any(isinstance(norm, nn.BatchNorm1d) for norm in norms)
+    values_per_channel: list[int] = []
+
+    def note(norm: nn.Module, args: tuple[Any, ...]) -> None:
+        values_per_channel.append(args[0].numel() // args[0].shape[1])
+
+    with ExitStack() as hooks, preserved_random_state(model.device), eval_mode([model.module]):
+        for norm in norms:
+            hooks.enter_context(norm.register_forward_pre_hook(note))
+        forward(forward.read(raw))
+    return 2 in values_per_channel
+
+
+def try_validation(model: Model, keeping: Scorekeeping, source: Source) -> None:
+    """Run the module on a few validation rows, where that is known to have no effect."""
+    if keeping.custom or isinstance(source.gathered(model.device), str) or impurity(model.module):
+        return
+    with preserved_random_state(model.device), eval_mode([model.module]):
+        batch = keeping.forward.read(source.sample(source.batch_size or 2))
+        keeping.forward(batch)
+    if batch.y is None and any(one and one.head.encoding for one in keeping.recipe.criteria.values()):
+        raise ValueError("`validation_data` has no targets. Pass (x, y), or batches of (inputs, target).")
+
+
+def check_split(keeping: Scorekeeping, train: Source, validation: Source) -> None:
+    """Refuse a `validation_split` of rows that are sorted by class."""
+    head = keeping.recipe.heads.get("")
+    if head is None or not head.classifies or keeping.runs_user_code:
+        return
+    sides = []
+    for source in (train, validation):
+        labels = []
+        for target in source.labels(keeping.target_of) or ():
+            if not isinstance(target, Tensor):
+                return
+            target = target.float().argmax(-1) if head.encoding == "one_hot" else target
+            if target.numel() != len(target):  # several labels per row cannot be sorted by class
+                return
+            labels.append(target[is_counted(head, target)].float().round().long().cpu())
+        sides.append(labels)
+    if all(sides):
+        check_validation_classes(*map(torch.cat, sides))

@@ -1,0 +1,67 @@
+"""`class_weight`, turned into a weight for each target."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchfit._head import PADDING, Head, align, settle
+
+
+class ClassWeights:
+    def __init__(self, class_weight: Any, read_targets: Callable[[], Iterable[Any]]) -> None:
+        self.given: Mapping[int, float] | None = None
+        # Whether targets are labels (None) or one-hot on an axis is known only after the first forward.
+        self.counts: dict[int | None, Counter[int]] = {None: Counter(), 1: Counter(), -1: Counter()}
+        self.settled: tuple[Head, Tensor] | None = None
+        if isinstance(class_weight, Mapping) and all(map(_is_weighted_class, class_weight.items())):
+            self.given = {int(label): float(weight) for label, weight in class_weight.items()}
+        elif isinstance(class_weight, str) and class_weight == "balanced":
+            for target in read_targets():
+                self._count(target)
+        else:
+            raise ValueError(
+                "`class_weight` must be 'balanced' or a dict from class index to a weight of 0 or more, but "
+                f"is {class_weight!r}."
+            )
+
+    def _count(self, target: Any) -> None:
+        for axis, counts in self.counts.items():
+            if isinstance(target, Tensor) and (axis is None or target.ndim > 1):
+                labels = target.float().round().long() if axis is None else target.float().argmax(axis)
+                values, times = labels.unique(return_counts=True)
+                counts.update(dict(zip(values.tolist(), times.tolist(), strict=True)))
+
+    def _table(self, head: Head, checked: bool) -> Tensor:
+        weights = self.given
+        if weights is None:
+            counts = self.counts[head.axis if head.encoding == "one_hot" else None]
+            counts = Counter({label: n for label, n in counts.items() if label not in (PADDING, head.ignore)})
+            weights = {label: counts.total() / (len(counts) * n) for label, n in counts.items() if label >= 0}
+        elif checked and (wrong := [label for label in weights if label >= head.classes]):
+            raise ValueError(
+                f"`class_weight` names class {wrong[0]}, but the classes are 0 to {head.classes - 1}."
+            )
+        # The last entry serves every label that is not listed, padding included.
+        return torch.tensor([weights.get(label, 1.0) for label in range(max(weights, default=0) + 2)])
+
+    def weigh(self, loss_head: Head, output: Any, target: Any) -> Tensor:
+        if self.settled is None:
+            head = settle(Head("classes").over(loss_head), output, target)
+            self.settled = head, self._table(head, loss_head.classifies).to(target.device)
+        head, table = self.settled
+        target = align(head, output, target)[1]
+        labels = target.argmax(head.axis) if head.encoding == "one_hot" else target.round().long()
+        return table[labels.clamp(-1, len(table) - 1)]
+
+
+def _is_weighted_class(item: tuple[Any, Any]) -> bool:
+    label, weight = item
+    is_index = isinstance(label, numbers.Real) and float(label) >= 0 and float(label).is_integer()
+    return is_index and isinstance(weight, (numbers.Real, Tensor)) and 0 <= float(weight) < math.inf

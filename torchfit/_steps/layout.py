@@ -1,0 +1,188 @@
+"""Which part of a batch is input, target and weight, and how the inputs reach `forward`."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+import math
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from torchfit._contracts import Columns
+from torchfit._private import unwrap
+from torchfit._tree import describe, leaves, map_tensors
+
+TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+
+Spread = Literal["whole", "positional", "keywords"]
+
+
+class Batch(NamedTuple):
+    x: Any
+    y: Any
+    weight: Any
+    spread: Spread = "whole"
+    target_key: str | None = None  # where a mapping held the target
+
+
+class Layout:
+    """Reads batches against the signature of one module's `forward`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        try:
+            parameters = list(inspect.signature(unwrap(module).forward).parameters.values())
+        except ValueError:  # a TorchScript method shows its signature in its schema alone
+            arguments = module.forward.schema.arguments[1:]  # type: ignore[attr-defined]
+            kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
+            parameters = [
+                inspect.Parameter(one.name, kind, default=None if one.has_default_value() else empty)
+                for one in arguments
+            ]
+        kinds = {parameter.kind for parameter in parameters}
+        named = [one for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
+        positional = [one for one in named if one.kind != one.KEYWORD_ONLY]
+        self.names = [one.name for one in named]
+        self.required_names = {one.name for one in named if one.default is one.empty}
+        self.required = sum(one.default is one.empty for one in positional)
+        self.accepted = math.inf if inspect.Parameter.VAR_POSITIONAL in kinds else len(positional)
+        self.any_keyword = inspect.Parameter.VAR_KEYWORD in kinds
+        self.inputs_seen: int | None = None  # items that fit or evaluate read as inputs
+        self.sample_lists = False  # whole batches are lists of samples, so even a short one has no target
+        self.last_shapes: Batch | None = None
+
+    def remember(self, batch: Batch) -> None:
+        """Keep the shapes of the inputs, and none of their data, for `summary`."""
+        if all(isinstance(leaf, Tensor) for leaf in leaves(batch.x)):
+            self.last_shapes = Batch(map_tensors(lambda x: x.to("meta"), batch.x), None, None, batch.spread)
+
+    def read(self, raw: Any, *, own_loss: bool = False, predicting: bool = False) -> Batch:
+        """Split `raw`. With `own_loss` the target is going to `forward` too, as one more argument."""
+        if type(raw) is Columns:
+            x, y, weight = raw
+            if y is None and isinstance(x, Mapping):
+                return self._read_mapping(x, weight, predicting)
+            if type(x) is list and len(x) == 1:
+                x = x[0]
+        elif isinstance(raw, (tuple, list)) and not isinstance(raw, PackedSequence):
+            x, y, weight = self._read_inputs(raw) if predicting else self._read_sequence(raw)
+        elif isinstance(raw, Mapping):
+            return self._read_mapping(raw, None, predicting)
+        else:
+            x, y, weight = raw, None if isinstance(raw, Tensor) else getattr(raw, "y", None), None
+            return Batch(x, y, weight, target_key=None if y is None else "y")
+        if type(x) is Tensor:
+            batch = Batch(x, y, weight)
+        elif isinstance(x, Mapping):
+            batch = self._with_keywords(x, y, weight, None)
+        else:
+            batch = Batch(x, y, weight, self._spread(x, own_loss and y is not None))
+        if not predicting:
+            self.inputs_seen = len(x) if batch.spread == "positional" else 1
+        return batch
+
+    def _read_sequence(self, raw: Any) -> tuple[Any, Any, Any]:
+        count = len(raw)
+        if count <= 2:
+            return raw[0], raw[1] if count == 2 else None, None
+        if count - 1 <= self.accepted:
+            return tuple(raw[:-1]), raw[-1], None
+        if count == 3 and all(_is_floating(leaf) for leaf in leaves(raw[2])):
+            return raw[0], raw[1], raw[2]
+        raise ValueError(
+            f"The batch {describe(raw)} has {count} items, but `forward` accepts {self.accepted}. A batch is "
+            "(*inputs, target), or (x, y, sample_weight) with floating-point weights. Drop the extra items "
+            "in the data set or its `collate_fn`."
+        )
+
+    def _read_inputs(self, raw: Any) -> tuple[Any, None, None]:
+        """A batch for `predict`, which may or may not end in a target."""
+        count = len(raw)
+        if (
+            self.required <= 1
+            and isinstance(raw, list)
+            and (self.sample_lists or count > max(3, self.accepted))
+        ):
+            self.sample_lists = True
+            return raw, None, None
+        readings = [n for n in (count - 1, count) if max(self.required, 1) <= n <= self.accepted]
+        if len(readings) > 1:
+            if self.inputs_seen is None and not isinstance(raw[0], (Mapping, list, tuple)):
+                raise ValueError(
+                    f"The last item of the batch {describe(raw)} could be a target or an input of `forward`. "
+                    "Pass the inputs as arrays, yield them in a dict by parameter name, or wrap them as "
+                    "((*inputs,),)."
+                )
+            readings = [count if self.inputs_seen == count else count - 1]
+        return tuple(raw[: readings[0]]) if readings and readings[0] > 1 else raw[0], None, None
+
+    def _spread(self, x: Any, with_target: bool) -> Spread:
+        if not isinstance(x, (tuple, list)) or isinstance(x, PackedSequence):
+            return "whole"
+        if isinstance(x, tuple):
+            return "positional" if self.required - with_target <= len(x) <= self.accepted else "whole"
+        return "positional" if 1 < len(x) == self.required - with_target else "whole"
+
+    def _read_mapping(self, raw: Mapping[Any, Any], weight: Any, predicting: bool) -> Batch:
+        key = next((key for key in TARGET_KEYS if key in raw), None)
+        if key is None or (predicting and key in self.required_names):
+            return self._with_keywords(raw, None, weight, None)
+        rest = {name: value for name, value in raw.items() if name != key}
+        return self._with_keywords(rest, raw[key], weight, key)
+
+    def _with_keywords(self, x: Mapping[Any, Any], y: Any, weight: Any, key: str | None) -> Batch:
+        named = {name: value for name, value in x.items() if name in self.names}
+        missing = self.required_names - set(named) - ({key, *TARGET_KEYS} if y is not None else set())
+        if missing or not (named or self.any_keyword):
+            return Batch(x, y, weight, "whole", key)
+        if self.any_keyword or len(named) == len(x):
+            return Batch(x, y, weight, "keywords", key)
+        unfilled = [name for name in self.names if name not in named]
+        for name in set(x) - set(named):
+            if meant := difflib.get_close_matches(str(name), unfilled, n=1, cutoff=0.85):
+                raise ValueError(
+                    f"The batch has the key {name!r}, but `forward` calls it {meant[0]!r}. Rename it."
+                )
+        return Batch(named, y, weight, "keywords", key)
+
+    def arguments(self, batch: Batch, *, with_target: bool) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
+        """What `forward` is called with."""
+        x, y, _, spread, key = batch
+        args = tuple(x) if spread == "positional" else (x,) if spread == "whole" else ()
+        kwargs = x if spread == "keywords" else {}
+        if not with_target or y is None:
+            return args, kwargs
+        free = [name for name in self.names[len(args) :] if name not in kwargs]
+        if name := next((name for name in (key, *TARGET_KEYS) if name in free), None):
+            return args, {**kwargs, name: y}
+        if spread == "keywords" and self.any_keyword:
+            return args, {**kwargs, key or "labels": y}
+        if spread != "keywords" and len(args) < self.accepted:
+            return (*args, y), kwargs
+        if spread == "whole" and key is not None:
+            return ({**x, key: y} if isinstance(x, Mapping) else x,), kwargs
+        raise ValueError(
+            "No `loss` was compiled, so the module must compute its own, but its `forward` has no parameter "
+            "for the target. Pass a loss, as in model.compile(loss='mse')."
+        )
+
+
+def _is_floating(leaf: Any) -> bool:
+    return "float" in str(getattr(leaf, "dtype", type(leaf)))
+
+
+def count_rows(batch: Batch) -> int:
+    """The number of samples in a batch."""
+    if isinstance(batch.y, Tensor) and batch.y.ndim:
+        return batch.y.shape[0]
+    item = batch.x if batch.spread != "positional" else batch.x[0]
+    if isinstance(item, list) and not isinstance(batch.y, (tuple, Mapping)):
+        return len(item)
+    for leaf in leaves((batch.y, item)):
+        if isinstance(leaf, PackedSequence):
+            return int(leaf.batch_sizes[0])
+        if isinstance(leaf, Tensor) and leaf.ndim:
+            return leaf.shape[0]
+    return getattr(item, "num_graphs", 1)

@@ -1,0 +1,83 @@
+"""Finding each named output, its target and the module's own loss in nested structures."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchfit._head import PADDING
+from torchfit._private import unwrap
+from torchfit._tree import describe
+from torchfit.errors import unknown_name
+
+
+def part_names(tree: Any) -> list[str]:
+    """A mapping's keys, a named tuple's fields, or output_1, output_2 and so on."""
+    if isinstance(tree, (tuple, list)):
+        return list(getattr(tree, "_fields", [f"output_{n + 1}" for n in range(len(tree))]))
+    return list(tree) if isinstance(tree, Mapping) else []
+
+
+def unwrap_logits(output: Any) -> Any:
+    if type(output) is Tensor:
+        return output
+    logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+    return logits if isinstance(logits, Tensor) and type(output) is not dict else output
+
+
+def pick_output(output: Any, name: str) -> Any:
+    if not name:
+        return unwrap_logits(output)
+    if isinstance(output, Mapping) and name in output:
+        return unwrap_logits(output[name])
+    if isinstance(output, (tuple, list)):
+        for names in (part_names(output), part_names(list(output))):
+            if name in names:
+                return unwrap_logits(output[names.index(name)])
+    if names := part_names(output):
+        raise unknown_name("output in `loss`, `loss_weights` or `metrics`:", name, names)
+    raise ValueError(f"Several losses were compiled, but the module returns one output, {describe(output)}.")
+
+
+def pick_target(target: Any, name: str, order: list[str]) -> Any:
+    """The part of a target or weight for one output: by name, else by the output's place in `order`."""
+    if not name or not isinstance(target, (Mapping, tuple, list)):
+        return target
+    if isinstance(target, Mapping):
+        return target.get(name)
+    if len(target) != len(order):
+        raise ValueError(
+            f"The outputs are {', '.join(order)}, but the targets or weights are {describe(target)}. Give one "
+            "for each output, or a dict by output name."
+        )
+    return target[order.index(name)]
+
+
+def own_losses(output: Any) -> dict[str, Tensor]:
+    """The losses that a module computed itself, by log key; empty if it gave none."""
+    if isinstance(output, Mapping) and output.get("loss") is not None:
+        output = output["loss"]
+    elif isinstance(output, tuple) and output and isinstance(output[0], Tensor) and output[0].ndim == 0:
+        output = output[0]
+    else:
+        output = getattr(output, "loss", output)
+    losses = dict(output) if isinstance(output, Mapping) else {"loss": output}
+    scalars = all(isinstance(value, Tensor) and value.ndim == 0 for value in losses.values())
+    return losses if scalars else {}
+
+
+def predicts_next_token(module: nn.Module) -> bool:
+    """Whether this is a Hugging Face causal language model, whose labels equal its inputs."""
+    module = unwrap(module)
+    config = getattr(module, "config", None)
+    if config is None or getattr(config, "is_encoder_decoder", False):
+        return False
+    return any(base.__name__.endswith(("ForCausalLM", "LMHeadModel")) for base in type(module).__mro__)
+
+
+def next_tokens(labels: Tensor) -> Tensor:
+    """Labels moved one position earlier, which spares copying the logits."""
+    return torch.nn.functional.pad(labels[:, 1:], (0, 1), value=PADDING)

@@ -1,0 +1,75 @@
+"""The module's weights as a whole: where they live, their values, and whether they are finite."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+def devices_of(module: nn.Module) -> list[torch.device]:
+    return list(dict.fromkeys(one.device for one in itertools.chain(module.parameters(), module.buffers())))
+
+
+def choose_device(module: nn.Module, device: str | int | torch.device | None) -> torch.device:
+    """The device as tensors report it, so with its index."""
+    if device is None:
+        found = devices_of(module)
+        if any(one.type != "cpu" for one in found):
+            return found[0]
+        device = (
+            "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        )
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"`device` is {device!r}, which this machine cannot use: {error}") from None
+
+
+def _state_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Parameters and saved buffers, layer by layer, with shared ones once."""
+    unique = {}
+    for name, value in module.state_dict(keep_vars=True).items():
+        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
+            unique.setdefault(id(value), (name, value.detach()))
+    return dict(unique.values())
+
+
+def get_weights(module: nn.Module) -> list[np.ndarray]:
+    return [
+        one.to("cpu", torch.float32 if one.dtype is torch.bfloat16 else None, copy=True).numpy()
+        for one in _state_tensors(module).values()
+    ]
+
+
+def set_weights(module: nn.Module, weights: Sequence[Any]) -> None:
+    own = _state_tensors(module)
+    if len(weights) != len(own):
+        raise ValueError(
+            f"`weights` has {len(weights)} arrays, but the module has {len(own)}: {', '.join(own)}."
+        )
+    values = [
+        one if isinstance(one, Tensor) else torch.from_numpy(np.array(one, order="C")) for one in weights
+    ]
+    for (name, tensor), value in zip(own.items(), values, strict=True):
+        if value.shape != tensor.shape:
+            raise ValueError(
+                f"`weights` gives {name!r} the shape {list(value.shape)}, but it has {list(tensor.shape)}. "
+                "Arrays are in torch's layout: transpose a Keras kernel."
+            )
+    for tensor, value in zip(own.values(), values, strict=True):
+        tensor.copy_(value.detach())
+
+
+def non_finite_weights(module: nn.Module) -> set[str]:
+    floats = {name: one for name, one in _state_tensors(module).items() if one.is_floating_point()}
+    # A sum finds the suspects in one pass, and without a mask as large as the weight.
+    sums = [one.sum(dtype=torch.float32) for one in floats.values()]
+    finite = torch.stack([one.to(sums[0].device) for one in sums]).isfinite().tolist() if sums else []
+    return {
+        name for name, fine in zip(floats, finite, strict=True) if not (fine or floats[name].isfinite().all())
+    }

@@ -1,0 +1,196 @@
+"""Users' own metrics as scorers: torchmetrics objects, Keras-style objects and functions."""
+
+from __future__ import annotations
+
+import copy
+import numbers
+import re
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchfit._contracts import Direction
+from torchfit._head import PADDING, Head, align_for_function, probabilities
+from torchfit._tree import map_tensors
+from torchfit.metrics._base import Rows, Scorer, Tally, widest_float
+from torchfit.metrics._functions import BatchMean, FunctionScorer
+
+__all__ = ["BatchMean", "as_scorers", "is_keras_style", "keras_style_state", "set_keras_style_state"]
+
+
+def as_scorers(metric: Any, lookup: Callable[[str], Scorer]) -> list[Scorer]:
+    """The scorers for one entry of `metrics`; a collection gives several."""
+    if isinstance(metric, str):
+        return [lookup(metric)]
+    if isinstance(metric, type):
+        metric = metric()
+    if isinstance(metric, Scorer):
+        return [metric]
+    # A torchmetrics object cannot exist unless the user has paid for the import.
+    if torchmetrics := sys.modules.get("torchmetrics"):
+        if isinstance(metric, torchmetrics.MetricCollection):
+            return [TorchmetricsScorer(member, name) for name, member in metric.items()]
+        if isinstance(metric, torchmetrics.Metric):
+            return [TorchmetricsScorer(metric, _snake_case(metric))]
+    if is_keras_style(metric):
+        return [KerasStyleScorer(metric)]
+    if callable(metric):
+        return [FunctionScorer(metric, _snake_case(getattr(metric, "func", metric)))]
+    raise TypeError(
+        f"A metric must be a name, a metric object or a function, but `metrics` holds {metric!r}."
+    )
+
+
+def _snake_case(metric: Any) -> str:
+    name = getattr(metric, "__name__", type(metric).__name__).strip("<>")
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
+
+
+class TorchmetricsScorer(Scorer):
+    """Feeds classification metrics probabilities, so that they never guess per batch whether to squash."""
+
+    def __init__(self, metric: Any, name: str) -> None:
+        self.metric, self.name = metric, name
+        directions: dict[Any, Direction] = {True: "max", False: "min"}
+        self.direction = directions.get(metric.higher_is_better)
+        family = type(metric).__module__.split(".")[:2]
+        self.rowwise = family in (["torchmetrics", "classification"], ["torchmetrics", "regression"])
+        self.task, self.ignore_index = _classification_task(metric)
+        if self.task:
+            ignore = PADDING if self.ignore_index is None else self.ignore_index
+            self.head = Head("binary" if self.task == "Multilabel" else "classes", ignore=ignore)
+        elif family == ["torchmetrics", "regression"]:
+            self.head = Head("values")
+
+    def start(self, head: Head, device: torch.device) -> Tally:
+        metric = copy.deepcopy(self.metric).to(device)
+        metric.reset()
+        return _TorchmetricsTally(metric, self)
+
+
+def _classification_task(metric: Any) -> tuple[str | None, int | None]:
+    """The task and ignored label of a torchmetrics classification metric, also inside a wrapper."""
+    for part in metric.modules():
+        for base in type(part).__mro__:
+            task = re.match("Binary|Multiclass|Multilabel", base.__name__)
+            if task and base.__module__.startswith("torchmetrics.classification"):
+                return task[0], getattr(part, "ignore_index", None)
+    return None, None
+
+
+class _TorchmetricsTally(Tally):
+    def __init__(self, metric: Any, scorer: TorchmetricsScorer) -> None:
+        self.metric, self.scorer = metric, scorer
+        self.parts = [part for part in metric.modules() if hasattr(part, "metric_state")]
+        states = [state for part in self.parts for state in part.metric_state.values()]
+        self.running = not any(isinstance(state, list) for state in states)
+
+    def add(self, rows: Rows) -> None:
+        if self.scorer.task:
+            prediction, target = self._probabilities_and_labels(rows)
+            if target.numel() == 0:
+                return
+        elif rows.head.encoding == "values":
+            prediction, target = rows.prediction, rows.target.to(rows.prediction.dtype)
+        else:
+            output = rows.scored.output
+            prediction = output[0] if isinstance(output, tuple) else output
+            target = align_for_function(prediction, rows.scored.target)
+        self.metric.update(prediction, target)
+
+    def _probabilities_and_labels(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        task, encoding, scores = self.scorer.task, rows.head.encoding, rows.prediction
+        if task != "Multiclass":
+            scores = scores.to(widest_float(scores))  # a float32 sigmoid ties all logits above 17
+        scores = probabilities(rows.head._replace(axis=-1), scores).clamp(0, 1)
+        labels = rows.target.argmax(-1) if encoding == "one_hot" else rows.target.round().long()
+        counted = rows.counted
+        if encoding == "binary" and task == "Multiclass":
+            scores, labels = torch.stack([1 - scores, scores], -1).reshape(-1, 2), labels.flatten()
+        elif encoding != "binary" and task == "Binary":
+            if rows.head.classes != 2:
+                raise ValueError(
+                    f"The metric {self.scorer.name!r} is binary, but the output has {rows.head.classes} "
+                    "classes. Use its multiclass form."
+                )
+            scores = scores[..., 1]
+        if counted is not None:
+            counted = counted.reshape(labels.shape)
+            if self.scorer.ignore_index is None and task != "Multilabel":
+                return scores[counted], labels[counted]
+            labels = labels.where(counted, self.scorer.head.ignore)
+        return scores.movedim(-1, 1) if task == "Multiclass" else scores, labels
+
+    def result(self) -> Any:
+        return self.metric.compute()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"parts": [dict(part.metric_state) for part in self.parts]}
+
+    def absorb(self, state: dict[str, Any]) -> None:
+        for part, saved in zip(self.parts, state["parts"], strict=True):
+            for name, value in saved.items():
+                value = map_tensors(lambda tensor: tensor.to(self.metric.device, copy=True), value)
+                setattr(part, name, copy.copy(value))
+
+
+def is_keras_style(metric: Any) -> bool:
+    return all(hasattr(metric, method) for method in ("update_state", "result", "reset_state"))
+
+
+def keras_style_state(metric: Any) -> dict[str, Any]:
+    """The state of an object with `update_state`: its own `state_dict`, Keras variables or plain numbers."""
+    if hasattr(metric, "variables"):
+        return {str(index): variable.value for index, variable in enumerate(metric.variables)}
+    if hasattr(metric, "state_dict"):
+        return metric.state_dict()
+    plain = (numbers.Number, Tensor, np.ndarray, list)
+    return {name: value for name, value in vars(metric).items() if isinstance(value, plain)}
+
+
+def set_keras_style_state(metric: Any, state: Mapping[str, Any]) -> None:
+    if hasattr(metric, "variables"):
+        for variable, value in zip(metric.variables, state.values(), strict=True):
+            variable.assign(value)
+    elif hasattr(metric, "state_dict"):
+        metric.load_state_dict(state)
+    else:
+        vars(metric).update(copy.deepcopy(state))
+
+
+class KerasStyleScorer(Scorer):
+    """Any object with `update_state(y_true, y_pred, sample_weight)`, `result` and `reset_state`."""
+
+    rowwise = False
+
+    def __init__(self, metric: Any) -> None:
+        self.metric = metric
+        self.name = getattr(metric, "name", None) or _snake_case(metric)
+        self.direction = getattr(metric, "direction", None)
+
+    def start(self, head: Head, device: torch.device) -> Tally:
+        return _KerasStyleTally(copy.deepcopy(self.metric))
+
+
+class _KerasStyleTally(Tally):
+    def __init__(self, metric: Any) -> None:
+        self.metric = metric
+        metric.reset_state()
+
+    def add(self, rows: Rows) -> None:
+        _, output, target, weight, _ = rows.scored
+        weights = {} if weight is None else {"sample_weight": weight}
+        self.metric.update_state(align_for_function(output, target), output, **weights)
+
+    def result(self) -> Any:
+        return self.metric.result()
+
+    def state_dict(self) -> dict[str, Any]:
+        return keras_style_state(self.metric)
+
+    def absorb(self, state: dict[str, Any]) -> None:
+        set_keras_style_state(self.metric, state)

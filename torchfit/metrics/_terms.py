@@ -1,0 +1,77 @@
+"""Exact means of the losses and other per-batch scalars of one pass."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchfit._contracts import Logs, Term
+from torchfit.errors import NonFiniteError
+
+# Values on an accelerator are fetched together once this many wait, since each fetch stalls it.
+_PENDING_TERMS = 128
+
+
+class TermMeans:
+    """Sums in float64 on the host. With `must_be_finite`, a loss that is not finite is an error."""
+
+    def __init__(self, must_be_finite: bool) -> None:
+        self.must_be_finite = must_be_finite
+        self.steps = 0
+        self.sums: dict[str, list[float]] = {}  # total, size and factor by key
+        self.pending: list[tuple[int, str, Term]] = []
+
+    def add(self, terms: Mapping[str, Term]) -> None:
+        self.steps += 1
+        for key, term in terms.items():
+            value = term.value
+            if not isinstance(value, Tensor):
+                self._add(self.steps, key, term, value, float(term.size))
+            elif value.is_cpu:
+                self._add(self.steps, key, term, value.item(), float(term.size))
+            else:
+                self.sums.setdefault(key, [0.0, 0.0, term.factor])
+                self.pending.append((self.steps, key, Term(value.detach(), *term[1:])))
+        if len(self.pending) >= _PENDING_TERMS:
+            self._fetch()
+
+    def _add(self, step: int, key: str, term: Term, value: float, size: float) -> None:
+        sums = self.sums.setdefault(key, [0.0, 0.0, term.factor])
+        if size:  # a batch of padding alone has no mean
+            sums[0] += value if term.summed else value * size
+            sums[1] += size
+            if not math.isfinite(value) and self.must_be_finite and term.factor:
+                raise NonFiniteError(
+                    f"The {key} is {value} at step {step}. Lower the learning rate, scale the inputs, or "
+                    "clip with `global_clipnorm`."
+                )
+
+    def _fetch(self) -> None:
+        pending, self.pending = self.pending, []
+        waiting = [n for _, _, term in pending for n in term[:2] if isinstance(n, Tensor)]
+        fetched = iter(torch.stack([n.to(waiting[0].device) for n in waiting]).tolist() if waiting else ())
+        for step, key, term in pending:
+            value = next(fetched)
+            self._add(step, key, term, value, next(fetched) if isinstance(term.size, Tensor) else term.size)
+
+    def result(self) -> Logs:
+        """Each term's mean, after "loss": their sum weighted by their factors."""
+        self._fetch()
+        means = {key: total / size if size else math.nan for key, (total, size, _) in self.sums.items()}
+        shares = [factor * means[key] for key, (_, size, factor) in self.sums.items() if factor and size]
+        if not any(factor for _, _, factor in self.sums.values()):
+            return means
+        means.pop("loss", None)
+        return {"loss": sum(shares) if shares else math.nan, **means}
+
+    def state_dict(self) -> dict[str, Any]:
+        self._fetch()
+        return {"steps": self.steps, "sums": {key: list(sums) for key, sums in self.sums.items()}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps = state["steps"]
+        self.sums = {key: list(sums) for key, sums in state["sums"].items()}

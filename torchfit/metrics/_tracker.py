@@ -1,0 +1,156 @@
+"""The sink of training and evaluation: losses and metrics over one pass."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchfit._contracts import Direction, Logs, Scored, StepOutput
+from torchfit._head import Head, check_labels, settle
+from torchfit.metrics._adapters import keras_style_state, set_keras_style_state
+from torchfit.metrics._base import Rows, Scorer, Tally
+from torchfit.metrics._functions import FunctionTally
+from torchfit.metrics._terms import TermMeans
+
+
+class Declared(NamedTuple):
+    """One compiled metric."""
+
+    output: str
+    scorer: Scorer
+    weighted: bool
+
+
+class Tracker:
+    """Updates every metric on every batch.
+
+    `declared` is read at the first batch, which settles how many outputs there are. `own` are Keras-style
+    metrics that the user's step updates itself; they are reset and logged here.
+    """
+
+    def __init__(
+        self,
+        declared: Callable[[], Mapping[str, Declared]],
+        device: torch.device,
+        *,
+        training: bool,
+        own: Mapping[str, Any],
+    ) -> None:
+        self.declared, self.device, self.training, self.own = declared, device, training, own
+        self.heads: dict[str, Head] = {}
+        self.terms = TermMeans(training)
+        self.tallies: dict[str, Tally] = {}
+        self.values: Logs = {}  # the last result, with a dict-valued metric still under its own key
+
+    def reset(self) -> None:
+        self.terms, self.tallies = TermMeans(self.training), {}
+        for metric in self.own.values():
+            metric.reset_state()
+
+    def add(self, output: StepOutput) -> None:
+        self.terms.add(output.terms)
+        if output.scored:
+            self.score(output.scored, self.tallies)
+
+    def score(self, scored: Mapping[str, Scored], tallies: dict[str, Tally]) -> None:
+        shared: dict[tuple[str, Head, bool], Rows] = {}
+        for key, (name, scorer, weighted) in self.declared().items():
+            base, output, target, weight, padded = scored[name]
+            if key not in self.heads:
+                self.heads[key] = settle(scorer.head.over(base), output, target)
+            head = self.heads[key]
+            if key not in tallies:
+                tallies[key] = scorer.start(head, self.device)
+            if (name, head, weighted) not in shared:
+                if head.classifies and head != base:  # the loss has not checked these labels
+                    padded = check_labels(head, target)
+                rows = Rows(Scored(head, output, target, weight if weighted else None, padded))
+                shared[name, head, weighted] = rows
+            tallies[key].add(shared[name, head, weighted])
+
+    def probe(self, output: StepOutput, num_batches: int | None) -> None:
+        """Try the metrics on the first batch, so that a mistake shows before the first update."""
+        trial: dict[str, Tally] = {}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            if output.scored:
+                self.score(output.scored, trial)
+        for tally in trial.values():
+            if isinstance(tally, FunctionTally):
+                tally.check_memory(num_batches or 1)
+
+    def label_heads(self) -> list[tuple[str, Head]]:
+        """Each output with each head that its metrics read it by."""
+        return [(self.declared()[key].output, head) for key, head in self.heads.items()]
+
+    def directions(self) -> dict[str, Direction | None]:
+        return {key: metric.scorer.direction for key, metric in self.declared().items()}
+
+    def knows_all_keys(self) -> bool:
+        """False if a metric may turn out to give a dict of values."""
+        scorers = [metric.scorer for metric in self.declared().values()]
+        return all(one.rowwise or not getattr(one, "gives_dict", True) for one in scorers)
+
+    def running(self) -> Logs:
+        values = self.terms.result()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for key, tally in self.tallies.items():
+                with suppress(ValueError):  # too few rows as yet for a score such as R²
+                    if tally.running:
+                        values[key] = _plain(tally.result())
+        return _flattened(values | self._own_values())
+
+    def result(self) -> Logs:
+        terms = self.terms.result()
+        losses = {key: value for key, value in terms.items() if key == "loss" or self.terms.sums[key][2]}
+        metrics = {key: _plain(tally.result()) for key, tally in self.tallies.items()}
+        others = {key: value for key, value in terms.items() if key not in metrics}
+        self.values = losses | metrics | others | self._own_values()
+        return _flattened(self.values)
+
+    def _own_values(self) -> Logs:
+        return {key: _plain(metric.result()) for key, metric in self.own.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "terms": self.terms.state_dict(),
+            "heads": {key: tuple(head) for key, head in self.heads.items()},
+            "tallies": {key: tally.state_dict() for key, tally in self.tallies.items()},
+            "own": {key: keras_style_state(metric) for key, metric in self.own.items()},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.reset()
+        self.terms.load_state_dict(state["terms"])
+        self.heads = {key: Head(*fields) for key, fields in state["heads"].items()}
+        for key, saved in state["tallies"].items():
+            self.tallies[key] = self.declared()[key].scorer.start(self.heads[key], self.device)
+            self.tallies[key].absorb(saved)
+        for key, saved in state["own"].items():
+            set_keras_style_state(self.own[key], saved)
+
+
+def _plain(value: Any) -> Any:
+    """A metric's result as a Python float, a NumPy array, or a dict or list of those."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, Sequence):
+        return [_plain(item) for item in value]
+    array = value.detach().cpu().numpy().copy() if isinstance(value, Tensor) else np.asarray(value)
+    return float(array.item()) if array.size == 1 else array
+
+
+def _flattened(values: Logs) -> Logs:
+    logs: Logs = {}
+    for key, value in values.items():
+        for name, item in value.items() if isinstance(value, dict) else [(key, value)]:
+            clashes = name != key and (name in values or name in logs)
+            logs[f"{key}_{name}" if clashes else name] = item
+    return logs

@@ -1,0 +1,537 @@
+"""The public face of torchfit. It checks arguments and delegates."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchfit import _checkpoint, _weights
+from torchfit._compile import Recipe, name_positionals
+from torchfit._contracts import Criterion, Logs
+from torchfit._data import as_batch, open_source, open_validation, split_for_validation
+from torchfit._fit import Fit, Validation
+from torchfit._modes import eval_mode, train_mode
+from torchfit._passes import Evaluation, Observed, Observer, Prediction, Scorekeeping
+from torchfit._plan import Plan, Planner
+from torchfit._predictions import Predictions
+from torchfit._rng import preserved_random_state
+from torchfit._steps.forward import Forward
+from torchfit._steps.layout import Layout
+from torchfit._steps.predicting import Predicting, Probabilities
+from torchfit._summary import count_params, summarize
+from torchfit._tree import map_tensors
+from torchfit._update import Optimization, WeightAverage
+from torchfit.callbacks import Callback, History, ProgbarLogger
+from torchfit.callbacks._dispatch import Dispatch, as_callbacks
+from torchfit.errors import NonFiniteError, check_count
+
+if TYPE_CHECKING:
+    from torchfit.reports import Report
+
+Verbose = Literal["auto", 0, 1, 2] | bool
+Callbacks = Sequence[Callback] | Callback | None
+FilePath = str | os.PathLike[str]
+
+
+class Compiled(NamedTuple):
+    recipe: Recipe
+    optimization: Optimization
+    precision: str
+    run_eagerly: bool
+    jit_compile: bool
+
+
+class Model:
+    """Gives any `nn.Module` Keras's `compile`, `fit`, `evaluate` and `predict`.
+
+    Args:
+        module: Your network. It stays your own object, as `model.module`.
+        device: Where to run. By default a module that is on an accelerator stays there, and any other moves
+            to CUDA, else MPS, else the CPU.
+    """
+
+    def __init__(self, module: nn.Module, device: str | int | torch.device | None = None) -> None:
+        if not isinstance(module, nn.Module):
+            raise TypeError(
+                f"`module` must be an instance of torch.nn.Module, such as MLP(), but is {module!r}."
+            )
+        self.module = module
+        self.history: History | None = None
+        self.plan = Plan()
+        self.stop_training = self.stop_evaluating = self.stop_predicting = False
+        self._settings: Compiled | None = None
+        self._layout = Layout(module)
+        self._columns: dict[Any, Any] = {}
+        self._never_finite: set[str] = set()
+        self._forget_calls()
+        self.to(device)
+
+    def _forget_calls(self) -> None:
+        self._scorekeeping: Scorekeeping | None = None
+        self._on_batch: dict[bool, Scorekeeping] = {}
+        self._jitted: Callable[..., Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_scorekeeping": None, "_on_batch": {}, "_jitted": None}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the module as it is."""
+        return self.module(*args, **kwargs)
+
+    def to(self, device: str | int | torch.device | None) -> Model:
+        """Move the model to `device`."""
+        self.device = _weights.choose_device(self.module, device)
+        self._is_spread = device is None and len(_weights.devices_of(self.module)) > 1
+        self._forget_calls()
+        self._place()
+        return self
+
+    def compile(
+        self,
+        *positional: Any,
+        loss: Any = None,
+        metrics: Any = None,
+        optimizer: Any = None,
+        learning_rate: float | Mapping[str, float] | None = None,
+        lr_schedule: Any = None,
+        lr_interval: Literal["step", "epoch"] | None = None,
+        loss_weights: float | Sequence[float] | Mapping[str, float] | None = None,
+        weighted_metrics: Any = None,
+        precision: Literal["float32", "mixed_bfloat16", "mixed_float16"] = "float32",
+        gradient_accumulation_steps: int = 1,
+        global_clipnorm: float | None = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        use_ema: bool = False,
+        ema_momentum: float = 0.99,
+        run_eagerly: bool = False,
+        jit_compile: bool | Literal["auto"] = "auto",
+    ) -> None:
+        """Choose the loss, metrics and optimizer. It keeps the weights and replaces every earlier setting.
+
+        Args:
+            positional: `([optimizer,] loss, metrics)`.
+            loss: A Keras name, an object from `torchfit.losses`, a torch loss or a function; a list or dict
+                of them for several outputs; None when the module computes its own.
+            metrics: Names, objects from `torchfit.metrics` or torchmetrics, and functions.
+            optimizer: A Keras name, an object from `torchfit.optimizers`, a torch optimizer, or a function
+                from parameters to one. Adam by default.
+            learning_rate: A number, or a dict from submodule name to number.
+            lr_schedule: "cosine", "onecycle", "linear", a function `(optimizer, total_steps) -> scheduler`,
+                or a torch scheduler, which also needs `lr_interval`.
+            weighted_metrics: Metrics that see `sample_weight` and `class_weight`.
+            gradient_accumulation_steps: Batches per update. The gradient is that of the joined batch.
+            global_clipnorm: A limit on the norm of all gradients; `clipnorm` limits each tensor's norm, and
+                `clipvalue` each element.
+            use_ema: Keep a moving average of the weights, which replaces them as `fit` ends.
+            run_eagerly: Turn every fast path off, which gives the plain loop's weights bit for bit.
+            jit_compile: True runs the module through `torch.compile`.
+        """
+        named = name_positionals(positional, optimizer=optimizer, loss=loss, metrics=metrics)
+        if jit_compile not in ("auto", True, False) or (jit_compile is True and run_eagerly):
+            raise ValueError(
+                f"`jit_compile` must be 'auto', False, or True without `run_eagerly`, but is {jit_compile!r}."
+            )
+        recipe = Recipe(named["loss"], loss_weights, named["metrics"], weighted_metrics)
+        optimization = Optimization(
+            self.module,
+            recipe.loss_modules,
+            self.device,
+            optimizer=named["optimizer"],
+            learning_rate=learning_rate,
+            lr_schedule=lr_schedule,
+            lr_interval=lr_interval,
+            precision=precision,
+            gradient_accumulation_steps=gradient_accumulation_steps,
+            global_clipnorm=global_clipnorm,
+            clipnorm=clipnorm,
+            clipvalue=clipvalue,
+            use_ema=use_ema,
+            ema_momentum=ema_momentum,
+        )
+        self._settings = Compiled(recipe, optimization, precision, bool(run_eagerly), jit_compile is True)
+        self._forget_calls()
+        self._place()
+
+    def fit(
+        self,
+        x: Any,
+        y: Any = None,
+        batch_size: int | None = None,
+        epochs: int = 1,
+        verbose: Verbose = "auto",
+        callbacks: Callbacks = None,
+        validation_split: float = 0.0,
+        validation_data: Any = None,
+        shuffle: bool = True,
+        class_weight: Mapping[int, float] | Literal["balanced"] | None = None,
+        sample_weight: Any = None,
+        initial_epoch: int = 0,
+        steps_per_epoch: int | None = None,
+        validation_steps: int | None = None,
+        validation_batch_size: int | None = None,
+        validation_freq: int | Collection[int] = 1,
+    ) -> History:
+        """Train from `initial_epoch` up to `epochs`, and return each epoch's loss and metrics.
+
+        Args:
+            x: A DataLoader, a Dataset, any iterable of batches, or arrays with their targets in `y`.
+            batch_size: Rows per batch for arrays and Datasets, 32 by default.
+            verbose: 0 is silent, 1 draws a bar where it can be redrawn, 2 prints one line per epoch.
+            validation_split: The share of rows, taken from the end, to validate on.
+            validation_data: `(x, y)`, `(x, y, sample_weight)`, a DataLoader or a Dataset.
+            shuffle: For arrays and Datasets. A DataLoader keeps its own order.
+            class_weight: A weight by class index, or "balanced". It applies to training alone.
+            sample_weight: A weight for each row or time step.
+            steps_per_epoch: Batches per epoch. The data carries on from one epoch to the next.
+            validation_freq: Validate every so many epochs, or after the listed ones, counted from 1.
+        """
+        self._compiled()
+        check_count("epochs", -1 if epochs is None else epochs, 0)
+        check_count("initial_epoch", initial_epoch, 0)
+        check_count("steps_per_epoch", steps_per_epoch)
+        check_count("validation_steps", validation_steps)
+        span = range(initial_epoch, epochs)
+        history = History()
+        dispatch = _dispatch(callbacks, verbose, history)
+        reading: dict[str, Any] = {"shuffle": shuffle, "steps": steps_per_epoch, "columns": self._columns}
+        held_out = None
+        if validation_split and validation_data is not None:
+            raise ValueError("Pass either `validation_split` or `validation_data`, not both.")
+        if validation_split:
+            source, held_out = split_for_validation(
+                x, y, sample_weight, validation_split,
+                batch_size=batch_size, validation_batch_size=validation_batch_size, **reading,
+            )  # fmt: skip
+        else:
+            source = open_source(x, y, sample_weight, training=True, batch_size=batch_size, **reading)
+        if validation_data is not None:
+            rows = batch_size if validation_batch_size is None else validation_batch_size
+            held_out = open_validation(validation_data, batch_size=rows, columns=self._columns)
+        due = _validation_epochs(validation_freq, span)
+        validation = held_out and Validation(held_out, validation_steps, due, bool(validation_split))
+        self._place()
+        self._never_finite = _weights.non_finite_weights(self.module)
+        run = Fit(self, source, span, steps_per_epoch, class_weight, validation, dispatch)
+        self.history = history
+        run.run({"verbose": verbose, "epochs": epochs})
+        return history
+
+    def evaluate(
+        self,
+        x: Any,
+        y: Any = None,
+        batch_size: int | None = None,
+        verbose: Verbose = "auto",
+        sample_weight: Any = None,
+        steps: int | None = None,
+        callbacks: Callbacks = None,
+        return_dict: bool = False,
+    ) -> Any:
+        """The loss and metrics over all rows, in the order of `metrics_names`; a bare loss if it is alone.
+
+        The result does not depend on the batch size. No weight, mode or random state changes.
+        """
+        evaluation, logs = self._evaluate(x, y, sample_weight, batch_size, steps, callbacks, verbose, None)
+        return logs if return_dict else self._listed(evaluation.keeping)
+
+    def predict(
+        self,
+        x: Any,
+        batch_size: int | None = None,
+        verbose: Verbose = "auto",
+        steps: int | None = None,
+        callbacks: Callbacks = None,
+    ) -> Any:
+        """The raw outputs as NumPy, in data set order and in the output's structure."""
+        return self._predict(self._predicting(), x, batch_size, verbose, steps, callbacks)
+
+    def predict_proba(
+        self,
+        x: Any,
+        batch_size: int | None = None,
+        verbose: Verbose = "auto",
+        steps: int | None = None,
+        callbacks: Callbacks = None,
+    ) -> Any:
+        """Like `predict`, but probabilities, whether the module gives logits or not."""
+        plain = self._predicting()
+        step = Probabilities(plain.forward, plain.user_step, self._settings and self._settings.recipe)
+        return self._predict(step, x, batch_size, verbose, steps, callbacks)
+
+    def train_on_batch(
+        self,
+        x: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        class_weight: Mapping[int, float] | Literal["balanced"] | None = None,
+        return_dict: bool = False,
+    ) -> Any:
+        """One update. It returns this batch's loss and metrics from before it, as `evaluate` would."""
+        settings, keeping, batch = self._compiled(), self._keeping(True), as_batch(x, y, sample_weight)
+        keeping.weigh_classes(class_weight, lambda: iter([keeping.target_of(batch)]))
+        updater = settings.optimization.updater(
+            steps_per_epoch=None, epochs=None, fused=not settings.run_eagerly
+        )
+        with updater as keeping.updater, train_mode(self._modules()):
+            return self._score_batch(keeping, batch, return_dict)
+
+    def test_on_batch(
+        self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
+    ) -> Any:
+        """`evaluate` on one batch."""
+        with preserved_random_state(self.device), eval_mode(self._modules()):
+            return self._score_batch(self._keeping(False), as_batch(x, y, sample_weight), return_dict)
+
+    def predict_on_batch(self, x: Any) -> Any:
+        """`predict` on one batch, in one call of the module."""
+        sink = Predictions()
+        with eval_mode([self.module]):
+            sink.add(self._predicting()(as_batch(x)))
+        return sink.joined(None)
+
+    def report(
+        self,
+        x: Any,
+        y: Any = None,
+        class_names: Sequence[Any] | None = None,
+        groups: Any = None,
+        by: Any = None,
+        confidence: float = 0.95,
+        seed: int = 0,
+        batch_size: int | None = None,
+        output: str | None = None,
+    ) -> Report:
+        """Every metric with a confidence interval, scores per class and subgroup, and the worst rows.
+
+        Args:
+            groups: Marks rows that belong together, which are resampled as one.
+            by: Names each row's subgroup.
+            output: The output to report on, when there are several.
+        """
+        from torchfit.reports import report
+
+        return report(
+            self, x, y, class_names=class_names, groups=groups, by=by,
+            confidence=confidence, seed=seed, batch_size=batch_size, output=output,
+        )  # fmt: skip
+
+    def compute_loss(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
+        """The compiled loss of one batch. Override it to add a penalty, or to compute the loss yourself."""
+        return (self._scorekeeping or self._keeping(False)).task.compiled_loss(x, y, y_pred, sample_weight)
+
+    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Logs:
+        """In your own step, say what the compiled metrics score. Their values are logged for you."""
+        self._in_step("compute_metrics").task.record(x, y, y_pred, sample_weight)
+        return {}
+
+    def train_step(self, data: Any) -> Mapping[str, Any]:
+        """Train on one batch, which is on the device. Numbers in an override's dict are averaged by rows."""
+        return self._in_step("train_step").run_default(data)
+
+    def test_step(self, data: Any) -> Mapping[str, Any]:
+        """Evaluate one batch, in eval mode and without gradients."""
+        return self._in_step("test_step").run_default(data)
+
+    def predict_step(self, data: Any) -> Any:
+        """The output for one batch."""
+        return Predicting(self._forward(predicting=True), None)(data).output
+
+    @property
+    def metrics_names(self) -> list[str]:
+        """The names of the values that `evaluate` returns."""
+        return self._settings.recipe.keys if self._settings else []
+
+    @property
+    def optimizer(self) -> Any:
+        """The torch optimizer, with a `learning_rate` to read and assign."""
+        return self._compiled().optimization.optimizer
+
+    @property
+    def weight_average(self) -> WeightAverage | None:
+        """The moving average that `use_ema` keeps."""
+        return self._settings.optimization.average if self._settings else None
+
+    def summary(self, x: Any = None, *, print_fn: Callable[[str], Any] | None = None, **layout: Any) -> None:
+        """Print the layers and their parameters, with output shapes from `x` or from the last data seen.
+
+        It also takes Keras's `line_length`, `positions`, `expand_nested`, `show_trainable` and `layer_range`.
+        """
+        forward, batch = self._forward(predicting=True), self._layout.last_shapes
+        if x is not None:
+            batch = forward.read(as_batch(x))
+        elif batch is not None:
+            batch = batch._replace(x=map_tensors(partial(torch.ones_like, device=self.device), batch.x))
+        with preserved_random_state(self.device), eval_mode([self.module]):
+            table = summarize(self.module, None if batch is None else partial(forward, batch), **layout)
+        (print_fn or print)(table)
+
+    def count_params(self) -> int:
+        """The number of weights, as `summary` totals them."""
+        return count_params(self.module)
+
+    def get_weights(self) -> list[np.ndarray]:
+        """Copies of the parameters and buffers, in `state_dict` order and torch's layout."""
+        return _weights.get_weights(self.module)
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        """The inverse of `get_weights`. It sets all of them or none."""
+        _weights.set_weights(self.module, weights)
+
+    def check_finite_weights(self) -> None:
+        """Raise `NonFiniteError` if the latest `fit` has made a weight NaN or infinite."""
+        if broken := sorted(_weights.non_finite_weights(self.module) - self._never_finite):
+            raise NonFiniteError(
+                f"{broken[0]!r} is no longer finite, although the loss was. Look for the gradient of sqrt, "
+                "log or a norm at 0, or lower the learning rate."
+            )
+
+    def save_weights(self, path: FilePath) -> None:
+        """Write the module's plain `state_dict`, as safetensors if the name ends so."""
+        _checkpoint.save_weights(self.module, path)
+
+    def load_weights(self, path: FilePath, skip_mismatch: bool = False) -> None:
+        """Read a state dict, safetensors, a `save` file or a Lightning checkpoint. No code in it runs."""
+        _checkpoint.load_weights(self.module, path, skip_mismatch)
+
+    def save(self, path: FilePath) -> None:
+        """Write the weights, the optimizer's state and the history to one file."""
+        optimization = self._settings and self._settings.optimization
+        _checkpoint.save_model(path, self.module, optimization, self.history and self.history.state_dict())
+
+    def load(self, path: FilePath) -> None:
+        """Fill this compiled model from a file that `save` wrote."""
+        saved = _checkpoint.load_model(path, self.module, self._compiled().optimization)
+        self.history = None if saved is None else History()
+        if self.history is not None and saved is not None:
+            self.history.load_state_dict(saved)
+
+    def _compiled(self) -> Compiled:
+        if self._settings is None:
+            raise RuntimeError(
+                "The model has no loss yet. Call `compile` first, as in model.compile(loss='mse')."
+            )
+        return self._settings
+
+    @property
+    def _criteria(self) -> dict[str, Criterion | None]:
+        return self._compiled().recipe.criteria
+
+    def _modules(self) -> list[nn.Module]:
+        return [self.module, *(self._settings.recipe.loss_modules if self._settings else ())]
+
+    def _place(self) -> None:
+        """Move what is not on the device, such as a head that was replaced since the last call."""
+        for module in self._modules()[self._is_spread :]:
+            if any(device != self.device for device in _weights.devices_of(module)):
+                module.to(self.device)
+
+    def _override(self, name: str) -> Any:
+        method = getattr(self, name)
+        return None if getattr(method, "__func__", None) is getattr(Model, name) else method
+
+    def _planner(self, call: str) -> Planner:
+        return Planner(self.plan, call, bool(self._settings and self._settings.run_eagerly))
+
+    def _forward(self, **reading: bool) -> Forward:
+        settings = self._settings
+        if settings and settings.jit_compile and self._jitted is None:
+            self._jitted = torch.compile(self.module)
+        precision = settings.precision if settings else "float32"
+        return Forward(
+            self.module, self._layout, self.device, call=self._jitted, precision=precision, **reading
+        )
+
+    def _predicting(self) -> Predicting:
+        return Predicting(self._forward(predicting=True), self._override("predict_step"))
+
+    def _keeping(self, training: bool) -> Scorekeeping:
+        """The step of `train_on_batch` or `test_on_batch`, which settles its outputs once for all calls."""
+        if training not in self._on_batch:
+            self._place()
+            self._on_batch[training] = Scorekeeping(self, Planner(Plan(), "", True), None, training=training)
+        return self._on_batch[training]
+
+    def _in_step(self, method: str) -> Any:
+        if self._scorekeeping is None or self._scorekeeping.custom is None:
+            raise RuntimeError(
+                f"`{method}` is for overrides to call. Use `train_on_batch` or `test_on_batch`."
+            )
+        return self._scorekeeping.custom
+
+    def _score_batch(self, keeping: Scorekeeping, batch: Any, return_dict: bool) -> Any:
+        keeping.tracker.reset()
+        with keeping.active():
+            keeping.tracker.add(keeping.step(batch))
+        logs = keeping.tracker.result()
+        return logs if return_dict else self._listed(keeping)
+
+    def _listed(self, keeping: Scorekeeping) -> Any:
+        values = keeping.tracker.values
+        listed = [values[key] for key in self.metrics_names if key in values] or list(values.values())
+        return listed[0] if len(listed) == 1 else listed
+
+    def _evaluate(
+        self,
+        x: Any,
+        y: Any,
+        sample_weight: Any,
+        batch_size: int | None,
+        steps: int | None,
+        callbacks: Callbacks,
+        verbose: Verbose,
+        observer: Observer | None,
+    ) -> tuple[Evaluation, Logs]:
+        self._compiled()
+        check_count("steps", steps)
+        self._place()
+        dispatch, params = _dispatch(callbacks, verbose), {"verbose": verbose, "epochs": 1}
+        source = open_source(
+            x, y, sample_weight, training=False, batch_size=batch_size, steps=steps, columns=self._columns
+        )
+        evaluation = Evaluation(self, "evaluate", source, steps, dispatch, observer)
+        with dispatch.attached(self, params):
+            return evaluation, evaluation.run(params)
+
+    def _observe(self, x: Any, y: Any, observer: Observer, batch_size: int | None = None) -> Observed:
+        evaluation, logs = self._evaluate(x, y, None, batch_size, None, None, 0, observer)
+        return evaluation.observed(logs)
+
+    def _predict(
+        self,
+        step: Predicting,
+        x: Any,
+        batch_size: int | None,
+        verbose: Verbose,
+        steps: int | None,
+        callbacks: Callbacks,
+    ) -> Any:
+        check_count("steps", steps)
+        self._place()
+        dispatch, params = _dispatch(callbacks, verbose), {"verbose": verbose, "epochs": 1}
+        source = open_source(x, training=False, batch_size=batch_size, steps=steps, columns=self._columns)
+        with dispatch.attached(self, params):
+            return Prediction(self, "predict", source, steps, dispatch).run(step, params)
+
+
+def _dispatch(callbacks: Callbacks, verbose: Verbose, *ours: Callback) -> Dispatch:
+    if verbose not in ("auto", 0, 1, 2):
+        raise ValueError(f"`verbose` must be 'auto', 0, 1 or 2, but is {verbose!r}.")
+    given = as_callbacks(callbacks)
+    needs_progress = verbose != 0 and not any(isinstance(one, ProgbarLogger) for one in given)
+    return Dispatch([*given, *ours, *([ProgbarLogger()] if needs_progress else [])])
+
+
+def _validation_epochs(frequency: int | Collection[int], epochs: range) -> frozenset[int]:
+    if isinstance(frequency, Collection):
+        for epoch in frequency:
+            check_count("validation_freq", epoch)
+        return frozenset(epoch - 1 for epoch in frequency if epoch - 1 in epochs)
+    check_count("validation_freq", frequency)
+    return frozenset(epoch for epoch in epochs if (epoch + 1) % frequency == 0)
