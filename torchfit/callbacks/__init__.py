@@ -1,5 +1,6 @@
 """Keras's callbacks, with Keras's arguments."""
 
+from torchfit.callbacks._backup import BackupAndRestore
 from torchfit.callbacks._base import Callback
 from torchfit.callbacks._csv_logger import CSVLogger
 from torchfit.callbacks._early_stopping import EarlyStopping, TerminateOnNaN
@@ -12,6 +13,7 @@ from torchfit.callbacks._swap_ema import SwapEMAWeights
 from torchfit.callbacks._tensorboard import TensorBoard
 
 __all__ = [
+    "BackupAndRestore",
     "CSVLogger",
     "Callback",
     "EarlyStopping",

@@ -78,8 +78,6 @@ class EarlyStopping(MonitorCallback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(from_state(state))
-        if self.stopped_epoch:
-            self.model.stop_training = True
 
 
 class TerminateOnNaN(Callback):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchfit._contracts import Logs
 from torchfit.callbacks._base import Callback
-from torchfit.callbacks._monitor import MonitorCallback
+from torchfit.callbacks._monitor import LEARNING_RATE, MonitorCallback
 from torchfit.callbacks._progress import announce
 from torchfit.callbacks._values import as_number
 from torchfit.errors import check_count
@@ -32,6 +32,14 @@ def _set_learning_rates(model: Model, rates: list[float]) -> None:
             group["lr"] = rate
 
 
+def _refuse_compiled_schedule(callback: Callback) -> None:
+    if callback.model._compiled().optimization.describe()["lr_schedule"] is not None:
+        raise ValueError(
+            f"{type(callback).__name__} and compile's `lr_schedule` would each overwrite the other's "
+            "learning rate. Keep one of them."
+        )
+
+
 def _listed(rates: list[float]) -> str:
     return ", ".join(f"{rate:.4g}" for rate in dict.fromkeys(rates))
 
@@ -47,23 +55,19 @@ class LearningRateScheduler(Callback):
             )
         self.schedule = schedule
         self.verbose = verbose
-        self._applied_epoch: int | None = None
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
-        self._applied_epoch = None
+        _refuse_compiled_schedule(self)
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
-        if epoch == self._applied_epoch:  # resumed midway, with this epoch's rate already set
-            return
         rates = [self._next_rate(epoch, rate) for rate in learning_rates(self.model)]
         _set_learning_rates(self.model, rates)
-        self._applied_epoch = epoch
         if self.verbose:
             announce(f"Epoch {epoch + 1}: LearningRateScheduler set the learning rate to {_listed(rates)}.")
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         if logs is not None:
-            logs["learning_rate"] = learning_rates(self.model)[0]
+            logs[LEARNING_RATE] = learning_rates(self.model)[0]
 
     def _next_rate(self, epoch: int, rate: float) -> float:
         arguments: tuple[float, ...] = (epoch, rate)
@@ -78,12 +82,6 @@ class LearningRateScheduler(Callback):
                 f"`schedule` must return a finite rate of at least 0, but gave {returned!r} at epoch {epoch}."
             )
         return new_rate
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"applied_epoch": self._applied_epoch}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._applied_epoch = state["applied_epoch"]
 
 
 class ReduceLROnPlateau(MonitorCallback):
@@ -116,12 +114,13 @@ class ReduceLROnPlateau(MonitorCallback):
         self.wait = self.cooldown_counter = 0
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
+        _refuse_compiled_schedule(self)
         self.best = None
         self.wait = self.cooldown_counter = 0
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         logs = {} if logs is None else logs
-        logs["learning_rate"] = learning_rates(self.model)[0]
+        logs[LEARNING_RATE] = learning_rates(self.model)[0]
         value = self._read(logs)
         if value is None:
             return

@@ -15,7 +15,7 @@ from typing import Any
 
 from torchfit._checkpoint import atomic_write, check_writable
 from torchfit._contracts import Direction, Logs, Phase
-from torchfit.callbacks._monitor import MonitorCallback
+from torchfit.callbacks._monitor import LEARNING_RATE, MonitorCallback
 from torchfit.callbacks._progress import announce
 from torchfit.errors import check_count, unknown_name
 
@@ -72,9 +72,9 @@ class ModelCheckpoint(MonitorCallback):
         self._declared = dict(keys)
         if self.save_best_only:
             super().on_log_keys(keys, complete)
-        missing = sorted(self._fields - keys.keys())
+        missing = self._fields - keys.keys() - {LEARNING_RATE}
         if missing and complete:
-            raise self._not_logged("`filepath` field", missing[0], ["epoch", *keys])
+            raise self._not_logged("`filepath` field", min(missing), ["epoch", *keys])
         if not missing and "[" not in self.filepath:
             self._path(0, dict.fromkeys(self._fields, 0.0))
 

@@ -10,6 +10,8 @@ from torchfit.callbacks._base import Callback
 from torchfit.callbacks._values import as_number
 from torchfit.errors import unknown_name
 
+LEARNING_RATE = "learning_rate"  # logged by callbacks, so never among the keys known in advance
+
 
 def direction_of(key: str, declared: Mapping[str, Direction | None]) -> Direction | None:
     return declared.get(key) or ("min" if key.endswith("loss") else None)
@@ -44,7 +46,7 @@ class MonitorCallback(Callback):
         self._declared = dict(keys)
         if self.monitor in keys:
             self._direction()
-        elif complete:
+        elif complete and self.monitor != LEARNING_RATE:
             raise self._not_logged("`monitor`", self.monitor, keys)
 
     def _direction(self) -> Direction:

@@ -144,4 +144,4 @@ class ProgbarLogger(Callback):
         seconds = perf_counter() - self._started
         count = f"{self._done}/{self.params['steps'] or self._done}"
         pace = _format_pace(seconds, self._timed)
-        print(f"{self._title}{count} - {seconds:.0f}s{pace}{_format_logs(logs)}", flush=True)
+        announce(f"{self._title}{count} - {seconds:.0f}s{pace}{_format_logs(logs)}")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torchfit._contracts import Logs
 from torchfit.callbacks._base import Callback
 
@@ -16,15 +14,13 @@ class SwapEMAWeights(Callback):
 
     def __init__(self, swap_on_epoch: bool = False) -> None:
         self.swap_on_epoch = swap_on_epoch
-        self._swapped = False
 
     def _use_average(self, wanted: bool) -> None:
         average = self.model.weight_average
         if average is None:
             raise ValueError("SwapEMAWeights needs a moving average. Pass use_ema=True to compile.")
-        if wanted != self._swapped:
+        if wanted != average.swapped:
             average.swap()
-            self._swapped = wanted
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._use_average(False)
@@ -34,9 +30,6 @@ class SwapEMAWeights(Callback):
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         self._use_average(self.swap_on_epoch)
-
-    def on_train_end(self, logs: Logs | None = None) -> None:
-        self._swapped = False  # fit has left the average in the module for good
 
     def on_test_begin(self, logs: Logs | None = None) -> None:
         self._use_average(True)
@@ -51,11 +44,5 @@ class SwapEMAWeights(Callback):
         self._use_average(False)
 
     def on_teardown(self) -> None:
-        if self._swapped:
+        if self.model.weight_average is not None:
             self._use_average(False)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"swapped": self._swapped}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._swapped = state["swapped"]
