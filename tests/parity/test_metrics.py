@@ -11,7 +11,7 @@ from torchfit import metrics
 
 keras = pytest.importorskip("keras")
 
-ROWS, CLASSES = 60, 4
+ROWS, CLASSES = 60, 6
 
 
 def make(kind):
@@ -66,17 +66,17 @@ CASES = [
     ("AUC", "binary", {}),
     ("AUC", "multi_label", {}),
     ("AUC", "multi_label", {"multi_label": True}),
-    ("AUC", "multi_label", {"multi_label": True, "label_weights": [1, 2, 3, 4]}),
-    ("AUC", "multi_label", {"label_weights": [1, 2, 3, 4]}),
+    ("AUC", "multi_label", {"multi_label": True, "label_weights": [1, 2, 3, 4, 5, 6]}),
+    ("AUC", "multi_label", {"label_weights": [1, 2, 3, 4, 5, 6]}),
     ("PrecisionAtRecall", "binary", {"recall": 0.63}),
     ("RecallAtPrecision", "binary", {"precision": 0.77}),
     ("SensitivityAtSpecificity", "multi_label", {"specificity": 0.71}),
     ("SpecificityAtSensitivity", "multi_label", {"sensitivity": 0.71, "class_id": 1}),
-    ("IoU", "labels", {"num_classes": 4, "target_class_ids": [0, 2]}),
-    ("MeanIoU", "labels", {"num_classes": 4, "ignore_class": 1}),
-    ("MeanIoU", "sparse", {"num_classes": 4, "sparse_y_pred": False}),
-    ("OneHotIoU", "one_hot", {"num_classes": 4, "target_class_ids": [1, 3]}),
-    ("OneHotMeanIoU", "one_hot", {"num_classes": 4, "ignore_class": 0}),
+    ("IoU", "labels", {"num_classes": CLASSES, "target_class_ids": [0, 2]}),
+    ("MeanIoU", "labels", {"num_classes": CLASSES, "ignore_class": 1}),
+    ("MeanIoU", "sparse", {"num_classes": CLASSES, "sparse_y_pred": False}),
+    ("OneHotIoU", "one_hot", {"num_classes": CLASSES, "target_class_ids": [1, 3]}),
+    ("OneHotMeanIoU", "one_hot", {"num_classes": CLASSES, "ignore_class": 0}),
     ("BinaryIoU", "binary", {"threshold": 0.3}),
     ("MeanMetricWrapper", "values", {"fn": lambda y_true, y_pred: (y_true - y_pred) ** 4}),
 ]
