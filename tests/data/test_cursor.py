@@ -191,6 +191,7 @@ def test_resuming_says_what_it_cannot_restore():
     cursor = cursor_over(iter(numbered(4)))
     with pytest.warns(UserWarning, match="one-shot"):
         cursor.load_state_dict(state_after(iter(numbered(4)), 3))
+    cursor.load_state_dict(cursor.state_dict())  # loading twice must not skip twice
     assert epochs(cursor, 1) == [[3]]
     cursor = cursor_over(DataLoader(PAIRS, **PERSISTENT))
     with pytest.warns(UserWarning, match="persistent workers"):
@@ -202,5 +203,7 @@ def test_resuming_says_what_it_cannot_restore():
 
 
 def test_resuming_on_shorter_data_is_an_error():
+    cursor = cursor_over(numbered(2))
+    cursor.load_state_dict(state_after(numbered(4), 3))
     with pytest.raises(ValueError, match="same data"):
-        cursor_over(numbered(2)).load_state_dict(state_after(numbered(4), 3))
+        epochs(cursor, 1)

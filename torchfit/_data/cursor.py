@@ -32,7 +32,8 @@ class Cursor:
         self._opening: dict[str, Any] | None = None  # what the open pass started from
         self._consumed = 0  # in the open pass
         self._step = 0  # in the current epoch
-        self._used = self._resumed = False
+        self._used = False
+        self._interrupted: dict[str, Any] | None = None  # a loaded state from the middle of an epoch
 
     def check_epochs(self, epochs: int) -> None:
         if epochs > 1 and self.source.one_shot and self._steps is None:
@@ -51,11 +52,12 @@ class Cursor:
         return passes * whole + rest * size
 
     def epoch(self) -> Iterator[Any]:
-        if not self._resumed:
+        if self._interrupted is not None:
+            self._seek(self._interrupted)
+        else:
             self._step = 0
             if not self._carry_on:
                 self.close()
-        self._resumed = False
         while True:
             fresh = self._batches is None
             batches = self._open() if self._batches is None else self._batches
@@ -101,6 +103,8 @@ class Cursor:
         )
 
     def state_dict(self) -> dict[str, Any]:
+        if self._interrupted is not None:
+            return self._interrupted
         stateful = self.source.stateful if self._used else None
         return {
             "step": self._step,
@@ -113,18 +117,25 @@ class Cursor:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go back to a saved position. The global random state is left as it is."""
-        source, opening = self.source, state["opening"]
-        if source.hidden_state:
+        if self.source.hidden_state and self._interrupted is None:
             warn(
-                f"Resuming cannot restore {source.hidden_state}, "
+                f"Resuming cannot restore {self.source.hidden_state}, "
                 "so this run may differ from one that was never interrupted."
             )
+        for generator, saved in zip(self.source.generators, state["generators"], strict=True):
+            generator.set_state(saved)
+        # An interrupted epoch is reopened when it is read, after callbacks have set its sampler up.
+        self._interrupted = state if state["step"] else None
+        if self._interrupted is None:
+            self._seek(state)
+
+    def _seek(self, state: dict[str, Any]) -> None:
+        source, opening, start = self.source, state["opening"], state["consumed"]
         self.close()
-        with preserved_random_state(self._device):
+        with preserved_random_state(self._device, source.generators):
             source.restore_workers((opening or state)["workers_started"])
             if opening is not None:
                 set_random_state(opening["random"], self._device, source.generators)
-            start = state["consumed"]
             if source.stateful is not None and state["source"] is not None:
                 source.stateful.load_state_dict(copy.deepcopy(state["source"]))
                 # A StatefulDataLoader draws a seed when it applies a state, which it puts off until asked.
@@ -132,7 +143,5 @@ class Cursor:
                 start, self._used = 0, True
             if opening is not None:
                 self._batches, self._used = source.batches(start), True
-        for generator, saved in zip(source.generators, state["generators"], strict=True):
-            generator.set_state(saved)
         self._opening, self._consumed, self._step = opening, state["consumed"], state["step"]
-        self._resumed = True
+        self._interrupted = None
