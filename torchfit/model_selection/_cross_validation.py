@@ -1,0 +1,184 @@
+"""Cross-validation, with a new model for each fold."""
+
+from __future__ import annotations
+
+import copy
+import numbers
+import os
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from torchfit._contracts import StepOutput
+from torchfit._predictions import Predictions
+from torchfit.callbacks import Callback, History
+from torchfit.errors import check_count, require, unknown_name
+from torchfit.model import Model
+from torchfit.model_selection._fitting import FIT_ARGUMENTS, fit_rows, new_model, seeded
+from torchfit.model_selection._rows import (
+    ArrayRows,
+    are_classes,
+    as_dataset,
+    one_per_row,
+    part_of,
+    read_labels,
+)
+from torchfit.model_selection._split import check_class_sizes
+
+Fold = tuple[np.ndarray, np.ndarray]
+
+# The attributes under which Keras's callbacks keep a path, and how each fold gets its own.
+_FILES, _FOLDERS = ("filepath", "filename"), ("log_dir", "backup_dir")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class CrossValidation:
+    """What `cross_validate` found."""
+
+    scores: dict[str, np.ndarray]  # for each of `evaluate`'s keys, one value per fold
+    predictions: Any  # as from `predict`, in row order; None unless the folds score each row once
+    histories: list[History]
+    folds: list[Fold]  # the numbers of the rows that were not scored, and of those that were
+
+    @property
+    def mean(self) -> dict[str, Any]:
+        return {name: values.mean(0) for name, values in self.scores.items()}
+
+    @property
+    def std(self) -> dict[str, Any]:
+        return {name: values.std(0) for name, values in self.scores.items()}
+
+    def __repr__(self) -> str:
+        numeric = {name: values for name, values in self.scores.items() if values.ndim == 1}
+        width = max(map(len, numeric), default=0)
+        lines = [
+            f"{name:<{width}}  {values.mean():.4f} ± {values.std():.4f}" for name, values in numeric.items()
+        ]
+        return "\n".join([f"Mean ± standard deviation over {len(self.folds)} folds", *lines])
+
+
+def cross_validate(
+    build_model: Callable[[], Model],
+    x: Any,
+    y: Any = None,
+    cv: Any = 5,
+    groups: Any = None,
+    n_jobs: int | None = None,
+    seed: int | None = 0,
+    **fit_arguments: Any,
+) -> CrossValidation:
+    """Train a new model for each fold, and score it on the rows that it has not seen.
+
+    Args:
+        build_model: A function that returns a new compiled Model.
+        x, y: Arrays as `fit` takes them, or a Dataset and no `y`.
+        cv: The number of shuffled, stratified folds, a scikit-learn splitter, or (train, test) row numbers.
+        groups: A value for each row. Rows with the same value stay in one fold.
+        n_jobs: How many folds joblib runs at once.
+        seed: Fixes the folds, and each fold's initial weights and training.
+        **fit_arguments: For `fit`. Each fold gets copies of the callbacks, with files of its own. The
+            `validation_split` is cut from the training rows, and is 0.1 if a callback needs one.
+    """
+    joblib = require("joblib", "cross_validate")
+    for name in fit_arguments:
+        if name not in FIT_ARGUMENTS:
+            raise unknown_name("argument of `fit`", name, FIT_ARGUMENTS)
+    seed = secrets.randbits(32) if seed is None else seed
+    dataset = as_dataset(x, y, fit_arguments.pop("sample_weight", None))
+    groups = None if groups is None else one_per_row(groups, "groups", len(dataset))
+    labels = read_labels(dataset)
+    folds = _draw_folds(cv, len(dataset), labels, groups, seed)
+    with seeded(seed):
+        new_model(build_model)
+
+    run = _FoldRunner(build_model, dataset, labels if are_classes(labels) else None, groups)
+    seeds = np.random.SeedSequence(seed).generate_state(len(folds)).tolist()
+    results = joblib.Parallel(n_jobs=n_jobs)(
+        joblib.delayed(run)(fold, fold_seed, _own_arguments(fit_arguments, number))
+        for number, (fold, fold_seed) in enumerate(zip(folds, seeds, strict=True), 1)
+    )
+    logs, predictions, histories = map(list, zip(*results, strict=True))
+    scores = {name: np.array([fold[name] for fold in logs]) for name in logs[0]}
+    return CrossValidation(scores, _in_row_order(predictions, folds, len(dataset)), histories, folds)
+
+
+def _draw_folds(
+    cv: Any, rows: int, labels: np.ndarray | None, groups: np.ndarray | None, seed: int
+) -> list[Fold]:
+    selection = require("sklearn.model_selection", "cross_validate", "scikit-learn")
+    if cv is None or isinstance(cv, numbers.Number):
+        check_count("cv", cv or 0, minimum=2)
+        kind = "KFold" if groups is None else "GroupKFold"
+        if labels is not None and are_classes(labels):
+            check_class_sizes(
+                labels, groups, cv, "folds", f"pass cv={kind}({cv}, shuffle=True, random_state=0)"
+            )
+            kind = "Stratified" + kind
+        cv = getattr(selection, kind)(cv, shuffle=True, random_state=seed)
+    numbering = np.arange(rows)
+    with seeded(seed):  # for a splitter that shuffles without a random_state
+        drawn = selection.check_cv(cv).split(numbering[:, None], labels, groups)
+        folds = [(numbering[train], numbering[test]) for train, test in drawn]
+    if not folds:
+        raise ValueError("`cv` gave no folds. A generator can be used only once: pass the splitter itself.")
+    units, unit = (
+        (numbering, "rows") if groups is None else (np.unique(groups, return_inverse=True)[1], "groups")
+    )
+    for number, (train, test) in enumerate(folds, 1):
+        if np.isin(units[test], units[train]).any():
+            raise ValueError(
+                f"Fold {number} of `cv` trains and scores on the same {unit}. Pass a number of folds, or a "
+                f"splitter that keeps {unit} apart."
+            )
+    return folds
+
+
+def _own_arguments(arguments: dict[str, Any], number: int) -> dict[str, Any]:
+    callbacks = arguments.get("callbacks") or []
+    callbacks = copy.deepcopy([callbacks] if isinstance(callbacks, Callback) else callbacks)
+    for callback in callbacks:
+        for name in _FILES + _FOLDERS:
+            if isinstance(path := getattr(callback, name, None), (str, os.PathLike)):
+                # Absolute, since a worker may have been started in another folder.
+                folder, file = os.path.split(os.path.abspath(path))
+                own = [f"fold{number}-{file}"] if name in _FILES else [file, f"fold{number}"]
+                setattr(callback, name, type(path)(os.path.join(folder, *own)))  # type: ignore[call-arg]
+    return {**arguments, "callbacks": callbacks}
+
+
+@dataclass(frozen=True)
+class _FoldRunner:
+    build_model: Callable[[], Model]
+    dataset: Any
+    labels: np.ndarray | None
+    groups: np.ndarray | None
+
+    def __call__(self, fold: Fold, seed: int, arguments: dict[str, Any]) -> tuple[Any, Any, History]:
+        train, test = fold
+        labels, groups = (None if values is None else values[train] for values in (self.labels, self.groups))
+        scored = part_of(self.dataset, test)
+        if isinstance(scored, ArrayRows):  # as in scikit-learn, weights are for fitting alone
+            scored = replace(scored, columns=scored.columns._replace(weight=None))
+        size = arguments.get("validation_batch_size") or arguments.get("batch_size")
+        with seeded(seed):
+            model = self.build_model()
+            history = fit_rows(model, part_of(self.dataset, train), labels, groups, seed, arguments)
+            logs = model.evaluate(scored, batch_size=size, verbose=0, return_dict=True)
+            predictions = model.predict(scored, batch_size=size, verbose=0)
+        del history.model  # which would keep every fold's weights alive
+        return logs, predictions, history
+
+
+def _in_row_order(predictions: list[Any], folds: list[Fold], rows: int) -> Any:
+    scored = np.concatenate([test for _, test in folds])
+    order = np.argsort(scored)
+    if not np.array_equal(scored[order], np.arange(rows)):
+        return None
+    ragged = len(set(map(type, predictions))) > 1  # some folds gave an array, others a list of samples
+    joined = Predictions()
+    for output, (_, test) in zip(predictions, folds, strict=True):
+        joined.add(StepOutput(len(test), {}, {}, list(output) if ragged else output))
+    return joined.joined(order)

@@ -1,0 +1,138 @@
+"""Disjoint parts of a data set, stratified and grouped."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from torchfit.errors import unknown_name
+from torchfit.model_selection._rows import are_classes, as_dataset, one_per_row, part_of, read_labels
+
+
+def split(
+    x: Any,
+    y: Any = None,
+    fractions: Sequence[float] = (0.8, 0.1, 0.1),
+    stratify: Any = "auto",
+    groups: Any = None,
+    seed: int | None = 0,
+) -> tuple[Any, ...]:
+    """Divide arrays or a Dataset into shuffled, disjoint Datasets, without copying the data.
+
+    Args:
+        x, y: Arrays as `fit` takes them, or a Dataset and no `y`.
+        fractions: Each part's share of the rows. They sum to 1.
+        stratify: Whether each part gets its share of each class. "auto" does so where the targets look like
+            class labels. An array gives the value to stratify by for each row.
+        groups: A value for each row. Rows with the same value stay in one part.
+        seed: The same seed gives the same parts. No global random state is read or changed.
+
+    Returns:
+        One Dataset per fraction. Its `.indices` are its rows' numbers in `x`.
+    """
+    _check_fractions(fractions)
+    dataset = as_dataset(x, y)
+    rows = len(dataset)
+    groups = None if groups is None else one_per_row(groups, "groups", rows)
+    labels = _labels_to_stratify_by(stratify, dataset)
+    if labels is not None:
+        check_class_sizes(labels, groups, len(fractions), "parts", "pass stratify=False")
+    return tuple(part_of(dataset, part) for part in deal(rows, fractions, labels, groups, seed))
+
+
+def _check_fractions(fractions: Any) -> None:
+    shares = list(fractions) if np.iterable(fractions) else []
+    if len(shares) < 2 or not all(
+        isinstance(share, numbers.Real) and 0 < float(share) < 1 for share in shares
+    ):
+        raise ValueError(f"`fractions` must be two or more numbers between 0 and 1, but is {fractions!r}.")
+    if not math.isclose(sum(shares), 1, abs_tol=1e-6):
+        raise ValueError(f"`fractions` must sum to 1, but {fractions!r} sum to {sum(shares):g}.")
+
+
+def _labels_to_stratify_by(stratify: Any, dataset: Any) -> np.ndarray | None:
+    if isinstance(stratify, str):
+        if stratify != "auto":
+            raise unknown_name("`stratify`", stratify, ["auto", "True", "False", "an array"])
+        labels = read_labels(dataset)
+        return labels if are_classes(labels) else None
+    if stratify is None or stratify is False:
+        return None
+    if stratify is not True:
+        return one_per_row(stratify, "stratify", len(dataset))
+    if (labels := read_labels(dataset)) is None:
+        raise ValueError(
+            "`stratify=True` needs one label per row, but the targets are missing or hold several values. "
+            "Pass the value to stratify by as an array, or stratify=False."
+        )
+    return labels
+
+
+def check_class_sizes(
+    labels: np.ndarray, groups: np.ndarray | None, count: int, parts: str, fix: str
+) -> None:
+    """Refuse a class that cannot appear in each of `count` parts."""
+    classes, codes = np.unique(labels, return_inverse=True)
+    if groups is not None:
+        codes = np.unique(_codes(groups) * len(classes) + codes) % len(classes)
+    sizes, unit = np.bincount(codes), "row" if groups is None else "group"
+    if sizes.min() < count:
+        raise ValueError(
+            f"Class {classes.tolist()[sizes.argmin()]!r} is too small to stratify: it has {sizes.min()} "
+            f"{unit}{'s' * int(sizes.min() > 1)} for {count} {parts}. Merge or drop rare classes, or {fix}."
+        )
+
+
+def _codes(values: np.ndarray) -> np.ndarray:
+    return np.unique(values, return_inverse=True)[1]
+
+
+def deal(
+    rows: int,
+    fractions: Sequence[float],
+    labels: np.ndarray | None,
+    groups: np.ndarray | None,
+    seed: int | None,
+) -> list[np.ndarray]:
+    """The row numbers of each part. scikit-learn has no splitter for fractions, classes and groups at once.
+
+    The groups are lined up at random with each class spread evenly along the line, which is then cut.
+    """
+    group_of = np.arange(rows) if groups is None else _codes(groups)
+    sizes = np.bincount(group_of)
+    if len(sizes) < len(fractions):
+        unit = "rows" if groups is None else "groups"
+        raise ValueError(f"{len(fractions)} parts need as many {unit}, but there are only {len(sizes)}.")
+    strata = np.zeros_like(sizes) if labels is None else _rarest_classes(labels, group_of)
+    line = _line_up(sizes, strata, np.random.default_rng(seed))
+    ends = sizes[line].cumsum()
+    cuts = [0]
+    for number, share in enumerate(np.cumsum(fractions)[:-1], 1):
+        nearest = int(np.abs(ends - share * rows).argmin()) + 1
+        cuts.append(min(max(nearest, cuts[-1] + 1), len(line) - len(fractions) + number))  # no part is empty
+    order = np.argsort(np.argsort(line)[group_of], kind="stable")
+    return np.split(order, ends[np.array(cuts[1:]) - 1])
+
+
+def _rarest_classes(labels: np.ndarray, group_of: np.ndarray) -> np.ndarray:
+    """For each group the rarest class among its rows, as that class's rank by size."""
+    codes = _codes(labels)
+    ranks = np.argsort(np.argsort(np.bincount(codes), kind="stable"))
+    rarest = np.full(group_of.max() + 1, len(ranks))
+    np.minimum.at(rarest, group_of, ranks[codes])
+    return rarest
+
+
+def _line_up(sizes: np.ndarray, strata: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    shuffled = random.permutation(len(sizes))
+    by_stratum = shuffled[np.argsort(strata[shuffled], kind="stable")]
+    places = np.empty(len(sizes))
+    for members in np.split(by_stratum, np.flatnonzero(np.diff(strata[by_stratum])) + 1):
+        own = sizes[members]
+        places[members] = (own.cumsum() - random.random() * own) / own.sum()
+        places[members[0]] = 0  # so that the first part, which trains, sees every class
+    return shuffled[np.argsort(places[shuffled], kind="stable")]

@@ -1,0 +1,187 @@
+"""scikit-learn estimators that build and train a torchfit Model."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from torchfit.errors import require, unknown_name
+from torchfit.model import Model
+from torchfit.model_selection._fitting import FIT_ARGUMENTS, fit_rows, new_model, seeded
+from torchfit.model_selection._rows import as_dataset
+
+require("sklearn", "torchfit.sklearn", "scikit-learn")
+
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin  # noqa: E402
+from sklearn.utils import check_random_state  # noqa: E402
+from sklearn.utils.multiclass import check_classification_targets  # noqa: E402
+from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data  # noqa: E402
+
+__all__ = ["Classifier", "Regressor"]
+
+_Self = TypeVar("_Self", bound="_Estimator")
+
+
+class _Estimator(BaseEstimator):  # type: ignore[misc]
+    def __init__(
+        self, build_model: Callable[..., Model], *, random_state: Any = None, **arguments: Any
+    ) -> None:
+        self.build_model = build_model
+        self.random_state = random_state
+        vars(self).update(arguments)
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name.strip("_") == name}
+
+    def set_params(self: _Self, **params: Any) -> _Self:
+        # A search may try an argument that the constructor was not given. `fit` checks the names.
+        vars(self).update(params)
+        return self
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.three_d_array = True
+        return tags
+
+    def _sorted_arguments(self, sizes: dict[str, int]) -> tuple[Callable[[], Model], dict[str, Any]]:
+        """The factory with its arguments filled in, and the arguments of `fit`."""
+        arguments = self.get_params()
+        build_model = arguments.pop("build_model")
+        del arguments["random_state"]
+        if "sample_weight" in arguments:
+            raise ValueError("`sample_weight` belongs to the rows: pass it to the estimator's `fit`.")
+        for_fit = {name: arguments.pop(name) for name in FIT_ARGUMENTS if name in arguments}
+        for_fit["callbacks"] = copy.deepcopy(for_fit.get("callbacks"))
+        if not callable(build_model) or isinstance(build_model, (Model, torch.nn.Module)):
+            return build_model, for_fit  # for `new_model` to refuse
+        accepted = inspect.signature(build_model).parameters
+        if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in accepted.values()):
+            for name in sorted(arguments.keys() - accepted.keys()):
+                raise unknown_name("argument of `build_model` or `fit`", name, [*accepted, *FIT_ARGUMENTS])
+        wanted = {name: size for name, size in sizes.items() if name in accepted}
+        return partial(build_model, **wanted | arguments), for_fit
+
+    def _train(
+        self,
+        build_model: Callable[[], Model],
+        arguments: dict[str, Any],
+        data: Any,
+        labels: np.ndarray | None,
+    ) -> None:
+        if self.random_state is None:  # so that torch.manual_seed governs it, as it does a Model
+            seed = int(torch.randint(2**31, (), device="cpu"))
+        else:
+            seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+        with seeded(seed):
+            model = new_model(build_model)
+            self.history_ = fit_rows(model, data, labels, None, seed, arguments)
+        self.model_ = model
+
+    def _outputs(self, method: str, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        X = validate_data(self, X, allow_nd=True, reset=False)
+        outputs = getattr(self.model_, method)(X, batch_size=vars(self).get("batch_size"), verbose=0)
+        outputs = outputs[0] if isinstance(outputs, tuple) else outputs
+        return np.asarray(outputs, dtype=np.float64).reshape(len(X), -1)
+
+
+class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
+    """A classifier for binary or multi-class labels of any type. The Model sees them numbered from 0.
+
+    Args:
+        build_model: A function that returns a new compiled Model. If it has parameters named `n_features`
+            or `n_classes`, it gets those of the data.
+        random_state: Fixes the initial weights and the training.
+        **arguments: Those of `Model.fit` go to it, and the others to `build_model`.
+
+    After `fit` it has `classes_`, `model_` and `history_`.
+    """
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Classifier:
+        X, y = validate_data(self, X, y, allow_nd=True)
+        check_classification_targets(y)
+        classes, labels = np.unique(y, return_inverse=True)
+        if len(classes) < 2:
+            raise ValueError(f"`y` must hold at least two classes, but holds one class: {classes[0]}.")
+        build_model, arguments = self._sorted_arguments({"n_features": X.shape[1], "n_classes": len(classes)})
+        numbers = {label: number for number, label in enumerate(classes.tolist())}
+        if isinstance(weights := arguments.get("class_weight"), Mapping):
+            if numbers.keys() - weights.keys():  # otherwise a key may name a class that this fold lacks
+                _numbered(weights, numbers, "class_weight")
+            arguments["class_weight"] = {number: weights.get(label, 1.0) for label, number in numbers.items()}
+        if isinstance(held := arguments.get("validation_data"), (tuple, list)):
+            held_labels = _numbered(column_or_1d(held[1]).tolist(), numbers, "validation_data")
+            arguments["validation_data"] = (held[0], held_labels, *held[2:])
+        self._train(build_model, arguments, as_dataset(X, labels, _as_array(sample_weight)), labels)
+        self.classes_ = classes
+        return self
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """One column for each of `classes_`."""
+        chances = self._outputs("predict_proba", X)
+        if chances.shape[1] == 1:
+            return np.hstack([1 - chances, chances])
+        chances = chances[:, : len(self.classes_)]  # a fold may have fewer classes than the module has units
+        return chances / chances.sum(1, keepdims=True)
+
+    def predict(self, X: Any) -> np.ndarray:
+        best = self.predict_proba(X).argmax(1)
+        return self.classes_[best]
+
+
+class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
+    """A regressor for one target or several.
+
+    Args:
+        build_model: A function that returns a new compiled Model. If it has parameters named `n_features`
+            or `n_outputs`, it gets those of the data.
+        random_state: Fixes the initial weights and the training.
+        **arguments: Those of `Model.fit` go to it, and the others to `build_model`.
+
+    After `fit` it has `model_` and `history_`.
+    """
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Regressor:
+        X, y = validate_data(self, X, y, allow_nd=True, multi_output=True, y_numeric=True)
+        build_model, arguments = self._sorted_arguments({"n_features": X.shape[1], "n_outputs": y[:1].size})
+        self._train(build_model, arguments, as_dataset(X, y, _as_array(sample_weight)), None)
+        self._target_shape = y.shape[1:]
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        outputs = self._outputs("predict", X)
+        return outputs.reshape(len(outputs), *self._target_shape)
+
+
+def _numbered(labels: Any, numbers: dict[Any, int], argument: str) -> np.ndarray:
+    for label in labels:
+        if label not in numbers:
+            raise ValueError(
+                f"`{argument}` has the label {label!r}, but the classes of `y` are {list(numbers)}."
+            )
+    return np.array([numbers[label] for label in labels])
+
+
+def _as_array(sample_weight: Any) -> np.ndarray | None:
+    if sample_weight is None:
+        return None
+    weights = np.asarray(sample_weight, dtype=np.float64)
+    if weights.ndim != 1:
+        raise ValueError(f"`sample_weight` must hold one weight per row, but has shape {weights.shape}.")
+    if not weights.any():
+        raise ValueError("Every weight in `sample_weight` is zero, which leaves nothing to train on.")
+    return weights
