@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from torchfit._inspect.bytecode import Refusal
-from torchfit._inspect.purity import Analysis, Impure
+from torchfit._inspect.frame import Impure
+from torchfit._inspect.purity import Analysis
 from torchfit._inspect.rows import Proof, Recording
 from torchfit._inspect.values import SIZE
 from torchfit._rng import preserved_random_state

@@ -1,4 +1,4 @@
-"""The bytecode of Python 3.10 to 3.13 as one small set of stack operations, which `purity` runs."""
+"""The bytecode of Python 3.10 to 3.14 as one small set of stack operations, which a `Frame` runs."""
 
 from __future__ import annotations
 
@@ -24,12 +24,13 @@ def words(text: str) -> frozenset[str]:
 
 _IGNORED = words(
     """NOP RESUME PRECALL EXTENDED_ARG KW_NAMES MAKE_CELL COPY_FREE_VARS GEN_START POP_BLOCK DELETE_FAST
-    GET_ITER TO_BOOL CONVERT_VALUE"""
+    GET_ITER TO_BOOL CONVERT_VALUE NOT_TAKEN"""
 )
 _FIXED: dict[str, list[Operation]] = {
     **{name: [] for name in _IGNORED},
     "PUSH_NULL": [("null",)],
     "POP_TOP": [("pop", 1)],
+    "POP_ITER": [("pop", 1)],
     "END_FOR": [("pop", 2 if _VERSION == (3, 12) else 1)],
     "DUP_TOP": [("copy", 1)],
     "DUP_TOP_TWO": [("copy", 2), ("copy", 2)],
@@ -42,6 +43,7 @@ _FIXED: dict[str, list[Operation]] = {
     "RAISE_VARARGS": [("stop",)],
     "RERAISE": [("stop",)],
     "LOAD_ASSERTION_ERROR": [("constant", AssertionError)],
+    "LOAD_COMMON_CONSTANT": [("constant", AssertionError)],  # the others serve only identity tests
     "BINARY_SUBSCR": [("item",)],
     "BINARY_SLICE": [("build", "slice", 2), ("item",)],
     "STORE_SUBSCR": [("set_item",)],
@@ -61,6 +63,7 @@ _FIXED: dict[str, list[Operation]] = {
     "LIST_TO_TUPLE": [],
     "BEFORE_WITH": [("enter",)],
     "SETUP_WITH": [("enter",)],
+    "LOAD_SPECIAL": [("enter",), ("pop", 1), ("null",)],
 }
 _EFFECTS = {
     "STORE_ATTR": "sets the attribute {}",
@@ -70,13 +73,27 @@ _EFFECTS = {
 }
 
 
+def _constant(value: Any) -> list[Operation]:
+    """Python 3.14 folds slices into constants. They are built again, so that their bounds are seen."""
+    if isinstance(value, slice):
+        parts = (value.start, value.stop, value.step)
+    elif isinstance(value, tuple) and any(isinstance(part, slice) for part in value):
+        parts = value
+    else:
+        return [("constant", value)]
+    return [
+        *(step for part in parts for step in _constant(part)),
+        ("build", type(value).__name__, len(parts)),
+    ]
+
+
 def _translate(instruction: dis.Instruction, keywords: tuple[str, ...]) -> list[Operation]:
-    name, count, value = instruction.opname, instruction.arg or 0, instruction.argval
+    name, count, value = instruction.opname.replace("_BORROW", ""), instruction.arg or 0, instruction.argval
     if name in _FIXED:
         return _FIXED[name]
     match name:
-        case "LOAD_CONST":
-            return [("constant", value)]
+        case "LOAD_CONST" | "LOAD_SMALL_INT":
+            return _constant(value)
         case "RETURN_CONST":
             return [("constant", value), ("result",), ("stop",)]
         case "LOAD_FAST" | "LOAD_FAST_CHECK" | "LOAD_FAST_AND_CLEAR" | "LOAD_DEREF" | "LOAD_CLOSURE":
@@ -100,7 +117,7 @@ def _translate(instruction: dis.Instruction, keywords: tuple[str, ...]) -> list[
         case "CALL_KW" | "CALL_FUNCTION_KW":
             return [("pop", 1), ("call", count + _CALLEE_SLOTS, keywords)]
         case "CALL_FUNCTION_EX":
-            return [("call_starred", _CALLEE_SLOTS, 1 + (count & 1))]
+            return [("call_starred", _CALLEE_SLOTS, 2 if count & 1 or _VERSION >= (3, 14) else 1)]
         case "CALL_INTRINSIC_1" if instruction.argrepr == "INTRINSIC_LIST_TO_TUPLE":
             return []
         case "MAKE_FUNCTION" if not count & 3:  # 3: default values
@@ -110,7 +127,7 @@ def _translate(instruction: dis.Instruction, keywords: tuple[str, ...]) -> list[
         case "COPY" | "SWAP":
             return [(name.lower(), count)]
         case "BINARY_OP":
-            return [("binary", instruction.argrepr)]
+            return [("item",) if instruction.argrepr == "[]" else ("binary", instruction.argrepr)]
         case "BUILD_TUPLE" | "BUILD_SLICE":
             return [("build", name.removeprefix("BUILD_").lower(), count)]
         case "BUILD_LIST" | "BUILD_SET" | "BUILD_MAP" | "BUILD_CONST_KEY_MAP":
@@ -147,7 +164,7 @@ def _translate(instruction: dis.Instruction, keywords: tuple[str, ...]) -> list[
 @lru_cache(maxsize=512)
 def operations(code: CodeType) -> list[Operation]:
     """What `code` does. ("label", offset) marks where jumps land; exception handlers are never reached."""
-    if _VERSION > (3, 13):
+    if _VERSION > (3, 14):
         raise Refusal("is not inspected on this version of Python")
     instructions = list(dis.get_instructions(code))
     result: list[Operation] = []

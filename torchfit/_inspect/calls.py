@@ -14,12 +14,13 @@ import torch
 from torch import nn
 
 from torchfit._inspect import trusted
-from torchfit._inspect.bytecode import Refusal, words
+from torchfit._inspect.bytecode import Refusal
 from torchfit._inspect.values import (
     CONTEXT,
     DATA,
     FRESH,
     NOTHING,
+    READERS,
     ROWS,
     SIZES,
     STATE,
@@ -39,11 +40,10 @@ from torchfit._inspect.values import (
 )
 
 if TYPE_CHECKING:
-    from torchfit._inspect.purity import Frame
+    from torchfit._inspect.frame import Frame
 
 _COLLECTORS = (list, tuple, reversed, iter, dict, OrderedDict, torch.Size)
 _ARITHMETIC = (abs, all, any, bool, divmod, float, int, max, min, pow, range, round, slice, str, sum)
-_READERS = words("get keys values items copy")
 _MISSING = object()
 
 
@@ -77,7 +77,7 @@ def attribute(frame: Frame, atom: Any, name: str) -> Value:
     target, kind = atom.target, type(atom.target)
     if is_scalar(target):
         return NOTHING if target is None else attribute(frame, DATA, name)
-    if name in _READERS and is_container(target):
+    if name in READERS and hasattr(kind, name) and is_container(target):
         return frozenset({Member(atom, name)})
     if isinstance(target, (ModuleType, type)):
         member = inspect.getattr_static(target, name, _MISSING)
@@ -123,10 +123,11 @@ def call(frame: Frame, atom: Any, arguments: Arguments) -> Value:
     if isinstance(atom, Nested):
         return frame.follow(atom, arguments)
     if isinstance(atom, Bound):
-        if trusted.is_stock_method(atom.function):
+        function, owner = atom
+        if trusted.is_stock_method(function):
             return _stock_method(frame, atom, arguments)
-        positional = [frozenset({atom.owner}), *arguments.positional]
-        return frame.follow(atom.function, arguments._replace(positional=positional), atom.owner)
+        positional = [frozenset({owner}), *arguments.positional]
+        return frame.follow(function, arguments._replace(positional=positional), owner)
     if atom == CONTEXT:  # the end of a `with` block
         return FRESH
     if not isinstance(atom, Known):
@@ -188,7 +189,7 @@ def _container_method(frame: Frame, owner: Box | Known, name: str, arguments: Ar
         return elements(value, "values").union(arguments.starred, *arguments.positional[1:])
     if name == "items":
         return frame.box(frame.box(NOTHING, "tuple", [elements(value), elements(value, "values")]))
-    if name in _READERS:
+    if name in READERS:
         return frame.box(contents(value) if name == "copy" else elements(value, name))
     if name == "reverse":
         return FRESH

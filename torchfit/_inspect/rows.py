@@ -109,12 +109,8 @@ class Recording:
             and given.get("dropout_p") != 0
         ):
             raise Refusal(f"draws random numbers ({name})")
-        if (
-            "batch_norm" in name
-            and training
-            and (given["input"].shape[0] > 1 or given.get("running_mean") is not None)
-        ):
-            raise Refusal("uses the statistics of the batch")
+        if "batch_norm" in name and training:
+            raise Refusal("normalises with the statistics of its input")
         if any(self._is_stored(tensor) for key in operator.writes for tensor in leaves(given[key])):
             raise Refusal(f"writes to a parameter or buffer ({name})")
         arguments = {key: self._describe(value) for key, value in given.items()}
@@ -256,6 +252,8 @@ def _keeps_rows_apart(step: Step, inputs: list[tuple[str, Node, Layout]]) -> boo
         return True
     if name in ("expand", "repeat", "embedding", "native_layer_norm", "fused_rms_norm"):
         return axes.keys() <= {"self", "indices", "input"}
+    if name == "gather" and key != "self":  # row i of a table would go to the batch's row i
+        return axis in _dims(arguments, rank)
     if name in _ALONG_DIM:
         whole = name == "slice" and not arguments["start"] and (arguments["end"] or 0) >= 2**62
         lookup = name == "index_select" and key == "index"

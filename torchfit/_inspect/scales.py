@@ -58,7 +58,7 @@ _JOINS = {
 def _is_scale(fact: _Fact) -> bool:
     if fact.source == "log":
         return abs(fact.low) <= _SLACK and abs(fact.high - 1) <= _SLACK
-    return fact.source == "probability" and fact.low >= -_SLACK and fact.high <= 1 + _SLACK
+    return fact.source == "probability" and -_SLACK <= fact.low < fact.high <= 1 + _SLACK
 
 
 def _join(facts: list[_Fact | None]) -> _Fact | None:
@@ -170,7 +170,7 @@ class ScaleTrace:
         if name == "div" and arguments.get("rounding_mode") is None:
             return _quotient(a, b, second, output)
         if name == "sum" and output.numel():
-            total = _times(a, first.numel() / output.numel())
+            total = _times(a, arguments["self"].numel() / output.numel())
             return _MIXTURE if total and a.weighted and not _is_scale(total) else total
         if a.source != "probability":
             return None
@@ -212,7 +212,8 @@ def _product(a: _Fact | None, b: _Fact | None, factor: Any, output: Tensor) -> _
         return _times(b, a.low) if _is_number(a) else _times(a, b.low)
     if "log" in (a.source, b.source) or min(a.low, b.low) < -_SLACK:
         return None
-    return _Fact("probability", a.low * b.low, a.high * b.high, True, a.unsure or b.unsure)
+    weighted = _is_scale(a) and _is_scale(b)
+    return _Fact("probability", a.low * b.low, a.high * b.high, weighted, a.unsure or b.unsure)
 
 
 def _quotient(a: _Fact, b: _Fact | None, divisor: Any, output: Tensor) -> _Fact | None:

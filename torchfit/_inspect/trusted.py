@@ -47,14 +47,17 @@ _NOT_USED_BY_FORWARD = words("forward __init__ __repr__ extra_repr reset_paramet
 _CALL_MACHINERY = ("__call__", "__getattr__", "__getattribute__")
 
 
+def home_of(function: FunctionType) -> str:
+    """The module whose code `function` runs. A wrapper's `__module__` names that of the function it wraps."""
+    return function.__globals__.get("__name__", "")
+
+
 def is_stock(kind: type) -> bool:
     return kind.__module__.startswith("torch.nn.modules.")
 
 
 def is_stock_method(function: Any) -> bool:
-    return isinstance(function, FunctionType) and function.__globals__["__name__"].startswith(
-        "torch.nn.modules."
-    )
+    return isinstance(function, FunctionType) and home_of(function).startswith("torch.nn.modules.")
 
 
 def _replaced(kind: type) -> set[str]:
@@ -85,9 +88,8 @@ def check_stock_base(module: nn.Module) -> None:
     base = next(base for base in kind.__mro__ if is_stock(base))
     for name in _replaced(kind) - _NOT_USED_BY_FORWARD:
         inherited = hasattr(base, name) and not hasattr(nn.Module, name)
-        if inherited or (
-            isinstance(getattr(kind, name), property) and name.startswith(("weight", "bias", "in_proj"))
-        ):
+        computed = isinstance(getattr(kind, name), property) and base not in (nn.Module, nn.Sequential)
+        if inherited or computed:
             raise Refusal(f"uses a {kind.__name__}, which overrides {name}")
 
 
@@ -99,7 +101,7 @@ def _is_operator(name: str) -> bool:
 def is_torch_function(function: Any) -> bool:
     if not isinstance(function, (FunctionType, BuiltinFunctionType, type)):
         return False
-    home = function.__globals__["__name__"] if isinstance(function, FunctionType) else function.__module__
+    home = home_of(function) if isinstance(function, FunctionType) else function.__module__
     return (
         function in _CONTEXTS
         or home in ("torch.nn.functional", "torch.functional")

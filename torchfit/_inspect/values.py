@@ -27,6 +27,8 @@ NOTHING: Value = frozenset()
 FRESH: Value = frozenset({DATA})
 SIZES: Value = frozenset({SHAPE, ROWS, SIZE})
 
+READERS = ("get", "keys", "values", "items", "copy")  # methods that leave a container as it is
+
 _SCALARS = (type(None), type(...), bool, int, float, complex, str, bytes, range, slice, torch.Size)
 _SCALARS_OF_TORCH = (torch.dtype, torch.device, torch.memory_format, torch.layout)
 _MAPPINGS = (dict, OrderedDict, nn.ModuleDict, nn.ParameterDict)
@@ -106,7 +108,7 @@ def is_container(target: Any) -> bool:
     """Whether `target` is a container that can be read without running the user's code."""
     own = type(target)
     base = next((base for base in own.__mro__ if base in _MAPPINGS or base in _SEQUENCES), None)
-    methods = ("__iter__", "__getitem__", "__len__", "__contains__", "__missing__", "keys", "values", "items")
+    methods = (*READERS, "__iter__", "__getitem__", "__len__", "__contains__", "__missing__")
     return base is own or (
         base is not None and all(getattr(own, name, None) is getattr(base, name, None) for name in methods)
     )
