@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import torchfit
 from torchfit._inspect import choose_batch_size
 from torchfit._inspect.batch_size import _fitting_rows
 
@@ -243,3 +244,13 @@ class Attention(nn.Module):
 
 def test_attention_written_by_hand(x):
     assert choose(nn.Sequential(Attention(fused=False), Attention(fused=True)), x) == 8192
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.uint8])
+def test_evaluate_takes_its_own_batch_size(dtype):
+    x, y = (torch.rand(3000, 8) * 4).to(dtype), torch.arange(3000) % 8
+    model = torchfit.Model(module_with("self.fc(x).softmax(1)"), device="cpu")
+    model.compile(loss="sparse_categorical_crossentropy")
+    expected = F.cross_entropy(model.module.fc(x.float()).double(), y).item()
+    assert model.evaluate(x, y, batch_size=10, verbose=0) == pytest.approx(expected, rel=1e-5)
+    assert "16384 rows" in str(model.plan)

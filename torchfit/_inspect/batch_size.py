@@ -41,6 +41,8 @@ def choose_batch_size(
         device = torch.device(device)
         with preserved_random_state(device):
             few, more = (Recording(module, forward, sample(rows), rows) for rows in _PROBE_ROWS)
+            if len(few.steps) != len(more.steps):  # `forward` may set itself up on its first call
+                few = Recording(module, forward, sample(few.rows), few.rows)
             rows = _fitting_rows(Proof(few, more).bytes_per_row, current, device)
             if not all(map(_agree, few.outputs, more.outputs)):
                 raise Refusal("gives a row another result in another batch")
