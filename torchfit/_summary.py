@@ -129,7 +129,7 @@ def _output_shapes(module: nn.Module, run_forward: Callable[[], object]) -> dict
                 hooks.enter_context(layer.register_forward_hook(note_output))
         run_forward()
 
-    shapes = {}
+    shapes: dict[str, str] = {}
     for key, outputs in calls.items():
         # A layer that is listed once per call, as in a Sequential, shows each call in its own row.
         if len(outputs) != len(paths[key]):

@@ -15,7 +15,10 @@ class Bar(tqdm):  # type: ignore[misc,type-arg]
     monitor_interval = 0
 
     def __init__(self, title: str, total: int | None, done: int) -> None:
-        meter = "{n}/{total} |{bar:20}| {remaining} left" if total else "{n}/?"
+        # A notebook wraps a long line and still returns to its start; a terminal does not.
+        columns = shutil.get_terminal_size().columns if sys.stdout.isatty() else 1000
+        cells = "{bar:20}" if columns >= 100 else "{bar:8}"
+        meter = "{n}/{total} |" + cells + "| {remaining} left" if total else "{n}/?"
         super().__init__(
             desc=title,
             total=total,
@@ -24,8 +27,7 @@ class Bar(tqdm):  # type: ignore[misc,type-arg]
             leave=False,
             bar_format="{desc}" + meter + "{unit}",
             unit="",
-            # A notebook wraps lines and still returns to their start; a terminal does not.
-            ncols=shutil.get_terminal_size().columns - 1 if sys.stdout.isatty() else 1000,
+            ncols=columns - 1,
             nrows=20,
         )
 

@@ -8,7 +8,6 @@ from torchfit._contracts import Logs
 from torchfit.callbacks._base import Callback
 from torchfit.callbacks._monitor import MonitorCallback
 from torchfit.callbacks._progress import announce
-from torchfit.callbacks._values import from_state, to_state
 from torchfit.errors import NonFiniteError, check_count
 
 
@@ -19,6 +18,8 @@ class EarlyStopping(MonitorCallback):
     those without the monitored validation, are not counted. `restore_best_weights` ends every `fit` with
     the weights of the best epoch, whether it stopped early or not.
     """
+
+    _state_names = ("wait", "stopped_epoch", "best_epoch", "best_weights")
 
     def __init__(
         self,
@@ -47,6 +48,7 @@ class EarlyStopping(MonitorCallback):
         self.best_weights: list[Any] | None = None
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
+        super().on_train_begin(logs)
         self._reset()
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
@@ -71,13 +73,6 @@ class EarlyStopping(MonitorCallback):
             if self.verbose:
                 announce(f"Restoring the weights of the best epoch, {self.best_epoch + 1}.")
             self.model.set_weights(self.best_weights)
-
-    def state_dict(self) -> dict[str, Any]:
-        names = ("wait", "stopped_epoch", "best", "best_epoch", "best_weights")
-        return {name: to_state(getattr(self, name)) for name in names}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(from_state(state))
 
 
 class TerminateOnNaN(Callback):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -90,6 +90,8 @@ class ReduceLROnPlateau(MonitorCallback):
     Counting starts again `cooldown` epochs after each reduction.
     """
 
+    _state_names = ("wait", "cooldown_counter")
+
     def __init__(
         self,
         monitor: str = "val_loss",
@@ -114,6 +116,7 @@ class ReduceLROnPlateau(MonitorCallback):
         self.wait = self.cooldown_counter = 0
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
+        super().on_train_begin(logs)
         _refuse_compiled_schedule(self)
         self.best = None
         self.wait = self.cooldown_counter = 0
@@ -146,9 +149,3 @@ class ReduceLROnPlateau(MonitorCallback):
         self.wait, self.cooldown_counter = 0, self.cooldown
         if self.verbose:
             announce(f"Epoch {epoch + 1}: ReduceLROnPlateau cut the learning rate to {_listed(reduced)}.")
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "wait": self.wait, "cooldown_counter": self.cooldown_counter}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)

@@ -28,6 +28,8 @@ class ModelCheckpoint(MonitorCallback):
     `initial_value_threshold` and every earlier value, also those of an earlier `fit`.
     """
 
+    _state_names = ("_batches",)
+
     def __init__(
         self,
         filepath: str | os.PathLike[str],
@@ -64,6 +66,7 @@ class ModelCheckpoint(MonitorCallback):
         self.on_step = self._count_batch  # type: ignore[method-assign]
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
+        super().on_train_begin(logs)
         self._record = _ScoreRecord(self.filepath)
         # A name with fields is known only later, so try a file in the last folder that is known now.
         check_writable(self._record.path if "{" in self.filepath else self.filepath)
@@ -137,10 +140,10 @@ class ModelCheckpoint(MonitorCallback):
             announce(f"Epoch {self._epoch + 1}: {message}")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "batches": self._batches, "run": self._record.start()}
+        return {"monitor": super().state_dict(), "run": self._record.start()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.best, self._batches = state["best"], state["batches"]
+        super().load_state_dict(state["monitor"])
         self._record.resume(state["run"])
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from torchfit._contracts import Direction, Logs
 from torchfit.callbacks._base import Callback
-from torchfit.callbacks._values import as_number
+from torchfit.callbacks._values import as_number, from_state, to_state
 from torchfit.errors import unknown_name
 
 LEARNING_RATE = "learning_rate"  # logged by callbacks, so never among the keys known in advance
@@ -31,6 +32,8 @@ def _has_validation(keys: Iterable[str]) -> bool:
 class MonitorCallback(Callback):
     """A callback that acts on one log key, and refuses a key that can never appear."""
 
+    _state_names: tuple[str, ...] = ()  # the attributes that resume, beside `best`
+
     def __init__(self, monitor: str, mode: str, min_delta: float = 0.0) -> None:
         if not isinstance(monitor, str):
             raise TypeError(f"`monitor` must be a log key such as 'val_loss', but is {monitor!r}.")
@@ -41,6 +44,16 @@ class MonitorCallback(Callback):
         self.min_delta = abs(min_delta)
         self.best: float | None = None
         self._declared: dict[str, Direction | None] = {}
+        self._appeared = False
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        self._appeared = False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: to_state(getattr(self, name)) for name in ("best", "_appeared", *self._state_names)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(from_state(state))
 
     def on_log_keys(self, keys: Mapping[str, Direction | None], complete: bool) -> None:
         self._declared = dict(keys)
@@ -67,12 +80,10 @@ class MonitorCallback(Callback):
         """The monitored value, or None when it is not due in this epoch."""
         if self.monitor not in logs:
             # A key that has been seen before may come from a callback that skips epochs.
-            if self.best is not None and self.monitor in self._declared:
-                return None
-            if self._awaits_validation(self.monitor, logs):
+            if self._appeared or self._awaits_validation(self.monitor, logs):
                 return None
             raise self._not_logged("`monitor`", self.monitor, logs)
-        self._declared.setdefault(self.monitor, None)
+        self._appeared = True
         value = as_number(logs[self.monitor])
         if value is None:
             raise ValueError(

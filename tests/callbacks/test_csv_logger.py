@@ -1,0 +1,81 @@
+import csv
+
+import numpy as np
+import pytest
+import torch
+
+from tests.callbacks.support import Crash, CrashError, Script, build, fit, weight
+from torchfit.callbacks import BackupAndRestore, CSVLogger
+
+
+def read(path, separator=","):
+    with open(path, newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file, delimiter=separator))
+
+
+def test_rows_with_gaps(tmp_path):
+    path = tmp_path / "new" / "log.tsv"
+    fit(build(["mae"]), CSVLogger(path, separator="\t"), epochs=4, validation_freq=3)
+    rows = read(path, "\t")
+    assert list(rows[0]) == ["epoch", "loss", "mae", "val_loss", "val_mae"]
+    assert [float(row["mae"]) for row in rows] == pytest.approx([1, 0.8, 0.64, 0.512])
+    assert [row["val_mae"] == "NA" for row in rows] == [True, True, False, True]
+
+
+@pytest.mark.parametrize(("append", "epochs"), [(True, "0101"), (False, "01")])
+def test_a_second_fit(tmp_path, append, epochs):
+    logger = CSVLogger(tmp_path / "log", append=append)
+    for _ in range(2):
+        fit(build(), logger, epochs=2)
+    assert [row["epoch"] for row in read(tmp_path / "log")] == list(epochs)
+
+
+def test_appended_rows_follow_the_existing_header(tmp_path):
+    (tmp_path / "log").write_text("epoch,other,loss\n0,7,8\n")
+    with pytest.warns(UserWarning, match="val_loss") as caught:
+        fit(build(), CSVLogger(tmp_path / "log", append=True), epochs=2)
+    assert len(caught) == 1
+    assert read(tmp_path / "log")[1] == {"epoch": "0", "other": "NA", "loss": "1.0"}
+
+
+def test_appending_to_another_kind_of_file_is_refused(tmp_path):
+    (tmp_path / "log").write_text("epoch;loss\n")
+    with pytest.raises(ValueError, match="separator"):
+        fit(build(), CSVLogger(tmp_path / "log", append=True))
+
+
+def test_text_stays_text_and_numbers_stay_numbers(tmp_path):
+    values = {"=key": ["=1+1"], "note": ['é, "b"\nc'], "low": [torch.tensor(-2.0)], "each": [np.arange(2)]}
+    fit(build(), Script(**values), CSVLogger(tmp_path / "log"))
+    (row,) = read(tmp_path / "log")
+    assert [row[key] for key in ("'=key", "note", "low", "each")] == ["'=1+1", 'é, "b"\nc', "-2.0", "[0, 1]"]
+
+
+def test_a_bad_path_is_refused_before_training(tmp_path):
+    model = build()
+    with pytest.raises(IsADirectoryError):
+        fit(model, CSVLogger(tmp_path))
+    assert weight(model) == 1
+
+
+def test_a_fit_that_fails_to_start_keeps_the_old_file(tmp_path):
+    (tmp_path / "log").write_text("old")
+    with pytest.raises(CrashError):
+        fit(build(), CSVLogger(tmp_path / "log"), Crash(0, batch=0))
+    assert (tmp_path / "log").read_text() == "old"
+
+
+@pytest.mark.parametrize("append", [False, True])
+@pytest.mark.parametrize(("save_freq", "crash"), [("epoch", 0), ("epoch", 2), (4, 3)])
+def test_resuming_gives_the_file_of_an_unbroken_run(tmp_path, append, save_freq, crash):
+    def run(name, *more):
+        backup = BackupAndRestore(tmp_path / "backup", save_freq)
+        fit(build(), backup, CSVLogger(tmp_path / name, append=append), *more, epochs=5, batch_size=3)
+
+    for name in ("whole", "broken", "whole"):
+        run(name)
+    with pytest.raises(CrashError):
+        run("broken", Crash(crash))
+    run("broken")
+    assert (tmp_path / "broken").read_bytes() == (tmp_path / "whole").read_bytes()
+    assert len(read(tmp_path / "broken")) == (10 if append else 5)

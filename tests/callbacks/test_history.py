@@ -1,0 +1,73 @@
+import io
+import math
+
+import matplotlib
+import numpy as np
+import pytest
+import torch
+
+from tests.callbacks.support import Script, build, fit
+from torchfit.callbacks import History
+
+
+@pytest.fixture
+def pyplot():
+    matplotlib.use("agg")
+    from matplotlib import pyplot
+
+    yield pyplot
+    pyplot.close("all")
+
+
+def record(*epochs, directions=None):
+    history = History()
+    history.on_log_keys(directions or {}, True)
+    for epoch, logs in enumerate(epochs):
+        history.on_epoch_end(epoch, logs)
+    return history
+
+
+def curves(axes):
+    return {line.get_label(): line.get_xydata().tolist() for line in axes.lines}
+
+
+def test_sparse_validation_lands_on_its_own_epochs(pyplot):
+    script = Script(val_loss=[None, None, None, 1.0, None, 2.0])
+    history = fit(build(), script, initial_epoch=2, epochs=6, validation_freq=2)
+    assert history.history["val_loss"] == [1, 2]
+    frame = history.to_dataframe()
+    assert (frame.index.name, list(frame.index)) == ("epoch", [2, 3, 4, 5])
+    assert frame["val_loss"].dropna().to_dict() == {3: 1, 5: 2}
+    assert frame["loss"].tolist() == pytest.approx([0.64**epoch for epoch in range(4)])
+    drawn = curves(*history.plot().axes)
+    assert drawn["validation"] == [[4, 1], [6, 2]]
+    assert drawn["best: 1 at epoch 4"] == [[4, 1]]
+
+
+def test_the_best_epoch_follows_the_direction(pyplot):
+    epochs = [{"auc": value, "other": value, "each": np.ones(2)} for value in (math.nan, 3.0, 2.0)]
+    auc, other = record(*epochs, directions={"auc": "max"}).plot().axes
+    assert list(curves(auc)) == ["training", "best: 3 at epoch 2"]
+    assert list(curves(other)) == ["training"]
+
+
+def test_names_are_not_read_as_formulas(pyplot):
+    figure = record({r"$\oops$": 1.0}).plot()
+    figure.savefig(io.BytesIO())
+    assert figure.axes[0].get_title() == r"$\oops$"
+
+
+def test_an_empty_history():
+    assert History().to_dataframe().empty
+    with pytest.raises(ValueError, match="nothing to plot"):
+        History().plot()
+
+
+def test_state_loads_without_running_code():
+    logs = {"a": np.float64(1), "b": torch.ones((), requires_grad=True), "c": np.arange(2.0), "d": range(2)}
+    file, restored = io.BytesIO(), History()
+    torch.save(record({}, logs).state_dict(), file)
+    file.seek(0)
+    restored.load_state_dict(torch.load(file, weights_only=True))
+    assert isinstance(restored.history["c"][0], np.ndarray)
+    np.testing.assert_equal(restored.to_dataframe().loc[1].tolist(), [1, 1, [0, 1], "range(0, 2)"])
