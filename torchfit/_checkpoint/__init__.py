@@ -2,6 +2,7 @@
 
 from torchfit._checkpoint.archive import read_versioned, write_versioned
 from torchfit._checkpoint.atomic import atomic_write, check_writable, open_locked, remove_written
+from torchfit._checkpoint.matching import weights_restored_on_error
 from torchfit._checkpoint.model import load_model, load_weights, save_model, save_weights
 from torchfit._checkpoint.signals import DeferredSignals
 
@@ -16,5 +17,6 @@ __all__ = [
     "remove_written",
     "save_model",
     "save_weights",
+    "weights_restored_on_error",
     "write_versioned",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -98,13 +99,16 @@ class BackupAndRestore(Callback):
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         self._finished = True
+        self._handled_error = sys.exc_info()[1]  # `fit` may have been called in an `except` block
 
     def on_teardown(self) -> None:
         if self._cleanup is None:
             return
         cleanup, self._cleanup = self._cleanup, None
         with cleanup:
-            if self._finished and self.delete_checkpoint and not self._signals.pending:
+            # A later callback may still have failed in its `on_train_end`.
+            returns = self._finished and sys.exc_info()[1] is self._handled_error
+            if returns and self.delete_checkpoint and not self._signals.pending:
                 remove_written(self._folder / _PREVIOUS)
                 remove_written(self._folder / _LATEST)
             with suppress(OSError):  # Windows deletes no open file
