@@ -34,14 +34,22 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     ) -> None:
         self.build_model = build_model
         self.random_state = random_state
-        vars(self).update(arguments)
+        self._arguments = arguments  # scikit-learn allows no public attribute that the signature lacks
+
+    def __getattr__(self, name: str) -> Any:
+        if name in vars(self).get("_arguments", ()):
+            return self._arguments[name]
+        return super().__getattribute__(name)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name.strip("_") == name}
+        return self._arguments | {
+            name: value for name, value in vars(self).items() if name.strip("_") == name
+        }
 
     def set_params(self: _Self, **params: Any) -> _Self:
         # A search may try an argument that the constructor was not given. `fit` checks the names.
-        vars(self).update(params)
+        for name, value in params.items():
+            setattr(self, name, value)
         return self
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -89,7 +97,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     def _outputs(self, method: str, X: Any) -> np.ndarray:
         check_is_fitted(self)
         X = validate_data(self, X, allow_nd=True, reset=False)
-        outputs = getattr(self.model_, method)(X, batch_size=vars(self).get("batch_size"), verbose=0)
+        outputs = getattr(self.model_, method)(X, batch_size=getattr(self, "batch_size", None), verbose=0)
         outputs = outputs[0] if isinstance(outputs, tuple) else outputs
         return np.asarray(outputs, dtype=np.float64).reshape(len(X), -1)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import numbers
 import os
 import secrets
 from collections.abc import Callable
@@ -109,8 +108,9 @@ def _draw_folds(
     cv: Any, rows: int, labels: np.ndarray | None, groups: np.ndarray | None, seed: int
 ) -> list[Fold]:
     selection = require("sklearn.model_selection", "cross_validate", "scikit-learn")
-    if cv is None or isinstance(cv, numbers.Number):
-        check_count("cv", cv or 0, minimum=2)
+    cv = 5 if cv is None else cv  # as in scikit-learn
+    if not hasattr(cv, "split") and not np.iterable(cv):
+        check_count("cv", cv, minimum=2)
         kind = "KFold" if groups is None else "GroupKFold"
         if labels is not None and are_classes(labels):
             check_class_sizes(

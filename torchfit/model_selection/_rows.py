@@ -15,12 +15,25 @@ from torchfit._contracts import Columns
 from torchfit._data import open_source
 from torchfit._data.datasets import is_stock, read_table
 from torchfit._data.indexed import IndexedSource
+from torchfit._data.source import length
 from torchfit._data.tables import Table
 from torchfit._rng import preserved_random_state
 from torchfit._steps.layout import TARGET_KEYS
-from torchfit._tree import describe, map_tensors
+from torchfit._tree import map_tensors
 
 _FEW_CLASSES = 20
+
+
+class _Several(tuple[Any, ...]):
+    """A tuple that passes for a named one, since `default_collate` turns any other into a list."""
+
+    _fields = ()
+
+    def __new__(cls, *items: Any) -> _Several:
+        return super().__new__(cls, items)
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return tuple(self)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,11 +46,11 @@ class ArrayRows(Table, Dataset[tuple[Any, ...]]):
         return len(self.indices)
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
-        batch = self.take(np.array([index]))
-        return tuple(map_tensors(lambda column: column[0], part) for part in batch if part is not None)
+        sample = map_tensors(lambda column: column[0], self.take(np.array([index])))
+        return tuple(_Several(*part) if type(part) is tuple else part for part in sample if part is not None)
 
     def __repr__(self) -> str:
-        return f"<Dataset of {len(self)} rows: {describe(self[0])}>"
+        return f"<Dataset of {len(self)} rows>"
 
 
 def as_dataset(x: Any, y: Any = None, sample_weight: Any = None) -> Any:
@@ -83,7 +96,7 @@ def _exposed_labels(dataset: Any) -> np.ndarray | None:
         return _joined(map(_exposed_labels, dataset.datasets))
     for name in ("targets", "labels"):
         labels: Any = getattr(dataset, name, None)
-        if np.iterable(labels) and not isinstance(labels, Mapping) and len(labels) == len(dataset):
+        if not isinstance(labels, Mapping) and length(labels) == len(dataset):
             return _as_labels(labels)
     return None
 
