@@ -39,7 +39,9 @@ def name_positionals(positional: tuple[Any, ...], **keywords: Any) -> dict[str, 
 
 def _is_optimizer(value: Any) -> bool:
     if isinstance(value, str):
-        return value.lower() in (name.lower() for name in optimizers.__all__)
+        return value.lower() in (
+            name.lower() for name in optimizers.__all__ if name not in ("Optimizer", "get")
+        )
     return issubclass(value if isinstance(value, type) else type(value), (Optimizer, optimizers.Optimizer))
 
 
@@ -136,7 +138,7 @@ def _has_lists(metrics: Any) -> bool:
 
 
 def _by_output(argument: str, value: Any, names: list[str]) -> dict[str, Any]:
-    """One entry of `value` for each output. A lone value serves all of them, and a dict may leave some out."""
+    """One entry of `value` for each output. A lone value serves all, and a dict may leave some out."""
     if isinstance(value, Mapping):
         for key in value:
             if key not in names:

@@ -49,7 +49,7 @@ class Fit:
         self.optimization = model._compiled().optimization
         self.progress = Progress(epochs.start)
         self.logs: Logs = {}
-        planner = model._planner("fit")
+        self.planner = planner = model._planner("fit")
         self.keeping = Scorekeeping(model, planner, source, training=True)
         self.keeping.after_first = self._before_first_update
         self.keeping.weigh_classes(class_weight, self._targets)
@@ -97,10 +97,10 @@ class Fit:
         after += [partial(self._at_resume_point, hook) for hook in dispatch.listeners("on_resume_point")]
         with train_mode(model._modules()), keeping.active():
             if not (progress.batch and model.stop_training):
+                batches = (self.cursor.num_batches or 0) * (self.epochs.stop - self.epochs.start)
+                step = self.planner.training_step(keeping, batches, dispatch.watches_batches("train"))
                 should_stop = partial(getattr, model, "stop_training")
-                run_pass(
-                    self.cursor.epoch(), keeping.step, keeping.tracker, progress, before, after, should_stop
-                )
+                run_pass(self.cursor.epoch(), step, keeping.tracker, progress, before, after, should_stop)
             logs = keeping.tracker.result()
             keeping.updater.end_pass()
         self._check_finite()
@@ -165,7 +165,7 @@ class Fit:
         digest = hashlib.sha256()
         for target in (None if self.keeping.custom else self.source.labels(self.keeping.target_of)) or ():
             for tensor in tensors(target):
-                digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy())
+                digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
         return {
             "module": {name: type(part).__name__ for name, part in model.module.named_modules()},
             "loss": [getattr(criterion, "name", None) for criterion in recipe.criteria.values()],

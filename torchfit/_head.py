@@ -11,6 +11,8 @@ from torch import Tensor
 from torchfit._tree import describe
 
 PADDING = -100
+# A function whose first parameter has one of these names takes the target first, as in Keras.
+TARGET_NAMES = ("y", "y_true", "target", "targets", "label", "labels")
 
 # "binary" covers multi-label outputs. "classes" asks `settle` to choose among the three before it.
 Encoding = Literal["values", "binary", "sparse", "one_hot", "classes"]
@@ -232,4 +234,4 @@ def spread_weight(weight: Tensor, shape: Sequence[int]) -> Tensor:
             f"`sample_weight` of shape {list(weight.shape)} does not fit values of shape {list(shape)}. "
             "Give one weight per row, or one per time step."
         )
-    return weight.reshape(*weight.shape, *[1] * (len(shape) - weight.ndim))
+    return weight.reshape((*weight.shape, *[1] * (len(shape) - weight.ndim)))

@@ -114,7 +114,7 @@ class Scorekeeping:
             self.scoring.check_all_labels(targets, self.tracker.label_heads(), own=source is self.source)
 
     def _on_first(self, output: StepOutput) -> None:
-        self.tracker.probe(output, self.source and self.source.num_batches)
+        self.tracker.probe(output, self.source.num_batches if self.source else None)
         read_as = [*self.tracker.label_heads()[::-1], *self.scoring.heads.items()]
         self.recipe.heads |= self.scoring.heads | {name: head for name, head in read_as if head.classifies}
         if self.source is not None:

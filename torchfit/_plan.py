@@ -10,6 +10,7 @@ import torch
 from torchfit._data import Source
 from torchfit._inspect import choose_batch_size
 from torchfit._steps.forward import Forward
+from torchfit._steps.layout import Batch
 
 # Below this many batches, showing that rows are independent costs more than it saves.
 _BATCHES_WORTH_PROBING = 16
@@ -48,6 +49,9 @@ class Planner:
         self.choices[path] = Choice(reason is None, reason or "")
         return reason is None
 
+    def training_step(self, keeping: Any, batches: int, watched: bool) -> Any:
+        return keeping.step
+
     def gathered(self, source: Source, device: torch.device) -> Source:
         fast = source if self.run_eagerly else source.gathered(device)
         allowed = self.allows("whole batches", lambda: fast if isinstance(fast, str) else None)
@@ -61,13 +65,13 @@ class Planner:
             obstacle = obstacle or "too few batches to gain"
         if not self.allows("own batch size", lambda: obstacle):
             return source
-        rows = choose_batch_size(
-            forward.module,
-            lambda raw: forward(forward.read(raw)),
-            source.sample,
-            source.batch_size or 1,
-            forward.device,
-        )
+
+        def sample(rows: int) -> Batch:
+            if forward.is_fresh:  # its first call differs from the later ones, which are compared
+                forward(forward.read(source.sample(rows)))
+            return forward.read(source.sample(rows))
+
+        rows = choose_batch_size(forward.module, forward, sample, source.batch_size or 1, forward.device)
         fast = rows if isinstance(rows, str) else source.rebatched(rows)
         if isinstance(fast, str):
             self.choices["own batch size"] = Choice(False, fast)

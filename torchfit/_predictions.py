@@ -75,7 +75,7 @@ def _join(parts: list[Any], sizes: list[int], order: np.ndarray | None) -> Any:
 
 
 def _lists_samples(parts: list[Any], sizes: list[int]) -> bool:
-    """Whether each batch gave a list with one entry per sample, as a detector does, and not several outputs."""
+    """Whether each batch gave one entry per sample, as a detector does, and not several outputs."""
     if not all(isinstance(part, list) for part in parts):
         return False
     batches = list(zip(parts, sizes, strict=True))

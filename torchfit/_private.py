@@ -66,6 +66,18 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def write_count(tensor: Tensor) -> int | None:
+    """A number that each in-place change of `tensor` raises, or None if there is none."""
+    return None if tensor.is_inference() else getattr(tensor, "_version", None)
+
+
+def has_tensor_hooks(tensor: Tensor) -> bool:
+    """Whether a hook would see the gradient of this parameter."""
+    return bool(
+        getattr(tensor, "_backward_hooks", True) or getattr(tensor, "_post_accumulate_grad_hooks", True)
+    )
+
+
 def unwrap(module: nn.Module) -> nn.Module:
     """The module inside any torch.compile, DistributedDataParallel and DataParallel wrappers."""
     if isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel)):

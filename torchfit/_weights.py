@@ -32,7 +32,7 @@ def choose_device(module: nn.Module, device: str | int | torch.device | None) ->
 
 def _state_tensors(module: nn.Module) -> dict[str, Tensor]:
     """Parameters and saved buffers, layer by layer, with shared ones once."""
-    unique = {}
+    unique: dict[int, tuple[str, Tensor]] = {}
     for name, value in module.state_dict(keep_vars=True).items():
         if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
             unique.setdefault(id(value), (name, value.detach()))

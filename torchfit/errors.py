@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import importlib
 import inspect
 import numbers
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import ModuleType
+from typing import ParamSpec, TypeVar
 
 _PACKAGE_DIRECTORY = os.path.dirname(__file__) + os.sep
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 class NonFiniteError(RuntimeError):
@@ -21,9 +25,25 @@ class NonFiniteError(RuntimeError):
 def unknown_name(argument: str, name: object, choices: Iterable[str]) -> ValueError:
     """The error for a name that is not among `choices`, with the nearest that is."""
     by_lower_case = {choice.lower(): choice for choice in choices}
-    nearest = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1, cutoff=0.5)
+    typed = str(name).lower()
+    transposed = [choice for choice in by_lower_case if sorted(choice) == sorted(typed)]
+    nearest = transposed or difflib.get_close_matches(typed, by_lower_case, n=1, cutoff=0.5)
     hint = f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
     return ValueError(f"Unknown {argument} {name!r}.{hint} Choices: {', '.join(by_lower_case.values())}.")
+
+
+def checks_keywords(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Answer an unknown keyword argument with the nearest valid one, and all the others."""
+    parameters = inspect.signature(function).parameters.values()
+    names = [one.name for one in parameters if one.kind is not one.VAR_POSITIONAL and one.name != "self"]
+
+    @functools.wraps(function)
+    def checked(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        for name in kwargs.keys() - names:
+            raise TypeError(str(unknown_name(f"argument of `{function.__name__}`:", name, names)))
+        return function(*args, **kwargs)
+
+    return checked
 
 
 def check_count(argument: str, value: object, minimum: int = 1) -> None:

@@ -29,7 +29,7 @@ from torchfit._tree import map_tensors
 from torchfit._update import Optimization, WeightAverage
 from torchfit.callbacks import Callback, History, ProgbarLogger
 from torchfit.callbacks._dispatch import Dispatch, as_callbacks
-from torchfit.errors import NonFiniteError, check_count
+from torchfit.errors import NonFiniteError, check_count, checks_keywords
 
 if TYPE_CHECKING:
     from torchfit.reports import Report
@@ -92,6 +92,7 @@ class Model:
         self._place()
         return self
 
+    @checks_keywords
     def compile(
         self,
         *positional: Any,
@@ -159,6 +160,7 @@ class Model:
         self._forget_calls()
         self._place()
 
+    @checks_keywords
     def fit(
         self,
         x: Any,
@@ -215,7 +217,7 @@ class Model:
             rows = batch_size if validation_batch_size is None else validation_batch_size
             held_out = open_validation(validation_data, batch_size=rows, columns=self._columns)
         due = _validation_epochs(validation_freq, span)
-        validation = held_out and Validation(held_out, validation_steps, due, bool(validation_split))
+        validation = Validation(held_out, validation_steps, due, bool(validation_split)) if held_out else None
         self._place()
         self._never_finite = _weights.non_finite_weights(self.module)
         run = Fit(self, source, span, steps_per_epoch, class_weight, validation, dispatch)
@@ -223,6 +225,7 @@ class Model:
         run.run({"verbose": verbose, "epochs": epochs})
         return history
 
+    @checks_keywords
     def evaluate(
         self,
         x: Any,
@@ -241,6 +244,7 @@ class Model:
         evaluation, logs = self._evaluate(x, y, sample_weight, batch_size, steps, callbacks, verbose, None)
         return logs if return_dict else self._listed(evaluation.keeping)
 
+    @checks_keywords
     def predict(
         self,
         x: Any,
@@ -252,6 +256,7 @@ class Model:
         """The raw outputs as NumPy, in data set order and in the output's structure."""
         return self._predict(self._predicting(), x, batch_size, verbose, steps, callbacks)
 
+    @checks_keywords
     def predict_proba(
         self,
         x: Any,
@@ -274,7 +279,11 @@ class Model:
         return_dict: bool = False,
     ) -> Any:
         """One update. It returns this batch's loss and metrics from before it, as `evaluate` would."""
-        settings, keeping, batch = self._compiled(), self._keeping(True), as_batch(x, y, sample_weight)
+        settings, keeping, batch = (
+            self._compiled(),
+            self._keeping(True),
+            as_batch(x, y, sample_weight, columns=self._columns),
+        )
         keeping.weigh_classes(class_weight, lambda: iter([keeping.target_of(batch)]))
         updater = settings.optimization.updater(
             steps_per_epoch=None, epochs=None, fused=not settings.run_eagerly
@@ -287,13 +296,15 @@ class Model:
     ) -> Any:
         """`evaluate` on one batch."""
         with preserved_random_state(self.device), eval_mode(self._modules()):
-            return self._score_batch(self._keeping(False), as_batch(x, y, sample_weight), return_dict)
+            return self._score_batch(
+                self._keeping(False), as_batch(x, y, sample_weight, columns=self._columns), return_dict
+            )
 
     def predict_on_batch(self, x: Any) -> Any:
         """`predict` on one batch, in one call of the module."""
         sink = Predictions()
         with eval_mode([self.module]):
-            sink.add(self._predicting()(as_batch(x)))
+            sink.add(self._predicting()(as_batch(x, columns=self._columns)))
         return sink.joined(None)
 
     def report(
@@ -365,7 +376,7 @@ class Model:
         """
         forward, batch = self._forward(predicting=True), self._layout.last_shapes
         if x is not None:
-            batch = forward.read(as_batch(x))
+            batch = forward.read(as_batch(x, columns=self._columns))
         elif batch is not None:
             batch = batch._replace(x=map_tensors(partial(torch.ones_like, device=self.device), batch.x))
         with preserved_random_state(self.device), eval_mode([self.module]):
@@ -403,7 +414,9 @@ class Model:
     def save(self, path: FilePath) -> None:
         """Write the weights, the optimizer's state and the history to one file."""
         optimization = self._settings and self._settings.optimization
-        _checkpoint.save_model(path, self.module, optimization, self.history and self.history.state_dict())
+        _checkpoint.save_model(
+            path, self.module, optimization, self.history.state_dict() if self.history else None
+        )
 
     def load(self, path: FilePath) -> None:
         """Fill this compiled model from a file that `save` wrote."""

@@ -70,7 +70,7 @@ class CustomStep:
             return StepOutput(rows_of(data), {}, {})
         if len(outputs) != 1:
             raise ValueError(
-                f"The step called the module {len(outputs)} times, so it is unclear what the compiled metrics "
+                f"The step called the module {len(outputs)} times, so it is unclear what the metrics "
                 "should score. Call self.compute_metrics(x, y, y_pred) in the step."
             )
         batch = self.task.forward.read(data)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from torchfit._private import CONV_BASE
+from torchfit._private import CONV_BASE, write_count
 from torchfit._steps.layout import Batch, Layout
 from torchfit._tree import map_leaves, map_tensors, tensors
 
@@ -53,10 +53,14 @@ def _move_leaf(device: torch.device, dtype: torch.dtype | None, leaf: Any) -> An
             return leaf
         return leaf.to(device, dtype, non_blocking=device.type == "cuda")
     if isinstance(leaf, PackedSequence):
-        moved = leaf.to(device)
+        moved = leaf.to(device=device)
         return moved._replace(data=_move_leaf(device, dtype, moved.data))
     # A graph batch moves in place, and the user's own must stay where it is.
     return copy.copy(leaf).to(device) if hasattr(leaf, "to") else leaf
+
+
+def _with_copied_inputs(batch: Batch) -> Batch:
+    return batch._replace(x=map_tensors(Tensor.clone, batch.x))
 
 
 def _cast_integer_input(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -84,6 +88,11 @@ class Forward:
         floats = (one.dtype for one in (*module.parameters(), *module.buffers()) if one.is_floating_point())
         self.dtype = next(floats, torch.get_default_dtype())
         self.integer_layers: list[nn.Module] | None = None  # layers that integer inputs go straight into
+        self.writes_inputs = False  # then it gets copies, since ready batches are the user's own tensors
+
+    @property
+    def is_fresh(self) -> bool:
+        return self.integer_layers is None
 
     def read(self, raw: Any) -> Batch:
         """Split a raw batch. Its target stays where it is, so that labels are checked on the host."""
@@ -96,7 +105,14 @@ class Forward:
 
     def __call__(self, batch: Batch) -> Any:
         if self.integer_layers is None:
-            return self._first_call(batch)
+            self.layout.remember(batch)
+            batch = _with_copied_inputs(batch)
+            writes = [write_count(tensor) for tensor in tensors(batch.x)]
+            output = self._first_call(batch)
+            self.writes_inputs = None in writes or writes != [write_count(one) for one in tensors(batch.x)]
+            return output
+        if self.writes_inputs:
+            batch = _with_copied_inputs(batch)
         if not self.integer_layers:
             return self._call(batch)
         with ExitStack() as hooks:
@@ -118,9 +134,8 @@ class Forward:
         return tensor.float() if tensor.dtype is self.autocast_dtype else tensor
 
     def _first_call(self, batch: Batch) -> Any:
-        """Call the module as it is; only if that fails on integer inputs, find the layers that need floats."""
+        """Call the module as it is. If that fails on integer inputs, find the layers that need floats."""
         self.integer_layers = []
-        self.layout.remember(batch)
         try:
             return self._call(batch)
         except RuntimeError:

@@ -107,6 +107,8 @@ class Layout:
         ):
             self.sample_lists = True
             return raw, None, None
+        if isinstance(raw[0], (tuple, list)) and count <= 2 and self._spread(raw[0], False) == "positional":
+            return raw[0], None, None
         readings = [n for n in (count - 1, count) if max(self.required, 1) <= n <= self.accepted]
         if len(readings) > 1:
             if self.inputs_seen is None and not isinstance(raw[0], (Mapping, list, tuple)):

@@ -50,8 +50,8 @@ def pick_target(target: Any, name: str, order: list[str]) -> Any:
         return target.get(name)
     if len(target) != len(order):
         raise ValueError(
-            f"The outputs are {', '.join(order)}, but the targets or weights are {describe(target)}. Give one "
-            "for each output, or a dict by output name."
+            f"The outputs are {', '.join(order)}, but the targets or weights are {describe(target)}. "
+            "Give one for each output, or a dict by output name."
         )
     return target[order.index(name)]
 

@@ -86,7 +86,7 @@ class Scoring:
             self.heads[name] = settle(wish, prediction, part)
 
     def check_all_labels(self, targets: Iterable[Any], heads: list[tuple[str, Head]], *, own: bool) -> None:
-        """Check a whole data set's labels at once. If they are this call's `own`, its batches go unchecked."""
+        """Check a whole data set's labels at once. If they are this call's `own`, that is enough."""
         checks = {(name, head) for name, head in [*self.heads.items(), *heads] if head.encoding != "values"}
         padding = dict.fromkeys(self.heads, self.shift_labels)
         for target in targets if checks else ():
@@ -122,8 +122,8 @@ class Scoring:
         losses = own_losses(with_losses)
         if not losses:
             raise ValueError(
-                f"No `loss` was compiled, and the module returns {describe(with_losses)}, not a scalar, a dict "
-                "of scalars or a mapping with 'loss'. Pass a loss to `compile`, or subclass Model with\n"
+                f"No `loss` was compiled, and the module returns {describe(with_losses)}, not a scalar, a "
+                "dict of scalars or a mapping with 'loss'. Pass a loss to `compile`, or subclass Model with\n"
                 "    def compute_loss(self, x, y, y_pred, sample_weight=None):\n"
                 "        return ...  # a scalar tensor"
             )

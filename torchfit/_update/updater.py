@@ -89,14 +89,14 @@ class Updater:
             self._update_by_closure(forward, [objective])
         else:
             self._scale(objective).backward()
-            self._update()
+            self.update()
         return output
 
     def end_pass(self) -> None:
         """Apply the batches that are still waiting, as a whole step."""
         if self._options.window.batches:
             self._options.window.close(parameters_of(self._optimizer))
-            self._update()
+            self.update()
 
     def end_epoch(self, logs: Logs) -> None:
         if self._schedule is not None and not self._schedule.per_step:
@@ -124,7 +124,8 @@ class Updater:
     def _scale(self, objective: Tensor) -> Tensor:
         return objective if self._options.scaler is None else self._options.scaler.scale(objective)
 
-    def _update(self) -> None:
+    def update(self) -> None:
+        """Apply the gradients that the parameters hold."""
         scaler = self._options.scaler
         if scaler is not None and not (self._with_gradients() and unscale(scaler, self._optimizer)):
             return

@@ -75,7 +75,6 @@ class Dispatch:
     def announce_keys(self, keys: Mapping[str, Direction | None], complete: bool) -> None:
         for callback in self.callbacks:
             callback.on_log_keys(keys, complete)
-            # Of our own callbacks, only those that set the learning rate add a key: they log it.
             adds_keys = not type(callback).__module__.startswith("torchfit.") or "on_epoch_end" in vars(
                 callback
             )

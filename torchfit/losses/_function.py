@@ -10,12 +10,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchfit._contracts import Scored
-from torchfit._head import PADDING, Head, align_for_function, is_counted, same_rows
+from torchfit._head import PADDING, TARGET_NAMES, Head, align_for_function, is_counted, same_rows
 from torchfit._tree import describe
 from torchfit.losses._arguments import snake_case
 from torchfit.losses._criterion import BaseCriterion, Unreduced
-
-_TARGET_NAMES = ("y", "y_true", "target", "targets", "label", "labels")
 
 
 def _parameters(function: Callable[..., Any]) -> list[str]:
@@ -70,9 +68,9 @@ class FunctionCriterion(BaseCriterion):
         if len(names) == 1:
             return [output]
         if len(names) == 2:
-            return [target, output] if names[0] in _TARGET_NAMES else [output, target]
+            return [target, output] if names[0] in TARGET_NAMES else [output, target]
         outputs = _items(output)
-        slots = [i for i, name in enumerate(names) if name in _TARGET_NAMES or name.startswith("target_")]
+        slots = [i for i, name in enumerate(names) if name in TARGET_NAMES or name.startswith("target_")]
         if not slots and len(outputs) == len(names) - 1:
             slots = [len(outputs)]
         targets = _items(target) if len(slots) > 1 else [target] * len(slots)

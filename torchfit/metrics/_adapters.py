@@ -16,6 +16,7 @@ from torch import Tensor
 from torchfit._contracts import Direction
 from torchfit._head import PADDING, Head, align_for_function, probabilities
 from torchfit._tree import map_tensors
+from torchfit.losses._function import name_of
 from torchfit.metrics._base import Rows, Scorer, Tally, widest_float
 from torchfit.metrics._functions import BatchMean, FunctionScorer
 
@@ -35,19 +36,14 @@ def as_scorers(metric: Any, lookup: Callable[[str], Scorer]) -> list[Scorer]:
         if isinstance(metric, torchmetrics.MetricCollection):
             return [TorchmetricsScorer(member, name) for name, member in metric.items()]
         if isinstance(metric, torchmetrics.Metric):
-            return [TorchmetricsScorer(metric, _snake_case(metric))]
+            return [TorchmetricsScorer(metric, name_of(metric))]
     if is_keras_style(metric):
         return [KerasStyleScorer(metric)]
     if callable(metric):
-        return [FunctionScorer(metric, _snake_case(getattr(metric, "func", metric)))]
+        return [FunctionScorer(metric, name_of(metric))]
     raise TypeError(
         f"A metric must be a name, a metric object or a function, but `metrics` holds {metric!r}."
     )
-
-
-def _snake_case(metric: Any) -> str:
-    name = getattr(metric, "__name__", type(metric).__name__).strip("<>")
-    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
 
 
 class TorchmetricsScorer(Scorer):
@@ -169,7 +165,7 @@ class KerasStyleScorer(Scorer):
 
     def __init__(self, metric: Any) -> None:
         self.metric = metric
-        self.name = getattr(metric, "name", None) or _snake_case(metric)
+        self.name = name_of(metric)
         self.direction = getattr(metric, "direction", None)
 
     def start(self, head: Head, device: torch.device) -> Tally:

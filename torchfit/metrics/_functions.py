@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchfit._head import PADDING, Head, align_for_function, is_counted, spread_weight
+from torchfit._head import PADDING, TARGET_NAMES, Head, align_for_function, is_counted, spread_weight
 from torchfit._tree import concatenate, describe, map_tensors, tensors
+from torchfit.losses._function import name_of
 from torchfit.metrics._base import Rows, Scorer, Tally
 
 WHOLE_PASS_BYTES = 1 << 30
@@ -21,9 +22,7 @@ class FunctionScorer(Scorer):
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         self.function, self.name = function, name
-        self.target_first = next(iter(inspect.signature(function).parameters), "") in (
-            "y", "y_true", "target", "targets", "label", "labels",
-        )  # fmt: skip
+        self.target_first = next(iter(inspect.signature(function).parameters), "") in TARGET_NAMES
         # What the first call shows about the function.
         self.streams: bool | None = None
         self.on_host = False
@@ -45,7 +44,7 @@ class BatchMean(FunctionScorer):
     """
 
     def __init__(self, fn: Callable[..., Any], name: str | None = None) -> None:
-        super().__init__(fn, name or str(getattr(fn, "__name__", "batch_mean")).strip("<>"))
+        super().__init__(fn, name or name_of(fn))
         self.streams = True
 
 

@@ -1,0 +1,178 @@
+"""How batches reach `forward`, and how predictions come back."""
+
+from collections import UserDict, namedtuple
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
+
+import torchfit
+from tests.model.kit import Echo, compiled, mlp, table
+
+A, B, Y = torch.tensor([5.0, 7.0]), torch.tensor([1.0, 2.0]), torch.tensor([4.0, 3.0])
+
+
+class Difference(nn.Module):
+    def forward(self, first, second):
+        return first - second
+
+
+class Optional(nn.Module):
+    def forward(self, first, second=0):
+        return first - second
+
+
+class Whole(nn.Module):
+    def forward(self, batch):
+        return batch["first"] - batch["second"]
+
+
+@pytest.mark.parametrize(
+    ("module", "data"),
+    [
+        (Difference, ([(A, B, Y)],)),
+        (Difference, ([((A, B), Y)],)),
+        (Difference, (DataLoader(TensorDataset(A, B, Y), 2),)),
+        (Difference, ([A, B], Y)),
+        (Difference, ({"second": B, "first": A}, Y)),
+        (Difference, ([UserDict(first=A, second=B, labels=Y, row=B)],)),
+        (Optional, ([(A, B, Y)],)),
+        (Optional, ((A.numpy(), B.numpy()), Y)),
+        (Whole, ([{"first": A, "second": B, "y": Y}],)),
+        (Whole, ({"first": A, "second": B}, Y)),
+    ],
+)
+def test_inputs_reach_forward(module, data):
+    model = compiled(module(), "mae")
+    assert model.evaluate(*data, verbose=0) == 1
+    assert model.predict(data[0], verbose=0).tolist() == [4, 5]
+
+
+def test_a_third_floating_item_is_a_weight_and_an_index_is_refused():
+    model = compiled(Echo(), "mae")
+    assert model.evaluate([(A, Y, B)], verbose=0) == (1 * 1 + 4 * 2) / 2
+    with pytest.raises(ValueError, match="floating-point weights"):
+        model.fit([(A, Y, torch.arange(2))], verbose=0)
+
+
+def test_predict_refuses_a_batch_that_reads_two_ways():
+    with pytest.raises(ValueError, match="could be a target or an input"):
+        torchfit.Model(Optional()).predict([(A, B)], verbose=0)
+
+
+def test_a_misspelt_keyword_is_not_dropped():
+    with pytest.raises(ValueError, match="'second'"):
+        compiled(Optional(), "mae").evaluate([{"first": A, "secnd": B, "y": Y}], verbose=0)
+
+
+def test_a_list_of_images_counts_its_images():
+    class Brightness(nn.Module):
+        def forward(self, images, targets):
+            return {"loss": torch.stack([image.mean() for image in images]).mean()}
+
+    def batch(count, value):
+        return [torch.full((3, 4, 4 + n), value) for n in range(count)], [{"id": torch.ones(1)}] * count
+
+    assert compiled(Brightness()).evaluate([batch(8, 1.0), batch(2, 6.0)], verbose=0) == 2
+
+
+def test_containers_keep_their_type():
+    pair = namedtuple("pair", "left right")
+
+    class Named(nn.Module):
+        def forward(self, x):
+            return pair(x.left, x.right.data.sum() + pad_packed_sequence(x.right, batch_first=True)[0])
+
+    batch = pair(A.double(), pack_sequence([torch.ones(2).double(), torch.ones(1).double()]))
+    result = torchfit.Model(Named()).predict([(batch,)], verbose=0)
+    assert (result.left.dtype, result.right.tolist()) == (np.float32, [[4, 4], [4, 3]])
+
+
+def test_predictions_line_up_with_a_shuffling_loaders_data_set():
+    x = torch.arange(50.0)
+    loader = DataLoader(TensorDataset(x, x), 7, shuffle=True)
+    assert torchfit.Model(Echo()).predict(loader, verbose=0).tolist() == x.tolist()
+
+
+def test_evaluate_reads_only_the_rows_that_the_sampler_picks():
+    data = TensorDataset(torch.tensor([100.0, 100.0, 1.0, 3.0]), torch.zeros(4))
+    assert (
+        compiled(Echo(), "mae").evaluate(DataLoader(data, sampler=SubsetRandomSampler([2, 3])), verbose=0)
+        == 2
+    )
+
+
+def test_a_generator_loses_no_batch_and_serves_one_epoch():
+    def batches():
+        return ((np.full(1, value), np.zeros(1)) for value in (1.0, 2.0, 3.0, 10.0))
+
+    model, spent = compiled(Echo(), "mae"), batches()
+    assert model.fit(spent, verbose=0).history["loss"] == [4]
+    with pytest.raises(ValueError, match="spent"):
+        model.fit(spent, verbose=0)
+    with pytest.raises(ValueError, match="steps_per_epoch"):
+        model.fit(batches(), epochs=2, verbose=0)
+    assert model.fit(batches(), epochs=2, steps_per_epoch=2, verbose=0).history["loss"] == [1.5, 6.5]
+
+
+def test_a_table_is_read_by_position_whatever_its_dtypes():
+    frame = pd.DataFrame({"a": [1, 2, 3], "b": [0.5, 1.5, 2.5], "c": [True, False, True]}, index=[7, 0, 3])
+    module = nn.Linear(3, 1)
+    model = compiled(module, "mae")
+    model.set_weights([[[1.0, 10.0, 100.0]], [0.0]])
+    assert model.evaluate(frame, pd.Series([106, 17, 128], index=[0, 1, 2]), verbose=0) == 0
+    assert model.predict(frame.to_numpy(np.float64), verbose=0).ravel().tolist() == [106, 17, 128]
+
+
+def test_integer_pixels_are_cast_and_not_rescaled():
+    model = compiled(nn.Sequential(nn.Flatten(), nn.Linear(4, 1, bias=False)), "sgd", "mae", learning_rate=0)
+    model.set_weights([np.ones((1, 4))])
+    pixels = np.full((600, 2, 2), 255, np.uint8)
+    assert model.fit(pixels, np.zeros(600), verbose=0).history["loss"] == [1020]
+    assert model.evaluate(pixels, np.zeros(600), verbose=0) == 1020
+
+
+def test_a_sampling_module_gives_new_samples():
+    class Sampler(nn.Module):
+        def forward(self, x):
+            return torch.randn_like(x)
+
+    model = torchfit.Model(Sampler())
+    assert not np.array_equal(model.predict(A, verbose=0), model.predict(A, verbose=0))
+
+
+def test_a_squeezed_last_row_keeps_its_place():
+    class Squeezing(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).squeeze()
+
+    x, y = table(5)
+    for outputs, loss in [(1, "mse"), (3, "sparse_categorical_crossentropy")]:
+        model = compiled(Squeezing(4, outputs), loss, ["mae" if outputs == 1 else "accuracy"])
+        np.testing.assert_allclose(model.predict(x, 2, verbose=0), model.predict(x, verbose=0), atol=1e-6)
+        assert model.evaluate(x, y, 2, verbose=0) == pytest.approx(model.evaluate(x, y, verbose=0))
+
+
+def test_outputs_of_several_lengths_come_one_per_sample():
+    result = torchfit.Model(Echo()).predict([(torch.ones(2, 3),), (torch.ones(1, 5),)], verbose=0)
+    assert [one.shape for one in result] == [(3,), (3,), (5,)]
+
+
+def test_a_recurrent_state_is_joined_along_its_rows():
+    model = torchfit.Model(nn.LSTM(2, 4, num_layers=2, batch_first=True))
+    x = torch.randn(5, 3, 2)
+    output, (hidden, _) = model.predict(x, batch_size=2, verbose=0)
+    np.testing.assert_allclose(hidden[-1], output[:, -1], atol=1e-6)
+
+
+def test_steps_limit_each_verb():
+    x, y = table()
+    model = compiled(mlp(), "sparse_categorical_crossentropy")
+    assert len(model.predict(x, batch_size=2, steps=3, verbose=0)) == 6
+    assert model.evaluate(x, y, 2, steps=3, verbose=0) == pytest.approx(
+        model.evaluate(x[:6], y[:6], verbose=0)
+    )
