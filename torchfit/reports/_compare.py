@@ -1,0 +1,93 @@
+"""A paired comparison of two models."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from torchfit._data.source import is_one_shot
+from torchfit.reports._design import Design
+from torchfit.reports._evidence import Evidence
+from torchfit.reports._results import Comparison
+
+if TYPE_CHECKING:
+    from torchfit.model import Model
+
+
+def compare(
+    a: Model,
+    b: Model,
+    x: Any,
+    y: Any = None,
+    *,
+    groups: Any = None,
+    confidence: float = 0.95,
+    seed: int = 0,
+    batch_size: int | None = None,
+    output: str | None = None,
+) -> Comparison:
+    """Model `b` minus model `a` on the same rows, with an interval and a p-value for each metric.
+
+    It covers the task's usual metrics, and the loss and the metrics that both models were compiled with.
+    """
+    for argument, model in (("a", a), ("b", b)):
+        if not hasattr(model, "_observe"):
+            raise TypeError(
+                f"`{argument}` must be a compiled torchfit.Model, but is a {type(model).__name__}."
+            )
+        model._compiled()
+    if is_one_shot(x):
+        raise ValueError("`x` can be read only once, but each model needs a pass over it. Pass list(x).")
+    design = Design(x, y, groups, None, confidence, seed)
+    first, second = (Evidence(model, design, output, batch_size) for model in (a, b))
+    _check_paired(first, second)
+    whole, _ = design.samples(first.rows, first.positional)
+    compiled = [first.metrics_with_loss(), second.metrics_with_loss()]
+    shared = [
+        key
+        for key, metric in compiled[0].items()
+        if key in compiled[1] and compiled[1][key].kind == metric.kind
+    ]
+    with np.errstate(all="ignore"):  # what is undefined is NaN
+        of_a, of_b = (
+            evidence.as_logged(evidence.statistics({key: metrics[key] for key in shared}, whole))
+            for evidence, metrics in zip((first, second), compiled, strict=True)
+        )
+        pairs = {key: (of_a[key], of_b[key]) for key in of_a if key in of_b}
+        usual = [evidence.statistics(evidence.usual, whole) for evidence in (first, second)]
+        pairs |= {
+            key: (usual[0][key], usual[1][key]) for key in usual[0] if key in usual[1] and key not in pairs
+        }
+        differences = {key: after.minus(before, whole) for key, (before, after) in pairs.items()}
+    if not differences:
+        raise ValueError("The two models share no metric that scores single rows. Compile both with one.")
+    return Comparison(first.rows, None if groups is None else whole.units, design.confidence, differences)
+
+
+def _task(evidence: Evidence) -> tuple[str, Any]:
+    """The task in words, and a digest of each row's target."""
+    if evidence.head is None:
+        return "neither classes nor values", 0
+    if not evidence.head.classifies:
+        means = evidence.spread.means
+        return f"values of width {means.shape[1]}", means
+    actual = evidence.counts.by_class[2]
+    classes = actual.shape[1]
+    task = f"{classes} {'labels' if evidence.counts.multi_label else 'classes'}"
+    return task, actual @ np.random.default_rng(0).random(classes)
+
+
+def _check_paired(a: Evidence, b: Evidence) -> None:
+    (task_a, targets_a), (task_b, targets_b) = _task(a), _task(b)
+    if task_a != task_b:
+        raise ValueError(
+            f"The outputs cannot be paired: `a` predicts {task_a}, and `b` {task_b}. Compare models that "
+            "are compiled for the same task."
+        )
+    if a.rows != b.rows or not np.allclose(targets_a, targets_b, rtol=1e-6, atol=1e-9, equal_nan=True):
+        raise ValueError(
+            f"The outputs cannot be paired: the {a.rows} rows that `a` scored have other targets than the "
+            f"{b.rows} that `b` scored. `x` must give the same rows in the same order on every pass (a list "
+            "of batches does), and both losses must ignore the same labels."
+        )

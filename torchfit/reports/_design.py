@@ -1,0 +1,110 @@
+"""Which row of the user's data set each row of a pass is, and its group and subgroup."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from torchfit._data import open_source, samplers
+from torchfit._data.source import length
+from torchfit.errors import check_count
+from torchfit.reports._intervals import Sample
+from torchfit.reports._results import Array
+
+
+def _pinned(loader: DataLoader[Any]) -> tuple[DataLoader[Any], Array | None]:
+    """A loader that reads the same rows on every pass, and their indices unless it has other keys."""
+    loader, _ = samplers.in_data_set_order(loader)
+    slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    picks, rule = list(getattr(loader, slot)), samplers.batching(loader)
+    if rule is None or not samplers.is_fixed(rule.sampler):
+        loader = samplers.with_samplers(loader, **{slot: picks})
+    if not picks or np.ndim(picks[0]) != 1:
+        return loader, None
+    indices = np.concatenate(picks)
+    return loader, indices if indices.dtype.kind in "iu" else None
+
+
+def _encoded(argument: str, values: Any) -> tuple[list[str], Array]:
+    """The distinct values as text, in their own order, and the number of each row's value among them."""
+    array = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
+    if array.ndim == 0 or array.size != len(array):
+        found = f"has shape {list(array.shape)}" if array.ndim else f"is a lone {type(values).__name__}"
+        raise ValueError(f"`{argument}` must hold one value for each row, but {found}.")
+    names, codes = np.unique(
+        (array.astype(str) if array.dtype == object else array).ravel(), return_inverse=True
+    )
+    return [str(name) for name in names], codes
+
+
+class Design:
+    """The data and the settings that a report, or both halves of a comparison, are made with."""
+
+    def __init__(self, x: Any, y: Any, groups: Any, by: Any, confidence: float, seed: int) -> None:
+        if not (isinstance(confidence, numbers.Real) and 0 < confidence < 1):
+            raise ValueError(f"`confidence` must lie between 0 and 1, as 0.95 does, but is {confidence!r}.")
+        check_count("seed", seed, minimum=0)
+        self.x, self.y, self.confidence = x, y, float(confidence)
+        self.seed = np.random.SeedSequence(seed)  # None is drawn once, so both models get the same resamples
+        self.groups = None if groups is None else _encoded("groups", groups)[1]
+        self.subgroup_names, self.subgroups = ([], None) if by is None else _encoded("by", by)
+        self._indices: Array | None = None
+        if isinstance(x, DataLoader):
+            if not isinstance(x.dataset, IterableDataset):
+                self.x, self._indices = _pinned(x)
+            self._size = None if self._indices is None else length(x.dataset)
+        else:
+            self._size = None if groups is None and by is None else open_source(x, y, training=False).rows
+        if self._size is not None:
+            self._check_lengths(self._size)
+
+    def _check_lengths(self, rows: int, *, so_far: bool = False) -> None:
+        for argument, values in (("groups", self.groups), ("by", self.subgroups)):
+            if values is not None and (len(values) < rows if so_far else len(values) != rows):
+                raise ValueError(
+                    f"`{argument}` has {len(values)} values, but the data set has {'at least ' * so_far}"
+                    f"{rows} rows. Give one value for each row of the data set, in its order."
+                )
+
+    def indices(self, start: int, stop: int) -> Array:
+        """Where the rows from `start` to `stop` of the pass lie in the data set."""
+        if self._indices is None:
+            self._check_lengths(stop, so_far=True)
+            return np.arange(start, stop)
+        if stop > len(self._indices):
+            raise _untraceable(stop, len(self._indices))
+        return self._indices[start:stop]
+
+    def units(self, indices: Array) -> Array:
+        """A row that a sampler picks twice is still one unit."""
+        return indices if self.groups is None else self.groups[indices]
+
+    def samples(self, rows: int, positional: bool) -> tuple[Sample, dict[str, Sample]]:
+        """The whole pass, and each subgroup that it holds."""
+        if self._indices is not None and rows != len(self._indices):
+            raise _untraceable(rows, len(self._indices))
+        self._check_lengths(rows if self._size is None else self._size)
+        indices = self.indices(0, rows)
+        settings = self.units(indices), self.confidence, positional
+        whole = Sample(np.arange(rows), *settings)
+        if self.groups is not None and whole.units < 2:
+            raise ValueError("`groups` puts all rows in one group, but an interval needs at least two.")
+        if self.subgroups is None:
+            return whole, {}
+        codes = self.subgroups[indices]
+        parts = np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum()[:-1])
+        names = self.subgroup_names
+        return whole, {
+            names[code]: Sample(part, *settings, code) for code, part in enumerate(parts) if len(part)
+        }
+
+
+def _untraceable(rows: int, picked: int) -> ValueError:
+    return ValueError(
+        f"The DataLoader picks {picked} rows, but its batches hold {rows}, so they cannot be traced to the "
+        "data set. Pass iter(loader), whose rows are numbered as they come."
+    )

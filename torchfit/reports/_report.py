@@ -1,0 +1,133 @@
+"""A report on one model."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Set
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from torchfit.metrics._named import lookup
+from torchfit.reports._design import Design
+from torchfit.reports._evidence import Evidence
+from torchfit.reports._intervals import Sample, Statistic
+from torchfit.reports._results import ByName, Estimate, Ranking, Report
+
+if TYPE_CHECKING:
+    from torchfit.model import Model
+
+
+def report(
+    model: Model,
+    x: Any,
+    y: Any = None,
+    *,
+    class_names: Iterable[Any] | None = None,
+    groups: Any = None,
+    by: Any = None,
+    confidence: float = 0.95,
+    seed: int = 0,
+    batch_size: int | None = None,
+    output: str | None = None,
+) -> Report:
+    """Judge a compiled model on `x` and `y`, which are what `evaluate` takes, in one pass.
+
+    `groups` marks rows that belong together, and `by` names each row's subgroup: both hold one value for
+    each row of the data set. `output` picks one of several outputs.
+    """
+    names = None if class_names is None else _as_names(class_names)
+    design = Design(x, y, groups, by, confidence, seed)
+    evidence = Evidence(model, design, output, batch_size)
+    whole, subgroups = design.samples(evidence.rows, evidence.positional)
+    with np.errstate(all="ignore"):  # what is undefined is NaN
+        compiled = evidence.metrics_with_loss()
+        logged = evidence.logged()
+        usual = {key: metric for key, metric in evidence.usual.items() if key not in logged}
+        recomputed = evidence.as_logged(evidence.statistics(compiled, whole))
+        metrics = _estimates(logged | recomputed | evidence.statistics(usual, whole), whole)
+        by_group = ByName()
+        for name, sample in subgroups.items():
+            found = _estimates(evidence.statistics(compiled | usual, sample), sample)
+            by_group[name] = {key: found.get(key, Estimate(np.nan)) for key in [*recomputed, *usual]}
+        details = _details(evidence, whole, names)
+    nothing = Ranking(np.empty(0), np.empty(0), (), [])
+    return Report(
+        rows=evidence.rows,
+        groups=None if groups is None else whole.units,
+        confidence=design.confidence,
+        metrics=metrics,
+        by_group=by_group,
+        rows_by_group=ByName({name: len(sample.rows) for name, sample in subgroups.items()}),
+        _worst=evidence.losses.ranking(design.indices(0, evidence.rows)) if evidence.losses else nothing,
+        **details,
+    )
+
+
+def _as_names(class_names: Any) -> list[str]:
+    if isinstance(class_names, (str, Mapping, Set)) or not isinstance(class_names, Iterable):
+        raise TypeError(
+            f"`class_names` must list the names in the order of the classes, but is {class_names!r:.80}."
+        )
+    names = [str(name) for name in (class_names.tolist() if hasattr(class_names, "tolist") else class_names)]
+    # Two classes may share a name, as ImageNet's two cranes do.
+    repeats = Counter(names)
+    return [f"{name} ({number})" if repeats[name] > 1 else name for number, name in enumerate(names)]
+
+
+def _estimates(statistics: dict[str, Statistic], sample: Sample) -> dict[str, Estimate]:
+    return {key: statistic.estimate(sample) for key, statistic in statistics.items()}
+
+
+def _details(evidence: Evidence, whole: Sample, names: list[str] | None) -> dict[str, Any]:
+    if evidence.head is not None and evidence.head.classifies:
+        return _classification(evidence, whole, names)
+    if names is not None:
+        raise ValueError(
+            "`class_names` was given, but the model is not compiled as a classifier. Leave it out, or "
+            "compile a classification loss or metric."
+        )
+    if evidence.head is None:
+        return {"task": "other"}
+    return {
+        "task": "regression",
+        "baseline": evidence.spread.baseline(),
+        "residuals": evidence.residuals.residuals(),
+    }
+
+
+def _classification(evidence: Evidence, whole: Sample, names: list[str] | None) -> dict[str, Any]:
+    counts = evidence.counts
+    scores = counts.per_class(whole)
+    names = [str(number) for number in range(len(scores))] if names is None else names
+    if len(names) != len(scores):
+        raise ValueError(
+            f"`class_names` has {len(names)} names, but the output has {len(scores)} classes. Name every "
+            "class, also those that the data lacks."
+        )
+    majority, accuracy = counts.of_majority()
+    baseline = {"accuracy": accuracy}
+    for key in ("precision", "recall", "f1"):
+        tally: Any = lookup(key).start(counts.head, torch.device("cpu"))
+        baseline[key] = tally.finish(majority).item()
+    first = int(counts.width == 1)  # a lone unit scores the second of two classes
+    if evidence.positional:
+        curve_names = ["all classes"] if evidence.histograms.pooled else names[first:]
+        curves = {curve_names[column]: curve for column, curve in evidence.histograms.curves().items()}
+    else:
+        areas = evidence.rankings.areas(whole)[1]
+        curves = {names[first + column]: curve for column, (_, curve) in areas.items()}
+        for number, score in enumerate(scores):
+            # Two classes have one area between them.
+            column = 1 - first if len(scores) == 2 and not counts.multi_label else number
+            score["auc"] = areas[column][0] if column in areas else Estimate(np.nan)
+        baseline["auc"] = 0.5 if areas else np.nan
+    return {
+        "task": "multi-label" if counts.multi_label else "binary" if len(scores) == 2 else "multi-class",
+        "baseline": baseline,
+        "per_class": ByName(zip(names, scores, strict=True)),
+        "curves": ByName(curves),
+        "calibration": evidence.histograms.calibration(),
+        "_confusion": counts.confusion(),
+    }

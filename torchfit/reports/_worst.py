@@ -1,0 +1,126 @@
+"""The loss of each row: for the loss's interval, and to find the worst rows and keep their pictures."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchfit._contracts import Scored
+from torchfit._tree import tensors
+from torchfit.losses import as_criterion
+from torchfit.metrics._base import Rows
+from torchfit.metrics._counts import _decide, labels_of
+from torchfit.reports._means import for_loss, on_host, row_terms, take
+from torchfit.reports._results import Array, Ranking
+from torchfit.reports._tables import WORST_SHOWN
+
+_PICTURE_SIDE = 128
+_USUAL_LOSSES = {
+    "sparse": "sparse_categorical_crossentropy",
+    "one_hot": "categorical_crossentropy",
+    "binary": "binary_crossentropy",
+    "values": "mean_squared_error",
+}
+
+
+def images_in(inputs: Any, rows: int) -> list[Tensor] | Tensor | None:
+    """One picture for each row, channels first, if the inputs hold such."""
+    found = tensors(inputs)
+    if (
+        isinstance(inputs, list)
+        and len(found) == rows
+        and all(t.ndim == 3 and len(t) in (1, 3) for t in found)
+    ):
+        return found
+    for batch in found:
+        if batch.ndim == 3 and batch.shape[1] == batch.shape[2] >= 8:  # any other is likelier a sequence
+            batch = batch[:, None]
+        if batch.ndim == 4 and batch.shape[1] not in (1, 3):
+            batch = batch.movedim(-1, 1)
+        if batch.ndim == 4 and len(batch) == rows and batch.shape[1] in (1, 3) and min(batch.shape[2:]) > 3:
+            return batch
+    return None
+
+
+def _picture(image: Tensor) -> Array:
+    """Bytes with the channels last, stretched to the full range, since the inputs are often normalised."""
+    image = image.float().nan_to_num(0, 0, 0).cpu()
+    if (shrink := _PICTURE_SIDE / max(image.shape[1:])) < 1:
+        size = [max(1, round(side * shrink)) for side in image.shape[1:]]
+        image = F.interpolate(image[None], size, mode="area")[0]
+    low, high = image.aminmax()
+    image = 255 * (image - low) / (high - low).clamp(min=1e-30)
+    return image.round().byte().movedim(0, -1).squeeze(-1).numpy()
+
+
+def _highest_first(losses: Array) -> Array:
+    return np.argsort(np.where(np.isnan(losses), -np.inf, -losses), kind="stable")
+
+
+def _tells_rows_apart(criterion: Any, scored: Scored) -> bool:
+    """A loss that gives one number per batch is tried on a lone row, which it need not accept."""
+    if criterion.per_row(scored) is not None:
+        return True
+    try:
+        return not np.isnan(
+            row_terms(criterion, take(scored, criterion.count_rows(scored), np.array([0])))[0]
+        ).any()
+    except Exception:
+        return False
+
+
+def _answers(rows: Rows) -> list[Tensor]:
+    if rows.head.encoding == "values":
+        return [rows.target, rows.prediction]
+    if rows.head.encoding != "binary":
+        return [labels_of(rows), rows.prediction.max(-1).indices]
+    pair = rows.target > 0.5, _decide(rows.head, rows.prediction, None)[0]
+    return [part.squeeze(1) if part.ndim == 2 else part for part in pair]
+
+
+class RowLosses:
+    """By the compiled loss; by the task's usual one if that cannot be had for single rows."""
+
+    def __init__(self, criterion: Any, scored: Scored, task: Rows | None) -> None:
+        self.compiled = criterion is not None and _tells_rows_apart(criterion, for_loss(scored))
+        self.criterion = criterion if self.compiled else None
+        if not self.compiled and task is not None:
+            self.criterion = as_criterion(_USUAL_LOSSES[str(task.head.encoding)])
+        self.terms: list[tuple[Array, Array]] = []
+        self._losses: list[Array] = []
+        self._answers: list[list[Array]] = []
+        self._pictures: list[Array] = []
+        self._pictured_losses = np.empty(0)
+
+    def add(self, scored: Scored, task: Rows | None, images: Any) -> None:
+        if self.criterion is None:
+            return
+        scored = for_loss(scored if self.compiled or task is None else task.scored)
+        totals, sizes = row_terms(self.criterion, scored)
+        self.terms.append((totals, sizes))
+        per_row = self.criterion.per_row(scored)
+        losses = totals / np.where(sizes != 0, sizes, 1) if per_row is None else on_host(per_row)
+        self._losses.append(losses)
+        if task is not None and task.prediction.ndim <= 2:
+            self._answers.append([part.to("cpu", copy=True).numpy() for part in _answers(task)])
+        if images is not None:
+            held, losses = self._pictures, np.r_[self._pictured_losses, losses]
+            order = _highest_first(losses)[:WORST_SHOWN]
+            self._pictures = [held[i] if i < len(held) else _picture(images[i - len(held)]) for i in order]
+            self._pictured_losses = losses[order]
+
+    def ranking(self, indices: Array) -> Ranking:
+        losses = np.concatenate(self._losses or [np.empty(0)])
+        order = _highest_first(losses)
+        # A sampler may pick a row twice.
+        ranks = np.sort(np.unique(indices[order], return_index=True)[1])
+        # Pictures of some batches alone would be shown beside the wrong rows.
+        complete = np.array_equal(self._pictured_losses, losses[order[:WORST_SHOWN]], equal_nan=True)
+        pictures = [self._pictures[rank] for rank in ranks[ranks < WORST_SHOWN]] if complete else []
+        order = order[ranks]
+        alike = len({pair[0].shape[1:] for pair in self._answers}) == 1
+        answers = [np.concatenate(parts)[order] for parts in zip(*self._answers, strict=True) if alike]
+        return Ranking(indices[order], losses[order], tuple(answers), pictures)
