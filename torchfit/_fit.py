@@ -97,8 +97,7 @@ class Fit:
         after += [partial(self._at_resume_point, hook) for hook in dispatch.listeners("on_resume_point")]
         with train_mode(model._modules()), keeping.active():
             if not (progress.batch and model.stop_training):
-                batches = (self.cursor.num_batches or 0) * (self.epochs.stop - self.epochs.start)
-                step = self.planner.training_step(keeping, batches, dispatch.watches_batches("train"))
+                step = self.planner.training_step(keeping, self.cursor, len(self.epochs), dispatch)
                 should_stop = partial(getattr, model, "stop_training")
                 run_pass(self.cursor.epoch(), step, keeping.tracker, progress, before, after, should_stop)
             logs = keeping.tracker.result()

@@ -3,17 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from torchfit._data import Source
-from torchfit._inspect import choose_batch_size
+from torchfit._capture import CapturedStep, captured_forward
+from torchfit._contracts import Step
+from torchfit._data import Cursor, Source
+from torchfit._inspect import choose_batch_size, impurity
+from torchfit._private import has_hooks, has_tensor_hooks
 from torchfit._steps.forward import Forward
 from torchfit._steps.layout import Batch
+from torchfit._steps.supervised import total_loss
+from torchfit._update.binding import needs_closure, parameters_of
+from torchfit.callbacks import LambdaCallback
+from torchfit.callbacks._dispatch import Dispatch
 
-# Below this many batches, showing that rows are independent costs more than it saves.
+if TYPE_CHECKING:
+    from torchfit._passes import Scorekeeping
+
+# Below these counts, setting a fast path up costs more than it saves.
 _BATCHES_WORTH_PROBING = 16
+_STEPS_WORTH_RECORDING = 100
 _ROWS_TO_PROBE = 32
 
 
@@ -43,22 +55,51 @@ class Planner:
     def __init__(self, plan: Plan, call: str, run_eagerly: bool) -> None:
         self.choices = plan.calls[call] = {}
         self.run_eagerly = run_eagerly
+        self._lasting_step: Step | None = None
+        self._module_call: Callable[..., Any] | None = None
 
     def allows(self, path: str, obstacle: Callable[[], str | None]) -> bool:
         reason = "run_eagerly=True" if self.run_eagerly else obstacle()
         self.choices[path] = Choice(reason is None, reason or "")
         return reason is None
 
-    def training_step(self, keeping: Any, batches: int, watched: bool) -> Any:
-        return keeping.step
+    def refuse(self, path: str, reason: str) -> None:
+        self.choices[path] = Choice(False, reason)
 
     def gathered(self, source: Source, device: torch.device) -> Source:
         fast = source if self.run_eagerly else source.gathered(device)
         allowed = self.allows("whole batches", lambda: fast if isinstance(fast, str) else None)
         return fast if allowed and not isinstance(fast, str) else source
 
+    def training_step(self, keeping: Scorekeeping, cursor: Cursor, epochs: int, dispatch: Dispatch) -> Step:
+        """The step for the next epoch. Call it in train mode."""
+        if self._lasting_step is not None:
+            return self._lasting_step
+        model, source = keeping.model, cursor.source
+        users = [one for one in dispatch.callbacks if _is_users(one)]
+        # The user's code may change the module between epochs, so a recording then lasts for one.
+        lasts = not users and model._override("test_step") is None
+        epochs = epochs if lasts else 1
+        steps = (cursor.num_batches or 0) * epochs
+        step = keeping.step
+        if self.allows("captured step", partial(_capture_obstacle, keeping, steps, Dispatch(users))):
+            assert keeping.updater is not None
+            step = CapturedStep(
+                step,
+                keeping.task,
+                total_loss,
+                keeping.updater.update,
+                model.module,
+                model.device,
+                rows=lambda rows: rows == source.batch_size or epochs >= _STEPS_WORTH_RECORDING,
+                report=partial(self.refuse, "captured step"),
+            )
+        self._lasting_step = step if lasts else None
+        return step
+
     def rebatched(self, source: Source, forward: Forward, obstacle: str | None) -> Source:
         """`source` in batches of the size that runs fastest. Call it in eval mode, after `gathered`."""
+        forward.call = self._module_call = self._module_call or forward.call
         if not self.choices["whole batches"].used:
             obstacle = "the data is read batch by batch"
         elif (source.num_batches or 0) < _BATCHES_WORTH_PROBING or (source.rows or 0) < _ROWS_TO_PROBE:
@@ -74,7 +115,53 @@ class Planner:
         rows = choose_batch_size(forward.module, forward, sample, source.batch_size or 1, forward.device)
         fast = rows if isinstance(rows, str) else source.rebatched(rows)
         if isinstance(fast, str):
-            self.choices["own batch size"] = Choice(False, fast)
+            self.refuse("own batch size", fast)
             return source
         self.choices["own batch size"] = Choice(True, f"{rows} rows")
+        self._capture_forward(forward, fast)
         return fast
+
+    def _capture_forward(self, forward: Forward, source: Source) -> None:
+        call: Callable[..., Any] | str = "too few batches to gain"
+        if forward.call is not forward.module or forward.autocast_dtype or forward.integer_layers:
+            call = "the module is compiled or its inputs are cast"
+        elif (source.num_batches or 0) >= _BATCHES_WORTH_PROBING:
+            batch = forward.read(source.sample(source.batch_size or 1))
+            call = captured_forward(forward.module, batch.x, forward.device)
+        if self.allows("captured forward", lambda: call if isinstance(call, str) else None) and callable(
+            call
+        ):
+            forward.call = call
+
+
+def _is_users(callback: object) -> bool:
+    return isinstance(callback, LambdaCallback) or not type(callback).__module__.startswith("torchfit.")
+
+
+def _capture_obstacle(keeping: Scorekeeping, steps: int, users: Dispatch) -> str | None:
+    model = keeping.model
+    settings, module = model._compiled().optimization.describe(), model.module
+    trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    if keeping.runs_user_code:
+        return "a step or `compute_loss` is overridden"
+    if users.watches_batches("train") or users.listeners("on_step") or users.listeners("on_resume_point"):
+        return "a callback runs between batches"
+    if steps < _STEPS_WORTH_RECORDING:
+        return "too few steps to gain"
+    if model.device.type not in ("cpu", "cuda") or any(one.device != model.device for one in trainable):
+        return "the module is not on one CPU or CUDA device"
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return "several processes are training"
+    if model._compiled().jit_compile or torch.is_anomaly_enabled():
+        return "torch.compile or anomaly detection is on"
+    if settings["gradient_accumulation_steps"] > 1 or settings["precision"] == "mixed_float16":
+        return "gradients are accumulated or scaled"
+    if needs_closure(model.optimizer) or {*trainable} - {*parameters_of(model.optimizer)}:
+        return "the optimizer needs a closure or lacks some parameters"
+    if not keeping.recipe.has_rowwise_loss() or any(map(has_hooks, keeping.recipe.loss_modules)):
+        return "the loss is the user's own code"
+    if keeping.source is None or keeping.source.labels(keeping.target_of) is None:
+        return "the targets are not known in advance"
+    if any(map(has_tensor_hooks, trainable)):
+        return "a parameter has hooks"
+    return impurity(module)

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.optim.optimizer import __name__ as _OPTIMIZER_MODULE
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torchfit._tree import map_tensors
+
 
 def _base(name: str, *layers: type[nn.Module]) -> Any:
     """The base class `name` of `layers`, or else the layers themselves: either serves `isinstance`."""
@@ -73,9 +75,7 @@ def write_count(tensor: Tensor) -> int | None:
 
 def has_tensor_hooks(tensor: Tensor) -> bool:
     """Whether a hook would see the gradient of this parameter."""
-    return bool(
-        getattr(tensor, "_backward_hooks", True) or getattr(tensor, "_post_accumulate_grad_hooks", True)
-    )
+    return any(getattr(tensor, name, True) for name in ("_backward_hooks", "_post_accumulate_grad_hooks"))
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -150,3 +150,38 @@ def observe_operators(observer: Observer) -> Iterator[None]:
             stack.enter_context(torch.compiler.set_stance(force_backend="eager"))
         stack.enter_context(_Observing(observer))
         yield
+
+
+class _Dispatched(Exception):
+    """Carries the operator that a call reached, before it runs."""
+
+
+def _stop_at(operator: Operator, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    raise _Dispatched(function, args, kwargs)
+
+
+def direct_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
+    """The cheapest callable that reaches the operator `function` with these arguments.
+
+    Python bindings cost a third of `torch.ops`, but are used only where one is seen to do the same.
+    """
+    name = getattr(getattr(function, "_schema", None), "name", "").removeprefix("aten::")
+    for home in ("_VariableFunctions", "_nn", "TensorBase"):
+        binding = getattr(getattr(torch._C, home, None), name, None)
+        try:
+            with _Observing(_stop_at), suppress(TypeError, RuntimeError):
+                binding(*args, **kwargs)  # type: ignore[misc]
+        except _Dispatched as reached:
+            if reached.args[0] is function and _plain(reached.args[1:]) == _plain((args, kwargs)):
+                return binding  # type: ignore[return-value]
+    return getattr(function, "_op", function)
+
+
+def _plain(arguments: Any) -> Any:
+    return map_tensors(id, arguments)
+
+
+def without_writing(function: Any) -> Any:
+    """The operator that gives a new view where `function` would change a tensor's shape in place."""
+    name, _, overload = function.__name__.partition(".")
+    return getattr(getattr(torch.ops.aten, name.removesuffix("_")), overload)

@@ -1,0 +1,63 @@
+"""Runs the convolutions of a recording with channels last, which the CPU's kernels prefer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchfit._capture.recorder import NotCapturable, Recorder
+from torchfit._private import Operator
+from torchfit._tree import tensors
+
+aten = torch.ops.aten
+
+
+def _has_channels_last(tensor: Tensor) -> bool:
+    return tensor.ndim == 4 and tensor.stride(1) == 1 and tensor.stride(3) == tensor.shape[1]
+
+
+class ChannelsLast:
+    """An observer that changes memory layouts alone, and only in the recording: the module keeps its own."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.converted = False
+        self.detached: set[int] = set()  # memory that a copy stands for, so that a write would go astray
+
+    def __call__(
+        self, operator: Operator, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        name, run = operator.name, self.recorder.run
+        given = operator.bind(args, kwargs)
+        written = tensors([given[key] for key in operator.writes])
+        if any(tensor.untyped_storage().data_ptr() in self.detached for tensor in written):
+            raise NotCapturable("it writes through a view")
+        if name in ("convolution", "convolution_backward") and args[0].ndim == 4:
+            count, self.converted = 1 + (name != "convolution"), True
+            args = (*map(self._converted, args[:count]), *args[count:])
+        elif name == "max_pool2d_with_indices_backward" and _has_channels_last(args[1]):
+            args = (self._converted(args[0]), *args[1:])
+        elif not self.converted:
+            pass
+        elif name in ("view", "unsafe_view") and not args[0].is_contiguous():
+            try:
+                function(*args, **kwargs)
+            except RuntimeError:
+                copy = run(aten.clone.default, args[0], memory_format=torch.contiguous_format)
+                self.detached |= {one.untyped_storage().data_ptr() for one in (args[0], copy)}
+                args = (copy, *args[1:])
+        elif name == "empty_like" and _has_channels_last(args[0]):
+            # Dropout fills its mask in memory order, and must draw the plain loop's.
+            kwargs = kwargs | {"memory_format": torch.contiguous_format}
+        elif "nondeterministic_seeded" in operator.tags and not all(map(Tensor.is_contiguous, tensors(args))):
+            raise NotCapturable("its random numbers depend on the memory layout")
+        elif name == "as_strided" and args[0].shape[2:] != (1, 1):
+            raise NotCapturable("it depends on the memory layout")
+        return self.recorder(operator, function, args, kwargs)
+
+    def _converted(self, tensor: Tensor) -> Tensor:
+        if _has_channels_last(tensor):
+            return tensor
+        return self.recorder.run(aten.clone.default, tensor, memory_format=torch.channels_last)

@@ -1,0 +1,146 @@
+"""The captured training step: forward, loss and backward replayed as plain tensor operations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchfit._capture.cuda_graph import CudaGraph
+from torchfit._capture.recorder import NotCapturable, Recorder
+from torchfit._capture.recording import form_of, no_trace, record
+from torchfit._contracts import Step, StepOutput
+from torchfit._private import observe_operators
+from torchfit._tree import leaves, map_tensors, tensors
+
+
+class _Replay(NamedTuple):
+    function: Callable[..., Any]  # from the tensors of a batch to the objective, gradients and output
+    parameters: list[Tensor]  # those that get a gradient
+
+
+class CapturedStep:
+    """Stands in for `reference`, for a module that is known to be pure.
+
+    Args:
+        task: Gives a batch's loss terms.
+        objective: Sums those to what is minimised.
+        update: Applies the gradients that the parameters hold.
+        rows: Tells whether batches of so many rows come often enough to repay a recording.
+        report: Is told why a recording failed.
+    """
+
+    def __init__(
+        self,
+        reference: Step,
+        task: Step,
+        objective: Callable[[StepOutput], Tensor],
+        update: Callable[[], None],
+        module: nn.Module,
+        device: torch.device,
+        rows: Callable[[int], bool],
+        report: Callable[[str], None],
+    ) -> None:
+        self.reference, self.task, self.objective, self.update = reference, task, objective, update
+        self.module, self.device, self.rows, self.report = module, device, rows, report
+        self.replays: list[tuple[list[Any], _Replay | None]] = []
+        self.nested = True
+
+    def __call__(self, raw: Any) -> StepOutput:
+        items = list(leaves(raw)) if self.nested else raw
+        form = form_of(items)
+        for known, replay in self.replays:  # noqa: B007
+            if form == known:
+                break
+        else:
+            return self._meet(raw)
+        if replay is None:
+            return self.reference(raw)
+        objective, gradients, output = replay.function(*[item for item in items if item is not None])
+        if objective.is_cpu and not math.isfinite(objective.item()) and _has_diverged(output):
+            return output
+        for parameter, gradient in zip(replay.parameters, gradients, strict=True):
+            parameter.grad = gradient
+        self.update()
+        return output
+
+    def _meet(self, raw: Any) -> StepOutput:
+        """Record a new form of batch, if it is worth it. Nothing of the recording reaches the weights."""
+        items = list(leaves(raw))
+        if len(self.replays) >= 4 or not all(item is None or type(item) is Tensor for item in items):
+            return self.reference(raw)
+        replay = None
+        if self.rows(len(tensors(raw)[0])):
+            with no_trace(self.module, self.device):
+                self.task(raw)  # settles the outputs, and raises what the reference step would
+            try:
+                replay = self._record(raw)
+            except (NotCapturable, RuntimeError) as obstacle:
+                self.report(str(obstacle).partition("\n")[0])
+        self.nested = not isinstance(raw, (tuple, list)) or list(map(id, raw)) != list(map(id, items))
+        self.replays.append((form_of(items), replay))
+        return self(raw)
+
+    def _record(self, raw: Any) -> _Replay:
+        trainable = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
+        reached: list[Tensor] = []
+
+        def call(batch: Any, recorder: Recorder) -> tuple[Tensor, list[Tensor], StepOutput]:
+            output = self.task(batch)
+            objective = self.objective(output)
+            found = torch.autograd.grad(objective, trainable, allow_unused=True)
+            pairs: list[tuple[Tensor, Tensor]] = [
+                pair for pair in zip(trainable, found, strict=True) if pair[1] is not None
+            ]
+            reached[:] = [parameter for parameter, _ in pairs]
+            return objective, _as_own_gradients(pairs, recorder), output
+
+        recorder, returned, inputs = record(call, raw, self.module, self.device)
+        if form_of(inputs) != form_of(tensors(raw)):
+            raise NotCapturable("the batch has an unusual memory layout")
+        function = recorder.function(returned)
+        if self.device.type == "cuda":
+            if recorder.on_host:
+                raise NotCapturable("a part of it runs on the CPU")
+            with no_trace(self.module, self.device):
+                function = _with_copied_output(CudaGraph(function, inputs))
+        self.module.zero_grad()
+        return _Replay(function, reached)
+
+
+def _has_diverged(output: StepOutput) -> bool:
+    """A mean over padding alone is NaN too, but its gradients are zero."""
+    return any(term.size > 0 and not term.value.isfinite() for term in output.terms.values())
+
+
+def _as_own_gradients(pairs: list[tuple[Tensor, Tensor]], recorder: Recorder) -> list[Tensor]:
+    """As `backward` leaves them: each laid out like its parameter, in memory that nothing else uses."""
+    gradients, taken = [], set()
+    for parameter, gradient in pairs:
+        if gradient.is_sparse:
+            raise NotCapturable("it has sparse gradients")
+        shared = gradient.untyped_storage().data_ptr() in taken or not recorder.owns(gradient)
+        if shared or gradient.stride() != parameter.stride():
+            gradient = parameter.new_empty_strided(parameter.shape, parameter.stride()).copy_(gradient)
+        taken.add(gradient.untyped_storage().data_ptr())
+        gradients.append(gradient)
+    return gradients
+
+
+def _with_copied_output(graph: CudaGraph) -> Callable[..., Any]:
+    """The next replay overwrites a graph's results, but sinks hold on to a step's output."""
+    objective, gradients, output = graph.outputs
+    results = list({id(tensor): tensor for tensor in tensors(output)}.values())
+    copier = Recorder(results, (), 1 << 62)
+    with observe_operators(copier):
+        copied = map_tensors(Tensor.clone, output)
+    copy = copier.function(copied)
+
+    def replay(*inputs: Tensor) -> tuple[Tensor, list[Tensor], StepOutput]:
+        graph(*inputs)
+        return objective, gradients, copy(*results)
+
+    return replay
