@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torchfit._head import PADDING, Head, align, settle
+from torchfit._tree import describe
 
 
 class ClassWeights:
@@ -34,7 +35,11 @@ class ClassWeights:
     def _count(self, target: Any) -> None:
         for axis, counts in self.counts.items():
             if isinstance(target, Tensor) and (axis is None or target.ndim > 1):
-                labels = target.float().round().long() if axis is None else target.float().argmax(axis)
+                if axis is None:
+                    labels = target.float().round().long()
+                else:
+                    top, labels = target.float().max(axis)
+                    labels = labels[top > 0]  # a row of zeros is padding
                 values, times = labels.unique(return_counts=True)
                 counts.update(dict(zip(values.tolist(), times.tolist(), strict=True)))
 
@@ -52,13 +57,38 @@ class ClassWeights:
         return torch.tensor([weights.get(label, 1.0) for label in range(max(weights, default=0) + 2)])
 
     def weigh(self, loss_head: Head, output: Any, target: Any) -> Tensor:
+        """The weight of each target. `output` is None when the user's step has yet to call the module."""
         if self.settled is None:
-            head = settle(Head("classes").over(loss_head), output, target)
-            self.settled = head, self._table(head, loss_head.classifies).to(target.device)
+            if not isinstance(target, Tensor):
+                raise ValueError(
+                    f"`class_weight` needs a single output with class labels, but the target is "
+                    f"{describe(target)}. Pass `sample_weight`."
+                )
+            head = _classes(loss_head, output, target)
+            self.settled = (
+                head,
+                self._table(head, loss_head.classifies and output is not None).to(target.device),
+            )
         head, table = self.settled
-        target = align(head, output, target)[1]
+        target = target.float() if output is None else align(head, output, target)[1]
         labels = target.argmax(head.axis) if head.encoding == "one_hot" else target.round().long()
         return table[labels.clamp(-1, len(table) - 1)]
+
+
+def _classes(loss_head: Head, output: Any, target: Tensor) -> Head:
+    """How the target names its classes."""
+    if output is not None:
+        head = settle(Head("classes").over(loss_head), output, target)
+        if loss_head.encoding == "values" and head.encoding == "binary" and target.shape[1:].numel() > 1:
+            return settle(head._replace(encoding="one_hot"), output, target)  # as Keras reads such rows
+        return head
+    if loss_head.encoding in ("sparse", "binary"):
+        return loss_head
+    return settle(
+        loss_head._replace(encoding="one_hot" if loss_head.encoding == "one_hot" else "classes"),
+        target,
+        target,
+    )
 
 
 def _is_weighted_class(item: tuple[Any, Any]) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchfit._contracts import Columns, Logs, Step, StepOutput, Term
@@ -14,7 +15,7 @@ from torchfit._inspect import trace_scales
 from torchfit._steps.forward import Forward, as_tensors, move
 from torchfit._steps.layout import Batch, count_rows
 from torchfit._steps.supervised import Supervised, total_loss
-from torchfit._tree import describe
+from torchfit._tree import describe, tensors
 
 
 def as_data(raw: Any, forward: Forward) -> Any:
@@ -25,7 +26,11 @@ def as_data(raw: Any, forward: Forward) -> Any:
 
 
 def rows_of(data: Any) -> int:
-    return count_rows(Batch(data, None, None, "positional" if isinstance(data, (tuple, list)) else "whole"))
+    if not isinstance(data, (tuple, list)):
+        return count_rows(Batch(data, None, None))
+    # A list in first place may hold samples or several inputs, which a target beside it tells apart.
+    listed = isinstance(data[0], list) and len(data) > 1
+    return count_rows(Batch(data, data[1] if listed else None, None, "positional"))
 
 
 class CustomStep:
@@ -34,52 +39,73 @@ class CustomStep:
     def __init__(self, user_step: Callable[[Any], Any], task: Supervised, default: Step) -> None:
         self.user_step, self.task, self.default = user_step, task, default
         self.default_loss: Any = None
-        self.as_columns = False
+        self.data: Any = None
+        self.columns: Columns | None = None  # the parts of `data`, unless it is the user's own batch
+
+    def _as_raw(self, data: Any) -> Any:
+        """The data that the step passes on, so that parts which are known are not guessed."""
+        if self.columns is None:
+            return data
+        if data is self.data:
+            return self.columns
+        return Columns(*data) if self.columns.y is not None and isinstance(data, (tuple, list)) else data
 
     def run_default(self, data: Any) -> Logs:
         """`Model.train_step` or `Model.test_step`, when the user's override calls it."""
-        if self.as_columns and not isinstance(data, Columns):
-            data = Columns(*data)
-        result = self.default(data)
+        result = self.default(self._as_raw(data))
         self.task.recorded, self.default_loss = result, total_loss(result).detach()
         return {"loss": self.default_loss}
 
     def __call__(self, raw: Any) -> StepOutput:
-        task, outputs = self.task, []
-        data = as_data(raw, task.forward)
-        self.as_columns = type(raw) is Columns and raw.y is not None
+        task, forward, outputs = self.task, self.task.forward, []
         task.recorded = self.default_loss = None
+        if task.scoring.class_weights is not None and type(raw) is not Columns:
+            raw = Columns(*forward.read(raw)[:3])
         with ExitStack() as stack:
+            if type(raw) is Columns:
+                x, y, weight = move(as_tensors(tuple(raw)), forward.device, forward.dtype)
+                raw = self.columns = Columns(x, y, stack.enter_context(task.with_class_weights(y, weight)))
+            else:
+                self.columns = None
+            data = self.data = as_data(raw, forward)
             if task.on_first is not None:
                 task.scale_of = stack.enter_context(trace_scales()).scale_of
             if task.scoring.keep_pairs:
-                hook = task.forward.module.register_forward_hook(
-                    lambda _, args, output: outputs.append(output)
-                )
+                hook = forward.module.register_forward_hook(lambda _, args, output: outputs.append(output))
                 stack.enter_context(hook)
-            stack.enter_context(task.forward.autocast())
+            if forward.autocast_dtype is not None:
+                # Cached casts would outlive an update in the middle of the step, as a GAN makes.
+                cast = torch.autocast(forward.device.type, forward.autocast_dtype, cache_enabled=False)
+                stack.enter_context(cast)
             logs = self.user_step(data)
-        result = task.recorded or self._from_outputs(Columns(*data) if self.as_columns else data, outputs)
+            rows = len(tensors(raw)[0]) if self.columns and tensors(raw) else rows_of(data)
+            result = task.recorded or self._from_outputs(self._as_raw(data), outputs, rows)
+        result = result._replace(rows=rows)
         result = result._replace(terms=self._terms(result, {} if logs is None else logs))
         task.announce(result)
         return result
 
-    def _from_outputs(self, data: Any, outputs: list[Any]) -> StepOutput:
+    def _from_outputs(self, data: Any, outputs: list[Any], rows: int) -> StepOutput:
         """Score the metrics on what the module returned, when the step has not said what to score."""
         if not self.task.scoring.keep_pairs:
-            return StepOutput(rows_of(data), {}, {})
+            return StepOutput(rows, {}, {})
         if len(outputs) != 1:
             raise ValueError(
                 f"The step called the module {len(outputs)} times, so it is unclear what the metrics "
                 "should score. Call self.compute_metrics(x, y, y_pred) in the step."
             )
         batch = self.task.forward.read(data)
-        return self.task.score(outputs[0], batch.y, batch.weight, count_rows(batch), with_loss=False)
+        return self.task.score(outputs[0], batch.y, batch.weight, rows, with_loss=False)
 
     def _terms(self, result: StepOutput, logs: Any) -> dict[str, Term]:
         logs = {"loss": logs} if isinstance(logs, Tensor) else logs
         if not isinstance(logs, Mapping):
             raise TypeError(f"A step must return a dict of numbers, but returned {describe(logs)}.")
+        if self.task.compute_loss and result.terms and self.default_loss is None and "loss" not in logs:
+            raise ValueError(
+                "The step calls your own `compute_loss` but does not return its value, so the logged loss "
+                "would be the compiled part alone. Return {'loss': loss}."
+            )
         terms = dict(result.terms)
         for key, value in logs.items():
             if isinstance(value, Tensor) and value.numel() == 1:
@@ -91,7 +117,7 @@ class CustomStep:
                     f"A step must return numbers, but {key!r} is {describe(value)}. Take its mean."
                 )
             if key != "loss":
-                terms[key] = Term(number, result.rows, factor=0.0)
+                terms[key] = terms.get(key, Term(number, result.rows, factor=0.0))._replace(value=number)
             elif value is not self.default_loss:
                 terms = Supervised.with_total(result._replace(terms=terms), number, result.rows)
         return terms

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from torchfit._contracts import StepOutput, Term
+from torchfit._head import Head, spread_weight
 from torchfit._inspect import trace_scales
 from torchfit._modes import buffers_restored_on_error, loss_mode
 from torchfit._steps.forward import Forward, move
@@ -16,7 +20,7 @@ from torchfit._steps.outputs import own_losses
 from torchfit._steps.scoring import Scoring
 from torchfit._tree import describe
 
-ComputeLoss = Callable[[Any, Any, Any, Any], Tensor]
+ComputeLoss = Callable[..., Tensor]
 
 
 class Supervised:
@@ -34,9 +38,11 @@ class Supervised:
     ) -> None:
         self.forward, self.scoring = forward, scoring
         self.on_first: Callable[[StepOutput], None] | None = on_first
+        if compute_loss is not None and "training" in inspect.signature(compute_loss).parameters:
+            compute_loss = partial(compute_loss, training=scoring.training)
         self.compute_loss = compute_loss
         self.scale_of: Callable[[Tensor], Any] = lambda tensor: None
-        self.recorded: StepOutput | None = None  # from the user's last call of a default method
+        self.recorded: StepOutput | None = None  # from the user's calls of default methods in this step
 
     def __call__(self, raw: Any) -> StepOutput:
         batch = self.forward.read(raw)
@@ -78,14 +84,32 @@ class Supervised:
     def _score_with_override(self, compute_loss: ComputeLoss, batch: Batch, output: Any) -> StepOutput:
         self.recorded, rows = None, count_rows(batch)
         y, weight = move((batch.y, batch.weight), self.forward.device, self.forward.dtype)
-        loss = compute_loss(batch.x, y, output, weight)
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            raise TypeError(f"`compute_loss` must return a scalar tensor, but returned {describe(loss)}.")
-        result = self.recorded
-        if result is None:
-            scores = self.scoring.keep_pairs
-            result = self.score(output, y, weight, rows, False) if scores else StepOutput(rows, {}, {})
+        with self.with_class_weights(y, weight) as weight:
+            loss = compute_loss(batch.x, y, output, weight)
+            if not isinstance(loss, Tensor) or loss.numel() != 1:
+                raise TypeError(f"`compute_loss` must return a scalar tensor, but returned {describe(loss)}.")
+            result = self.recorded
+            if result is None:
+                scores = self.scoring.keep_pairs
+                result = self.score(output, y, weight, rows, False) if scores else StepOutput(rows, {}, {})
         return result._replace(terms=self.with_total(result, loss.reshape(()), self.scoring.counted(y, rows)))
+
+    @contextmanager
+    def with_class_weights(self, target: Any, weight: Any) -> Iterator[Any]:
+        """`weight` times `class_weight`, for the user's code to apply. Scoring meanwhile leaves it out."""
+        scoring, class_weights = self.scoring, self.scoring.class_weights
+        if class_weights is not None:
+            criterion = next(iter(scoring.losses.criteria.values()))
+            by_class = class_weights.weigh(criterion.head if criterion else Head(), None, target)
+            if by_class.ndim == 2:
+                by_class = by_class.squeeze(1)  # one weight per row has Keras's shape
+            by_class = by_class.to(self.forward.dtype)
+            weight = by_class if weight is None else by_class * spread_weight(weight, by_class.shape)
+        scoring.class_weights = None
+        try:
+            yield weight
+        finally:
+            scoring.class_weights = class_weights
 
     @staticmethod
     def with_total(result: StepOutput, loss: Any, size: Any) -> dict[str, Term]:
@@ -94,14 +118,16 @@ class Supervised:
         return {key: term._replace(factor=0.0) for key, term in result.terms.items()} | {"loss": total}
 
     def compiled_loss(self, x: Any, y: Any, y_pred: Any, weight: Any) -> Tensor:
-        """`Model.compute_loss`, when the user's code calls it."""
+        """`Model.compute_loss`, when the user's code calls it. The first call of a step is the one logged."""
         rows = count_rows(Batch(x, y, weight))
         if self.scoring.losses.own_loss:
             self._settle(y_pred, y)
-            self.recorded = self.scoring.score_own_loss(y_pred, y_pred, y, weight, rows)
+            result = self.scoring.score_own_loss(y_pred, y_pred, y, weight, rows)
         else:
-            self.recorded = self.score(y_pred, y, weight, rows)
-        return total_loss(self.recorded)
+            result = self.score(y_pred, y, weight, rows)
+        earlier = self.recorded or result
+        self.recorded = earlier._replace(terms=earlier.terms or result.terms)
+        return total_loss(result)
 
     def record(self, x: Any, y: Any, y_pred: Any, weight: Any) -> None:
         """`Model.compute_metrics`: what the metrics score, beside any loss that has been recorded."""
@@ -114,5 +140,5 @@ def total_loss(result: StepOutput) -> Any:
         term.value * term.factor if term.factor != 1 else term.value
         for term in result.terms.values()
         if term.factor
-    ]
+    ] or [0 * term.value for term in result.terms.values()]
     return sum(shares[1:], shares[0])
