@@ -13,10 +13,10 @@ from torch import Tensor
 
 from torchfit._head import Head, probabilities
 from torchfit.metrics._base import Rows, widest_float
-from torchfit.metrics._counts import _decide, as_table, chosen_column, truth_of
+from torchfit.metrics._counts import Pooled, _decide, as_table, chosen_column, labels_of, truth_of
 from torchfit.metrics._curves import _log_odds
-from torchfit.reports._intervals import Linearised, Sample
-from torchfit.reports._means import Recorder, on_host
+from torchfit.reports._intervals import Linearised, Macro, Sample
+from torchfit.reports._means import Recorder, on_host, with_slopes
 from torchfit.reports._results import Array, Calibration, Curve, Estimate
 
 _CURVE_POINTS = 400
@@ -51,12 +51,14 @@ class Counts(Recorder):
         self.width = width
         if self.head.encoding == "binary":
             [guess] = _decide(self.head, scores, None)
-            parts = [guess & labels, guess, labels, 1]
+            parts: list[Any] = [guess & labels, guess, labels, 1]
             sums = [on_host((weight * part).reshape(count, -1, width).sum(1)) for part in parts]
             self._parts.append([*map(sparse.csr_array, sums[:3]), sums[3].mean(1)])
             self._pairs = self._pairs + sums[3].sum(0)
             return
-        keys = (_owners(rows, len(scores)) * width + labels[:, 0]) * width + scores.max(1).indices
+        keys = (_owners(rows, len(scores)) * width + labels_of(rows).flatten()) * width + scores.max(
+            1
+        ).indices
         cells, cell = keys.unique(return_inverse=True)
         sizes = on_host(weight.new_zeros(len(cells)).index_add_(0, cell, weight[:, 0]))
         row, true, guess = np.unravel_index(cells.cpu().numpy(), (count, width, width))
@@ -86,19 +88,24 @@ class Counts(Recorder):
         return [sparse.hstack(pair, format="csr") for pair in zip(negative, self._joined, strict=False)]
 
     def statistic(self, tally: Any, sample: Sample) -> Linearised:
-        """Any function of the counts. Autograd on the metric's own formula gives each unit's influence."""
+        """Any function of the counts: the gradient of its own formula gives each unit's influence."""
         *matrices, total = map(sample.by_unit, self._joined)
         sums = [*(matrix.sum(0) for matrix in matrices), np.full(self.width, total.sum())]
-        with torch.inference_mode(False), torch.enable_grad():
-            counts = torch.tensor(np.stack(sums), requires_grad=True)
-            value = tally.finish(counts)
-            slopes = torch.autograd.grad(value, counts)[0].nan_to_num(0, 0, 0).numpy()
-        influence = total * slopes[3].sum() + sum(
-            m @ slope for m, slope in zip(matrices, slopes, strict=False)
-        )
-        # The score rests on the units that could move it: precision on those with a positive prediction.
-        moving = total * slopes[3].any() + sum(m @ (s != 0) for m, s in zip(matrices, slopes, strict=False))
-        return Linearised(value.item(), influence, "0 to 1", np.count_nonzero(moving))
+        pooled = isinstance(tally, Pooled)
+
+        def formula(counts: Tensor) -> Tensor:
+            return tally.finish(counts.sum(1, keepdim=True) if pooled else counts)
+
+        value, slopes = with_slopes(formula, np.stack(sums))
+        influence = total * slopes[3].sum() + sum(m @ s for m, s in zip(matrices, slopes, strict=False))
+        # The score rests on the units whose counts it reads: precision on those with a positive prediction.
+        reads = with_slopes(formula, np.outer([1, 2, 2, 5], np.ones(self.width)))[1] != 0
+        read: Any = sum(matrix.multiply(flags) for matrix, flags in zip(matrices, reads, strict=False)) != 0
+        trials = np.count_nonzero(total if reads[3].any() else read.sum(1))
+        macro = None
+        if not pooled and getattr(tally.metric, "average", None) not in ("micro", "weighted"):
+            macro = Macro.of(2 * sums[0] / (sums[1] + sums[2]), read.sum(0))
+        return Linearised(value, influence, "0 to 1", int(trials), macro)
 
     def per_class(self, sample: Sample) -> list[dict[str, Any]]:
         hits, predicted, actual = map(sample.by_unit, self.by_class)
@@ -177,21 +184,24 @@ class Rankings(Recorder):
         self._parts.append([part.T.cpu().numpy().copy() for part in table])
         self.rows += len(rows.prediction)
 
-    def _column(self, item: int, column: int) -> Array:
-        return np.concatenate([part[item][min(column, len(part[item]) - 1)] for part in self._parts])
+    @cached_property
+    def _table(self) -> list[Array]:
+        parts, self._parts = self._parts, []
+        return [np.concatenate(pieces, 1) for pieces in zip(*parts, strict=True)]
 
     def _sweeps(self, sample: Sample) -> Iterator[tuple[int, Linearised, Curve]]:
         """The area and the curve of each column that has both positives and negatives."""
+        all_scores, all_truth, weights, [owners] = self._table
+        weights = np.broadcast_to(weights, all_scores.shape)
         unit_of_row = np.full(self.rows, -1)
         unit_of_row[sample.rows] = sample.unit
-        units = unit_of_row[self._column(3, 0)]
-        columns = range(len(self._parts[0][0]))
+        units = unit_of_row[owners]
+        sampled, columns = np.flatnonzero(units >= 0), range(len(all_scores))
         for column in columns if self.pooled else columns[self._columns]:
-            truth, weight = self._column(1, column), self._column(2, column)
-            lines = np.flatnonzero((units >= 0) & (weight != 0))
+            scores, truth, weight = all_scores[column], all_truth[column], weights[column]
+            lines = sampled[weight[sampled] != 0]
             if not 0 < np.count_nonzero(truth[lines]) < len(lines):
                 continue
-            scores = self._column(0, column)
             lines = lines[np.argsort(scores[lines])[::-1]]
             scores, truth, weight, unit = scores[lines], truth[lines], weight[lines], units[lines]
             first_of_ties = np.r_[True, scores[1:] != scores[:-1]]
@@ -220,15 +230,15 @@ class Rankings(Recorder):
         """The mean area, and each column's own with its curve."""
         if sample.subgroup is None and self._whole is not None:
             return self._whole
-        influence, trials, columns = np.zeros(sample.units), 0, {}
+        influence, columns = np.zeros(sample.units), {}
+        scores, trials = np.full(len(self._table[0]), np.nan), np.zeros(len(self._table[0]), int)
         for column, area, curve in self._sweeps(sample):
-            influence, trials = influence + area.influence, trials + (area.trials or 0)
+            influence += area.influence
+            scores[column], trials[column] = area.value, area.trials
             columns[column] = area.estimate(sample), curve
-        value = np.divide(sum(estimate.value for estimate, _ in columns.values()), len(columns))
-        result = (
-            Linearised(float(value), influence / len(columns), "0 to 1", min(trials, sample.units)),
-            columns,
-        )
+        value, units = float(scores[trials > 0].sum() / len(columns)), min(trials.sum(), sample.units)
+        macro = Macro.of(scores, trials, 1 / 3)  # a uniform rank varies a third as much as a coin
+        result = Linearised(value, influence / len(columns), "0 to 1", units, macro), columns
         if sample.subgroup is None:
             self._whole = result
         return result
@@ -262,7 +272,7 @@ class Histograms(Recorder):
             claimed, right = chances[:, column], truth[:, column]
         else:
             claimed, top = chances.max(1, keepdim=True)
-            right = top == labels
+            right = truth.gather(1, top)
         claim, hit, size = (on_host(t).ravel() for t in (claimed, right, weight.expand(claimed.shape)))
         size, claim = np.where(np.isnan(claim), 0, size), np.nan_to_num(claim)
         bins = np.searchsorted(np.linspace(0, 1, _CALIBRATION_BINS + 1)[1:-1], claim)

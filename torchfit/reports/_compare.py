@@ -54,7 +54,7 @@ def compare(
             evidence.as_logged(evidence.statistics({key: metrics[key] for key in shared}, whole))
             for evidence, metrics in zip((first, second), compiled, strict=True)
         )
-        pairs = {key: (of_a[key], of_b[key]) for key in of_a if key in of_b}
+        pairs = {key: (of_a[key], of_b[key]) for key in of_a if type(of_a[key]) is type(of_b.get(key))}
         usual = [evidence.statistics(evidence.usual, whole) for evidence in (first, second)]
         pairs |= {
             key: (usual[0][key], usual[1][key]) for key in usual[0] if key in usual[1] and key not in pairs

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import numbers
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from torchfit._data import open_source, samplers
 from torchfit._data.source import length
+from torchfit._rng import preserved_random_state
 from torchfit.errors import check_count
 from torchfit.reports._intervals import Sample
 from torchfit.reports._results import Array
@@ -18,9 +19,12 @@ from torchfit.reports._results import Array
 
 def _pinned(loader: DataLoader[Any]) -> tuple[DataLoader[Any], Array | None]:
     """A loader that reads the same rows on every pass, and their indices unless it has other keys."""
-    loader, _ = samplers.in_data_set_order(loader)
+    generators = open_source(loader, training=True).generators
+    loader, _ = samplers.in_data_set_order(loader, generators)
     slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
-    picks, rule = list(getattr(loader, slot)), samplers.batching(loader)
+    with preserved_random_state(torch.device("cpu"), generators):
+        picks = list(getattr(loader, slot))
+    rule = samplers.batching(loader)
     if rule is None or not samplers.is_fixed(rule.sampler):
         loader = samplers.with_samplers(loader, **{slot: picks})
     if not picks or np.ndim(picks[0]) != 1:
@@ -45,12 +49,14 @@ class Design:
     """The data and the settings that a report, or both halves of a comparison, are made with."""
 
     def __init__(self, x: Any, y: Any, groups: Any, by: Any, confidence: float, seed: int) -> None:
-        if not (isinstance(confidence, numbers.Real) and 0 < confidence < 1):
+        if not (isinstance(confidence, (float, np.floating)) and 0 < confidence < 1):
             raise ValueError(f"`confidence` must lie between 0 and 1, as 0.95 does, but is {confidence!r}.")
         check_count("seed", seed, minimum=0)
-        self.x, self.y, self.confidence = x, y, float(confidence)
+        self.x, self.y = x, y
+        self.confidence = float(confidence)
         self.seed = np.random.SeedSequence(seed)  # None is drawn once, so both models get the same resamples
         self.groups = None if groups is None else _encoded("groups", groups)[1]
+        self.subgroups: Array | None
         self.subgroup_names, self.subgroups = ([], None) if by is None else _encoded("by", by)
         self._indices: Array | None = None
         if isinstance(x, DataLoader):

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from torchfit._contracts import Scored, StepOutput
 from torchfit._head import PADDING, Head, check_labels, main_tensor, same_rows, settle
-from torchfit._tree import concatenate
 from torchfit.errors import unknown_name
 from torchfit.metrics import _counts, _curves, _sums
 from torchfit.metrics._base import Rows, Scorer, Tally
@@ -22,7 +21,7 @@ from torchfit.reports._classes import Counts, Histograms, Rankings
 from torchfit.reports._design import Design
 from torchfit.reports._intervals import Linearised, Sample, Statistic
 from torchfit.reports._means import Means, Recorder, ResidualSample, Spread, ratio
-from torchfit.reports._resampling import Bootstrap, Jackknife, copied
+from torchfit.reports._resampling import Bootstrap, Jackknife, copied, form_of, joined
 from torchfit.reports._worst import RowLosses, images_in
 
 if TYPE_CHECKING:
@@ -64,6 +63,9 @@ def _closed_form(tally: Any, weighted: bool) -> tuple[Any, ...] | None:
         skips_a_class = head.encoding == "one_hot" and head.ignore != PADDING
         if scalar and getattr(metric, "threshold", None) in cuts and not skips_a_class:
             return Counts, head
+    if isinstance(tally, _counts.Pooled) and metric.score in (_counts.precision, _counts.recall):
+        plain = metric.thresholds is None and metric.top_k is None and metric.class_id is None
+        return (Counts, head) if plain and head.encoding == "binary" else None
     if isinstance(tally, _curves.Area):
         plain = tally.label_weights is None and getattr(metric, "average", None) != "weighted"
         return (Rankings, head, not tally.by_column) if plain and metric.curve.upper() == "ROC" else None
@@ -102,11 +104,10 @@ class Evidence:
             self.rows += batch.rows
             return
         scored = batch.scored[self._output_among(list(batch.scored))]
-        parts, images = (scored.output, scored.target, scored.weight), images_in(inputs, batch.rows)
-        form = [part.shape[1:] if isinstance(part, Tensor) else None for part in parts]
-        if form != self._held_form:
+        form, images = form_of(scored), images_in(inputs, batch.rows)
+        if form != self._held_form or images is not None:
             self._release()
-        elements = _CHUNK_ELEMENTS if images is not None or None in form[:2] else scored.output.numel()
+        elements = scored.output.numel() if form and images is None else _CHUNK_ELEMENTS
         self._held_form, self._held_rows = form, self._held_rows + batch.rows
         self._held_elements += elements
         if self._held_elements < _CHUNK_ELEMENTS:
@@ -132,12 +133,7 @@ class Evidence:
         self._held, self._held_rows, self._held_elements = [], 0, 0
         if not rows:
             return
-        scored = held[0]
-        if len(held) > 1:
-            _, outputs, targets, weights, padded = map(list, zip(*held, strict=True))
-            scored = Scored(
-                scored.head, concatenate(outputs), concatenate(targets), concatenate(weights), any(padded)
-            )
+        scored = joined(held)
         if self.losses is None:
             self.losses = self._start(scored)
         if any(isinstance(resampler, Bootstrap) for resampler, _, _ in self._resamplers):
@@ -180,7 +176,7 @@ class Evidence:
             self.usual = {name: self._metric(lookup(name), head, False) for name in ("mae", "rmse", "r2")}
             self.spread: Spread = self._recorder(head, False, Spread)
             self.residuals: ResidualSample = self._recorder(head, False, ResidualSample, self.design.seed)
-        return RowLosses(recipe.criteria[self.output], scored, head and _read_as(head, scored, False))
+        return RowLosses(recipe.criteria[self.output or ""], scored, head and _read_as(head, scored, False))
 
     def _recorder(self, head: Head, weighted: bool, kind: type, *arguments: Any) -> Any:
         """Metrics that need the same record share it."""
@@ -238,7 +234,7 @@ class Evidence:
         own = (
             self.logs if len(recipe.criteria) == 1 or self.losses is None else {self.loss_key, *self.compiled}
         )
-        numeric = (numbers.Real, np.ndarray)
+        numeric: Any = (numbers.Real, np.ndarray)
         values = {key: value for key, value in self.logs.items() if key in own and isinstance(value, numeric)}
         return {
             key: Linearised(value, np.full((2, *np.shape(value)), np.nan)) for key, value in values.items()

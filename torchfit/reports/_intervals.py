@@ -54,6 +54,22 @@ def _numbers(*values: Any) -> list[Any]:
     return [value if np.ndim(value) else float(value) for value in values]
 
 
+class Macro(NamedTuple):
+    """The classes that a score is the mean over.
+
+    Influences are measured about each class's own score, which hides one unit's worth of its variance: all
+    of it, for a class with one row. That much is put back, as `share` of the most that it can be.
+    """
+
+    scores: Array
+    hidden: float  # what a variance of 1 in each of those units adds to the mean's
+
+    @classmethod
+    def of(cls, scores: Array, units: Array, share: float = 1.0) -> Macro | None:
+        units = units[units > 0]
+        return cls(scores, share * float(np.square(1 / units / len(units)).sum())) if len(units) > 1 else None
+
+
 class Linearised(NamedTuple):
     """A metric to first order: its error is about the sum of the units' influences (the delta method)."""
 
@@ -61,12 +77,15 @@ class Linearised(NamedTuple):
     influence: Array
     range: Range = "any"
     trials: int | None = None  # the units that it rests on, where that is not all of them
+    macro: Macro | None = None
 
     def estimate(self, sample: Sample) -> Estimate:
         value = self.value
         if self.range == "0 to 1":
             trials = len(self.influence) if self.trials is None else self.trials
-            return Estimate(*_numbers(value, *sample.wilson(value, np.square(self.influence).sum(), trials)))
+            hidden = self.macro.hidden * value * (1 - value) if self.macro else 0
+            variance = np.square(self.influence).sum() + hidden
+            return Estimate(*_numbers(value, *sample.wilson(value, variance, trials)))
         error, freedom = self._standard_error()
         margin = special.stdtrit(freedom, sample.level) * error
         distance = 1 - value if self.range == "up to 1" else value
@@ -77,16 +96,22 @@ class Linearised(NamedTuple):
         return Estimate(*_numbers(value, *((near, far) if self.range == "from 0" else (1 - far, 1 - near))))
 
     def minus(self, a: Any, sample: Sample) -> Difference:
-        gap = Linearised(self.value - a.value, self.influence - a.influence)
-        error, freedom = gap._standard_error()
+        gap, hidden = Linearised(self.value - a.value, self.influence - a.influence), 0.0
+        if self.macro and a.macro:
+            disagreement = np.nan_to_num(np.abs(self.macro.scores - a.macro.scores)).sum()
+            hidden = self.macro.hidden * disagreement / np.isfinite(self.macro.scores).sum()
+        error, freedom = gap._standard_error(hidden)
+        margin = special.stdtrit(freedom, sample.level) * error
         p_value = 2 * special.stdtr(freedom, -np.abs(gap.value) / error)
         p_value = np.where((np.abs(gap.value) <= 1e-12 * np.abs(a.value)) & (error >= 0), 1.0, p_value)
-        return Difference(*gap.estimate(sample), *_numbers(p_value, a.value, self.value))
+        return Difference(
+            *_numbers(gap.value, gap.value - margin, gap.value + margin, p_value, a.value, self.value)
+        )
 
-    def _standard_error(self) -> tuple[Any, Any]:
+    def _standard_error(self, hidden: float = 0.0) -> tuple[Any, Any]:
         """With Satterthwaite's degrees of freedom, which fall when a few units carry the variance."""
         squares, units = np.square(self.influence), len(self.influence)
-        variance = squares.sum(0)
+        variance = squares.sum(0) + hidden
         freedom = np.fmin(units - 1, 2 * variance**2 / (squares.var(0) * units))
         return np.sqrt(variance * np.divide(units, units - 1)), freedom
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -31,6 +32,14 @@ class Recorder(ABC):
 
 def on_host(tensor: Tensor) -> Array:
     return tensor.detach().cpu().to(torch.float64, copy=True).numpy()
+
+
+def with_slopes(formula: Callable[[Tensor], Tensor], sums: Any) -> tuple[float, Array]:
+    """A metric's own formula and its gradient, which is 0 for a class whose score is undefined."""
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = torch.tensor(sums, dtype=torch.float64, device="cpu", requires_grad=True)
+        value = formula(leaf)
+        return value.item(), torch.autograd.grad(value, leaf)[0].nan_to_num(0, 0, 0).numpy()
 
 
 def take(scored: Scored, rows: int, chosen: Array) -> Scored:
@@ -91,7 +100,9 @@ def ratio(parts: list[tuple[Array, Array]], sample: Sample, bounds: Range | None
     totals, sizes = (sample.by_unit(np.concatenate(columns)) for columns in zip(*parts, strict=True))
     value = totals.sum() / sizes.sum()
     bounds = bounds or ("from 0" if totals.min() >= 0 else "any")
-    return Linearised(float(value), (totals - value * sizes) / sizes.sum(), bounds, np.count_nonzero(sizes))
+    return Linearised(
+        float(value), (totals - value * sizes) / sizes.sum(), bounds, int(np.count_nonzero(sizes))
+    )
 
 
 class Means(Recorder):
@@ -109,13 +120,8 @@ class Means(Recorder):
 
     def statistic(self, tally: Any, sample: Sample) -> Linearised:
         mean = ratio(self._parts, sample, "0 to 1" if isinstance(tally, Hits) else None)
-        with torch.inference_mode(False), torch.enable_grad():  # `finish` may take a root, or negate
-            total = torch.tensor(mean.value, dtype=torch.float64, requires_grad=True)
-            value = tally.finish(total, 1)
-            slope = torch.autograd.grad(value, total)[0].nan_to_num(0, 0, 0).item()
-        return Linearised(
-            value.item(), mean.influence * slope, "any" if slope < 0 else mean.range, mean.trials
-        )
+        value, slope = with_slopes(lambda total: tally.finish(total, 1), mean.value)  # a root, or a sign
+        return Linearised(value, mean.influence * slope, "any" if slope < 0 else mean.range, mean.trials)
 
 
 class Spread(Recorder):
@@ -173,7 +179,7 @@ class Spread(Recorder):
 
 
 class ResidualSample(Recorder):
-    """A uniform sample of the positions: those that drew the lowest random keys."""
+    """A uniform sample of the finite residuals: those that drew the lowest random keys."""
 
     def __init__(self, seed: Any) -> None:
         self._generator = np.random.default_rng(seed)
@@ -181,7 +187,8 @@ class ResidualSample(Recorder):
 
     def add(self, rows: Rows) -> None:
         prediction, target = (on_host(t).ravel() for t in (rows.prediction, rows.target))
-        kept = np.hstack([self._kept, [self._generator.random(len(target)), prediction, target - prediction]])
+        drawn = np.stack([self._generator.random(len(target)), prediction, target - prediction])
+        kept = np.hstack([self._kept, drawn[:, np.isfinite(drawn[2])]])
         if kept.shape[1] > _RESIDUALS_KEPT:
             kept = kept[:, np.sort(np.argpartition(kept[0], _RESIDUALS_KEPT)[:_RESIDUALS_KEPT])]
         self._kept = kept

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from torchfit.errors import require
-from torchfit.reports._tables import ROWS_SHOWN, label, scalars, weakest_first
+from torchfit.reports._tables import ROWS_SHOWN, label, p_value, scalars, weakest_first
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -84,7 +84,8 @@ def of_report(report: Report, confusion: Any) -> list[Chart]:
 
 
 def of_comparison(comparison: Comparison) -> list[Chart]:
-    return [Chart("Model b minus model a", partial(_intervals, dict(scalars(comparison.metrics)), 0.0))]
+    results = {f"{key}, p {p_value(result.p_value)}": result for key, result in scalars(comparison.metrics)}
+    return [Chart("Model b minus model a", partial(_intervals, results, 0.0))]
 
 
 def _name_rows(axes: Axes, names: list[str]) -> None:
@@ -107,7 +108,7 @@ def _matrix(counts: Any, names: list[str], axes: Axes) -> None:
     shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
     size = min(10, 330 / len(names) / max(len(str(counts.max())), 3))
-    for true, predicted in zip(*np.nonzero(counts), strict=True):
+    for true, predicted in (map(int, cell) for cell in np.argwhere(counts)):
         colour = "white" if shares[true, predicted] > 0.6 else "black"
         axes.text(predicted, true, counts[true, predicted], ha="center", va="center", size=size, color=colour)
     names = [label(name, 16) for name in names]
@@ -156,7 +157,7 @@ def _calibration(calibration: Calibration, axes: Axes) -> None:
     axes.bar(centres, shares, width=0.09, color="0.88", zorder=0, label="share of predictions")
     axes.plot([0, 1], [0, 1], **_GUIDE)
     axes.plot(calibration.predicted, calibration.observed, "o-", label="observed frequency")
-    axes.legend(fontsize=8, loc="upper left")
+    axes.legend(fontsize=8, loc="best")
     axes.set(xlabel="predicted probability", xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
 
 
@@ -179,6 +180,6 @@ def _residuals(residuals: Residuals, axes: Axes) -> None:
 
 def _histogram(residuals: Residuals, axes: Axes) -> None:
     # In float32, so that residuals which differ by rounding alone share a bin.
-    finite = residuals.residual[np.isfinite(residuals.residual)].astype(np.float32).astype(float)
-    axes.hist(finite, bins=min(40, 1 + math.isqrt(len(finite))))
+    values = residuals.residual.astype(np.float32).astype(float)
+    axes.hist(values, bins=min(40, 1 + math.isqrt(len(values))))
     axes.set(xlabel="target - prediction", ylabel="count")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchfit._contracts import Scored
-from torchfit._tree import map_tensors
+from torchfit._tree import concatenate, map_tensors
 from torchfit.metrics._base import Rows, Tally
 from torchfit.reports._design import Design
 from torchfit.reports._intervals import Bootstrapped, Linearised, Sample
@@ -20,6 +22,7 @@ from torchfit.reports._results import Array
 
 RESAMPLES = 1000
 BLOCKS = 10
+_MOST_BOOTSTRAPPED = 1_000_000  # rows times classes
 
 # By the key of a metric that returns a dict; None is the key of any other result.
 Values = dict[str | None, Array]
@@ -50,37 +53,68 @@ def _score(tally: Tally, choices: Iterable[Choice] = ()) -> Values:
 
 def _stacked(key: str | None, value: Array, others: list[Values]) -> Array:
     found = (other.get(key) for other in others)
-    return np.stack([value * np.nan if np.shape(one) != value.shape or one is None else one for one in found])
+    return np.stack([value * np.nan if one is None or one.shape != value.shape else one for one in found])
 
 
 def copied(scored: Scored) -> Scored:
     """The module or the loader may write to its tensors again."""
-    return Scored(scored.head, *map_tensors(Tensor.clone, tuple(scored[1:4])), scored.padded)  # type: ignore[call-arg]
+    output, target, weight = map_tensors(Tensor.clone, scored[1:4])
+    return scored._replace(output=output, target=target, weight=weight)
+
+
+def form_of(scored: Scored) -> list[Any] | None:
+    """Equal for batches that can be joined, and None for one that is not plain tensors."""
+    if not (isinstance(scored.output, Tensor) and isinstance(scored.target, Tensor)):
+        return None
+    return [None if part is None else part.shape[1:] for part in scored[1:4]]
+
+
+def joined(batches: list[Scored]) -> Scored:
+    if len(batches) == 1:
+        return batches[0]
+    heads, outputs, targets, weights, padded = map(list, zip(*batches, strict=True))
+    return Scored(heads[0], concatenate(outputs), concatenate(targets), concatenate(weights), any(padded))
 
 
 class Bootstrap:
     """Keeps the outputs, which are one prediction for each row, and resamples the units."""
 
     def __init__(self, start: Callable[[], Tally], design: Design) -> None:
-        self.start, self.seed = start, design.seed
-        self._chunks: list[tuple[Scored, int]] = []
+        self.start, self.design = start, design
+        self._chunks: list[tuple[Scored, Array]] = []
 
     def add(self, scored: Scored, indices: Array) -> None:
-        self._chunks.append((scored, len(indices)))
+        self._chunks.append((scored, indices))
+
+    @cached_property
+    def _joined(self) -> list[tuple[Scored, int]]:
+        """As few chunks as their shapes allow, since each costs a call for every resample."""
+        runs = (list(run) for _, run in groupby(self._chunks, lambda chunk: form_of(chunk[0]) or object()))
+        return [(joined([scored for scored, _ in run]), sum(len(rows) for _, rows in run)) for run in runs]
+
+    @cached_property
+    def _jackknife(self) -> Jackknife | None:
+        """Takes over where there are too many predictions."""
+        rows, classes = sum(len(indices) for _, indices in self._chunks), self._chunks[0][0].head.classes
+        if rows * max(classes, 1) <= _MOST_BOOTSTRAPPED:
+            return None
+        jackknife = Jackknife(self.start, self.design)
+        for chunk in self._chunks:
+            jackknife.add(*chunk)
+        return jackknife
 
     def _values(self, sample: Sample, draws: Array) -> Values:
         rows = np.repeat(sample.rows, draws[sample.unit])
-        starts = np.cumsum([0, *(size for _, size in self._chunks)])
-        parts = np.split(rows, np.searchsorted(rows, starts[1:-1]))
-        chunks = zip(self._chunks, parts, starts, strict=False)
+        starts = np.cumsum([0, *(size for _, size in self._joined)])
+        chunks = zip(self._joined, np.split(rows, np.searchsorted(rows, starts[1:-1])), starts, strict=False)
         return _score(self.start(), ((*chunk, part - start) for chunk, part, start in chunks))
 
     def statistics(self, sample: Sample) -> dict[str | None, Any]:
-        generator, units = np.random.default_rng(self.seed), sample.units
-        draws = (
-            np.bincount(generator.integers(units, size=units), minlength=units) for _ in range(RESAMPLES)
-        )
-        resampled = [self._values(sample, draw) for draw in draws]
+        if self._jackknife is not None:
+            return self._jackknife.statistics(sample)
+        generator, units = np.random.default_rng(self.design.seed), sample.units
+        draws = (generator.integers(units, size=units) for _ in range(RESAMPLES))
+        resampled = [self._values(sample, np.bincount(draw, minlength=units)) for draw in draws]
         values = self._values(sample, np.ones(units, int))
         return {key: Bootstrapped(value, _stacked(key, value, resampled)) for key, value in values.items()}
 
@@ -109,13 +143,14 @@ class _Blocks:
 
 
 class Jackknife:
-    """For tokens, pixels and detections, which are too many to keep or to score a thousand times."""
+    """For predictions that are too many to keep or to score a thousand times, such as tokens and pixels."""
 
     def __init__(self, start: Callable[[], Tally], design: Design) -> None:
         self.start, self.design = start, design
         self.streams: bool | None = None
         self._blocks: dict[int | None, _Blocks] = {}
 
+    @torch.no_grad()
     def add(self, scored: Scored, indices: Array) -> None:
         if self.streams is None:
             probe = self.start()

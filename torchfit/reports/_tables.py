@@ -139,14 +139,14 @@ def of_report(report: Report, pictures: Sequence[Array]) -> Layout:
 
 def of_comparison(comparison: Comparison) -> Layout:
     rows = [
-        [name, *map(number, (result.a, result.b, result.value)), _interval(result), _p_value(result.p_value)]
+        [name, *map(number, (result.a, result.b, result.value)), _interval(result), p_value(result.p_value)]
         for name, result in scalars(comparison.metrics)
     ]
     table = Table("Metrics", ["metric", "a", "b", "b - a", "interval", "p-value"], rows)
     return Layout("Comparison of two models", _summary(comparison), [table])
 
 
-def _p_value(value: float) -> str:
+def p_value(value: float) -> str:
     return "<0.0001" if value < 0.0001 else "undefined" if np.isnan(value) else f"{value:.4f}"
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchfit._contracts import Scored
 from torchfit._tree import tensors
 from torchfit.losses import as_criterion
-from torchfit.metrics._base import Rows
+from torchfit.metrics._base import Rows, widest_float
 from torchfit.metrics._counts import _decide, labels_of
 from torchfit.reports._means import for_loss, on_host, row_terms, take
 from torchfit.reports._results import Array, Ranking
@@ -74,7 +74,7 @@ def _tells_rows_apart(criterion: Any, scored: Scored) -> bool:
 
 def _answers(rows: Rows) -> list[Tensor]:
     if rows.head.encoding == "values":
-        return [rows.target, rows.prediction]
+        return [rows.target.to(widest_float(rows.prediction)), rows.prediction]
     if rows.head.encoding != "binary":
         return [labels_of(rows), rows.prediction.max(-1).indices]
     pair = rows.target > 0.5, _decide(rows.head, rows.prediction, None)[0]
@@ -86,7 +86,7 @@ class RowLosses:
 
     def __init__(self, criterion: Any, scored: Scored, task: Rows | None) -> None:
         self.compiled = criterion is not None and _tells_rows_apart(criterion, for_loss(scored))
-        self.criterion = criterion if self.compiled else None
+        self.criterion: Any = criterion if self.compiled else None
         if not self.compiled and task is not None:
             self.criterion = as_criterion(_USUAL_LOSSES[str(task.head.encoding)])
         self.terms: list[tuple[Array, Array]] = []
