@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from torch import nn
 
 from torchfit._contracts import Logs, Phase, Sink, Step, StepOutput
-from torchfit._data import Cursor, Source
+from torchfit._data import Cursor, Source, check_same_rows, divided
+from torchfit._data.shrinking import Shrinking
+from torchfit._distributed import replicas
+from torchfit._distributed.passes import agreeing, whole_observer, whole_outputs, whole_scores, with_spares
+from torchfit._distributed.state import copy_weights, same_weights
 from torchfit._head import Head
 from torchfit._loop import Progress, run_pass
 from torchfit._modes import eval_mode
-from torchfit._plan import Planner
+from torchfit._plan import Choice, Planner
 from torchfit._predictions import Predictions
 from torchfit._rng import preserved_random_state
 from torchfit._steps.class_weights import ClassWeights
-from torchfit._steps.custom import CustomStep
+from torchfit._steps.custom import CustomStep, rows_of
 from torchfit._steps.forward import as_tensors
 from torchfit._steps.outputs import predicts_next_token
 from torchfit._steps.predicting import Predicting
 from torchfit._steps.scoring import Scoring
 from torchfit._steps.supervised import Supervised
-from torchfit._update import Updater
-from torchfit.callbacks._dispatch import Dispatch
+from torchfit._update import SharedUpdater, Updater
+from torchfit.callbacks._dispatch import BatchHook, Dispatch
 from torchfit.metrics._adapters import is_keras_style
 from torchfit.metrics._base import Scorer
 from torchfit.metrics._coalesced import CoalescedTracker
@@ -57,7 +62,7 @@ class Scorekeeping:
         training: bool,
         observer: Observer | None = None,
     ) -> None:
-        self.model, self.source, self.observer = model, source, observer
+        self.model, self.source = model, source
         self.recipe = recipe = model._compiled().recipe
         self.after_first: Callable[[StepOutput], None] | None = None
         self.updater: Updater | None = None
@@ -82,8 +87,11 @@ class Scorekeeping:
         self.runs_user_code = bool(user_step or compute_loss)
         if self.custom:
             self.step = self._custom_train if training else self.custom
-        if observer:
-            self.step = partial(self._observed, self.step, observer)
+        self.sink = whole_scores(self.tracker)
+        if training and source is None:
+            copy_weights(model._modules())
+        elif training:
+            self.step = with_spares(self.step, partial(self.rehearse, self.step))
 
     def _train(self, raw: Any) -> StepOutput:
         assert self.updater is not None
@@ -93,12 +101,21 @@ class Scorekeeping:
         assert self.updater is not None
         assert self.custom is not None
         with self.updater.hooked():
-            return self.custom(raw)
+            if not isinstance(self.updater, SharedUpdater):
+                return self.custom(raw)
+            held = [one for one in vars(self.model).values() if isinstance(one, nn.Module)]
+            with self.updater.following(held, self._recorded):
+                return self.custom(raw)
 
-    def _observed(self, step: Step, observer: Observer, raw: Any) -> StepOutput:
-        output = step(raw)
-        observer(self.forward.read(raw).x, output)
-        return output
+    def _recorded(self) -> StepOutput:
+        assert self.custom is not None
+        return self.task.recorded or StepOutput(rows_of(self.custom.data), {}, {})
+
+    def rehearse(self, step: Step, raw: Any) -> StepOutput:
+        """Run `step` on rows that add to no gradient and no metric."""
+        shared = self.updater if isinstance(self.updater, SharedUpdater) else None
+        with self.tracker.own_preserved(), shared.uncounted() if shared else nullcontext():
+            return step(raw)
 
     def weigh_classes(self, class_weight: Any, read_targets: Callable[[], Iterator[Any]]) -> None:
         self.scoring.class_weights = (
@@ -152,6 +169,8 @@ class Inference:
         self.model, self.source, self.steps, self.dispatch = model, source, steps, dispatch
         self.planner = model._planner(call)
         self.cursor = Cursor(source, model.device, steps, carry_on=False)
+        self._planned: Source | None = None
+        check_same_rows(source)
 
     def _plan(self, forward: Any, obstacle: str | None) -> None:
         """Choose afresh for each pass, since a callback may have changed the module or the data."""
@@ -161,15 +180,28 @@ class Inference:
             obstacle = "a callback watches each batch"
         fast = self.planner.gathered(self.source, self.model.device)
         fast = self.planner.rebatched(fast, forward, obstacle)
-        if fast is not self.cursor.source:
-            self.cursor = Cursor(fast, self.model.device, self.steps, carry_on=False)
+        if fast is not self._planned:
+            self._planned = fast
+            self.cursor = Cursor(divided(fast), self.model.device, self.steps, carry_on=False)
 
-    def _run(self, step: Step, sink: Sink) -> Logs:
+    def _fitting_memory(self, step: Step, sink: Sink, done: Observer | None = None) -> Step:
+        """`step`, retried on fewer rows if their number was our choice. `done` sees what has run."""
+        if self.planner.choices["own batch size"].used:
+            return Shrinking(step, sink, done, self._note_shrunk)
+        return step if done is None else partial(_observed, step, done)
+
+    def _note_shrunk(self, rows: int) -> None:
+        self.planner.choices["own batch size"] = Choice(True, f"{rows} rows, since more ran out of memory")
+
+    def _run(self, step: Step, sink: Sink, first_hooks: Sequence[BatchHook] = ()) -> Logs:
         model, dispatch = self.model, self.dispatch
         setattr(model, self.stop_flag, False)
         sink.reset()
         dispatch.call(f"on_{self.phase}_begin", {})
         before, after = dispatch.batch_hooks(self.phase, sink.running)
+        after = [*first_hooks, *after]
+        if dispatch.watches_batches(self.phase):
+            after += agreeing(model, self.stop_flag)
         with closing(self.cursor):
             run_pass(
                 self.cursor.epoch(),
@@ -199,15 +231,26 @@ class Evaluation(Inference):
     ) -> None:
         super().__init__(model, call, source, steps, dispatch)
         self.keeping = Scorekeeping(model, self.planner, source, training=False, observer=observer)
+        self.observer = observer
 
     def run(self, params: dict[str, Any] | None = None) -> Logs:
         model, keeping = self.model, self.keeping
         randomness = preserved_random_state(model.device, self.source.generators)
-        with randomness, eval_mode(model._modules()), keeping.active():
+        modules = model._modules()
+        with (
+            replicas().together("evaluate"),
+            same_weights(modules),
+            randomness,
+            eval_mode(modules),
+            keeping.active(),
+        ):
             self._plan(keeping.forward, keeping.rebatching_obstacle())
             if params is not None:
                 params["steps"] = self.cursor.num_batches
-            return self._run(keeping.step, keeping.tracker)
+            observer, hooks = whole_observer(self.observer) if self.observer else (None, [])
+            done = observer and (lambda raw, output: observer(keeping.forward.read(raw).x, output))
+            step = self._fitting_memory(keeping.step, keeping.tracker, done)
+            return self._run(with_spares(step, partial(keeping.rehearse, keeping.step)), keeping.sink, hooks)
 
     def observed(self, logs: Logs) -> Observed:
         heads = self.keeping.tracker.heads
@@ -223,9 +266,16 @@ class Prediction(Inference):
     phase, stop_flag = "predict", "stop_predicting"
 
     def run(self, step: Predicting, params: dict[str, Any]) -> Any:
-        sink = Predictions()
-        with eval_mode([self.model.module]):
+        own, modules = Predictions(), [self.model.module]
+        sink = whole_outputs(own)
+        with replicas().together("predict"), same_weights(modules), eval_mode(modules):
             self._plan(step.forward, step.user_step and "`predict_step` is overridden")
             params["steps"] = self.cursor.num_batches
-            self._run(step, sink)
+            self._run(with_spares(self._fitting_memory(step, own), step), sink)
         return sink.joined(self.cursor.source.row_order)
+
+
+def _observed(step: Step, done: Observer, raw: Any) -> StepOutput:
+    output = step(raw)
+    done(raw, output)
+    return output

@@ -10,15 +10,26 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchfit._distributed import join, local_gpu
+
 
 def devices_of(module: nn.Module) -> list[torch.device]:
     return list(dict.fromkeys(one.device for one in itertools.chain(module.parameters(), module.buffers())))
 
 
 def choose_device(module: nn.Module, device: str | int | torch.device | None) -> torch.device:
-    """The device as tensors report it, so with its index."""
+    """The device as tensors report it, so with its index. Under torchrun, this joins the other processes."""
+    chosen = _pick_device(module, device)
+    join(chosen)
+    return chosen
+
+
+def _pick_device(module: nn.Module, device: str | int | torch.device | None) -> torch.device:
+    found, gpu = devices_of(module), local_gpu()
+    # In a script written for one process, "cuda" and `.cuda()` mean the process's own GPU.
+    if gpu is not None and (str(device) == "cuda" or (device is None and len(found) <= 1)):
+        device = gpu
     if device is None:
-        found = devices_of(module)
         if any(one.type != "cpu" for one in found):
             return found[0]
         device = (

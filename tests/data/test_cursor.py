@@ -68,7 +68,7 @@ def test_training_carries_on_across_epochs():
     cursor = cursor_over(numbered(5), 3)
     with pytest.warns(UserWarning, match="after 2 of the 3 batches"):
         assert epochs(cursor, 4) == [[0, 1, 2], [3, 4], [0, 1, 2], [3, 4]]
-    assert [cursor.total_batches(count) for count in range(5)] == [0, 3, 5, 8, 10]
+    assert cursor.epoch_lengths(5) == [3, 2, 3, 2, 3]
 
 
 @pytest.mark.filterwarnings("error")

@@ -2,6 +2,7 @@
 
 from torchfit._data.arrays import as_arrays, as_batch
 from torchfit._data.cursor import Cursor
+from torchfit._data.divided import check_same_rows, divided
 from torchfit._data.inputs import check_validation_classes, open_source, open_validation, split_for_validation
 from torchfit._data.source import Source
 
@@ -10,7 +11,9 @@ __all__ = [
     "Source",
     "as_arrays",
     "as_batch",
+    "check_same_rows",
     "check_validation_classes",
+    "divided",
     "open_source",
     "open_validation",
     "split_for_validation",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from itertools import islice
+from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -43,13 +43,12 @@ class Cursor:
                 f"`{self._argument if self._argument != 'steps' else 'validation_steps'}`."
             )
 
-    def total_batches(self, epochs: int) -> int | None:
-        """The batches in the first `epochs` epochs, some of which may end short."""
+    def epoch_lengths(self, epochs: int) -> list[int] | None:
+        """The batches in each of the first `epochs` epochs. One that reaches the data's end is short."""
         size, whole = self.num_batches, self.source.num_batches
         if not (self._carry_on and size and whole):
-            return None if size is None else size * epochs
-        passes, rest = divmod(epochs, -(-whole // size))
-        return passes * whole + rest * size
+            return None if size is None else [size] * epochs
+        return list(islice(cycle(min(size, whole - start) for start in range(0, whole, size)), epochs))
 
     def epoch(self) -> Iterator[Any]:
         if self._interrupted is not None:

@@ -65,9 +65,16 @@ class IndexedSource(Source):
 
     def batches(self, start: int = 0) -> Iterator[Any]:
         rows = self.order.draw()
-        edges = [*range(0, len(rows), self.size), len(rows)]
+        return self.read(rows, self.edges(len(rows)), start)
+
+    def edges(self, rows: int) -> list[int]:
+        """Where each batch of a pass begins, and where the last one ends."""
+        edges = [*range(0, rows, self.size), rows]
         if self.joined and len(edges) > 2 and edges[-1] - edges[-2] == 1:
             del edges[-2]
+        return edges
+
+    def read(self, rows: Rows, edges: list[int], start: int) -> Iterator[Any]:
         # Asked anew for each pass, because a callback may have swapped the data set's transform.
         if self.device is not None and isinstance(table := self._table(), Table):
             return chain.from_iterable(self._blocks(table, rows, edges, start, self.device))

@@ -48,7 +48,7 @@ class LoaderSource(Source):
         self._yielded = 0
         if not training:
             loader, self._drawn = samplers.in_data_set_order(loader, self.generators)
-        self._loader = loader
+        self.loader = loader
         self.one_shot = is_one_shot(loader.dataset) and loader.num_workers == 0
         if isinstance(loader, Stateful):
             self.stateful, self.hidden_state = loader, None
@@ -61,7 +61,7 @@ class LoaderSource(Source):
         self.num_batches = length(loader)
 
     def _count_rows(self, rule: BatchSampler, training: bool) -> None:
-        dataset, self.batch_size = self._loader.dataset, rule.batch_size
+        dataset, self.batch_size = self.loader.dataset, rule.batch_size
         rows = length(dataset if isinstance(dataset, IterableDataset) else rule.sampler)
         dropped = rows % rule.batch_size if rows is not None and rule.drop_last else 0
         if rows is not None:
@@ -71,7 +71,7 @@ class LoaderSource(Source):
             warn(f"The DataLoader has drop_last=True, which leaves out {count} rows. Pass drop_last=False.")
 
     def batches(self, start: int = 0) -> Iterator[Any]:
-        loader = self._loader
+        loader = self.loader
         if self._drawn is not None:
             return skip(self._counted(), start)
         indexed = type(loader) is DataLoader and not isinstance(loader.dataset, IterableDataset)
@@ -85,7 +85,7 @@ class LoaderSource(Source):
 
     def _counted(self) -> Iterator[Any]:
         self._yielded = 0
-        for batch in self._loader:
+        for batch in self.loader:
             self._yielded += 1
             yield batch
 
@@ -97,7 +97,7 @@ class LoaderSource(Source):
 
     def _stand_in(self) -> _Gathered | str:
         """A source that picks the same rows without the loader, if none of its parts is the user's code."""
-        loader, rule = self._loader, samplers.batching(self._loader)
+        loader, rule = self.loader, samplers.batching(self.loader)
         if not is_stock(loader, DataLoader):
             return f"{type(loader).__name__} is not a plain DataLoader"
         if isinstance(loader.dataset, IterableDataset):
@@ -108,7 +108,7 @@ class LoaderSource(Source):
             return f"the sampler {type(rule.sampler).__name__} is custom"
         if loader.collate_fn is not default_collate or loader.worker_init_fn is not None:
             return "the DataLoader has its own collate_fn or worker_init_fn"
-        return _Gathered(loader.dataset, _LoaderOrder(loader, rule), rule.batch_size)
+        return _Gathered(loader.dataset, LoaderOrder(loader, rule), rule.batch_size)
 
     def sample(self, rows: int) -> Any | None:
         source = self._stand_in()
@@ -137,15 +137,15 @@ class LoaderSource(Source):
 
     @property
     def workers_started(self) -> bool:
-        return _has_live_workers(self._loader)
+        return _has_live_workers(self.loader)
 
     def restore_workers(self, started: bool) -> None:
         if started and self.stateful is None and not self.workers_started:
-            iter(self._loader)
+            iter(self.loader)
 
 
 @dataclass(frozen=True)
-class _LoaderOrder:
+class LoaderOrder:
     """The rows that a stock loader picks, at the cost of the same random numbers."""
 
     loader: Loader
@@ -173,7 +173,7 @@ class _LoaderOrder:
 
 
 class _Gathered(IndexedSource):
-    order: _LoaderOrder
+    order: LoaderOrder
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -25,6 +25,7 @@ from torch.utils.data import (
 from torchfit._data.datasets import is_stock
 from torchfit._data.source import length
 from torchfit._data.tables import Rows, as_indices
+from torchfit._distributed import replicas
 from torchfit._rng import preserved_random_state
 
 Loader = DataLoader[Any]
@@ -75,15 +76,51 @@ def with_samplers(loader: Loader, **samplers: Any) -> Loader:
     return changed
 
 
+def with_own_workers(loader: Loader, **samplers: Any) -> Loader:
+    """Like `with_samplers`, for a copy that is read many times and so may keep its workers."""
+    changed = with_samplers(loader, **samplers)
+    running = [name for name, value in vars(loader).items() if isinstance(value, Iterator)]
+    vars(changed).update(
+        dict.fromkeys(set(running) - set(samplers)), persistent_workers=loader.persistent_workers
+    )
+    return changed
+
+
+def distributed_sampler(loader: Loader) -> DistributedSampler[Any] | None:
+    """The sampler with which the user has divided the rows among the processes, if any."""
+    candidates = loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)
+    found = (one for one in candidates if isinstance(one, DistributedSampler) and one.num_replicas > 1)
+    return next(found, None) if replicas().count > 1 else None
+
+
+def _undivided(loader: Loader) -> Loader:
+    """`loader` over all rows once, since a DistributedSampler repeats or drops some."""
+    own, rule = distributed_sampler(loader), batching(loader)
+    if own is None:
+        return loader
+    rows = range(len(own.dataset))  # type: ignore[arg-type]
+    if loader.batch_sampler is None:
+        return with_samplers(loader, sampler=rows)
+    if rule is None:
+        raise ValueError(
+            "The DataLoader's own `batch_sampler` draws from a DistributedSampler, which repeats rows. "
+            "To evaluate or predict, give it a plain sampler: each batch is divided among the processes."
+        )
+    whole = BatchSampler(rows, rule.batch_size * own.num_replicas, rule.drop_last)
+    return with_samplers(loader, sampler=rows, batch_sampler=whole, batch_size=whole.batch_size)
+
+
 def in_data_set_order(
     loader: Loader, generators: tuple[torch.Generator, ...]
 ) -> tuple[Loader, list[list[int]] | None]:
     """`loader` without its shuffling, and its batches if they had to stay as they were drawn."""
     if isinstance(loader.dataset, IterableDataset):
         return loader, None
+    loader = _undivided(loader)
     rule = batching(loader)
     slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
     picks = _shuffled_picks(getattr(loader, slot) if rule is None else rule.sampler, generators)
+    picks = replicas().gather("the rows to read", picks)[0]
     if picks is None or not len(picks):
         return loader, None
     if isinstance(picks[0], list):

@@ -2,6 +2,7 @@
 
 from torchfit._update.average import WeightAverage
 from torchfit._update.optimization import Optimization
+from torchfit._update.shared import SharedUpdater
 from torchfit._update.updater import Updater
 
-__all__ = ["Optimization", "Updater", "WeightAverage"]
+__all__ = ["Optimization", "SharedUpdater", "Updater", "WeightAverage"]

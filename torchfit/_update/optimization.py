@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchfit import optimizers
+from torchfit._distributed import replicas
 from torchfit._tree import map_leaves, map_tensors
 from torchfit._update.average import WeightAverage
 from torchfit._update.binding import Binding, parameters_of, settings_of
@@ -25,8 +26,11 @@ from torchfit._update.fused import FusedStep, obstacle
 from torchfit._update.precision import check_precision
 from torchfit._update.rates import reconcile_rate
 from torchfit._update.schedule import FitSchedule, Schedule, checked_interval, undo_schedule
+from torchfit._update.shared import SharedUpdater
 from torchfit._update.updater import Options, Updater
 from torchfit.errors import check_count
+
+Steps = int | list[int] | None  # batches in every epoch, or in each
 
 
 class Optimization:
@@ -106,7 +110,7 @@ class Optimization:
         return obstacle(self.optimizer)
 
     @contextlib.contextmanager
-    def updater(self, *, steps_per_epoch: int | None, epochs: int | None, fused: bool) -> Iterator[Updater]:
+    def updater(self, *, steps_per_epoch: Steps, epochs: int | None, fused: bool) -> Iterator[Updater]:
         """The updater of one `fit` over `epochs` epochs, or with None, of one `train_on_batch`."""
         optimizer, options = self._current_optimizer(), self._options
         if not any(parameter.requires_grad for parameter in parameters_of(optimizer)):
@@ -130,16 +134,21 @@ class Optimization:
                     schedule = self._fit_schedule = self._spanning_schedule(steps_per_epoch, epochs)
             applies = fused and self.fused_obstacle() is None
             self._fused = (self._fused or FusedStep(optimizer)) if applies else None
-            yield Updater(optimizer, options, schedule, self._fused)
+            parts = optimizer, options, schedule, self._fused
+            if replicas().count == 1:
+                yield Updater(*parts)
+            else:
+                yield SharedUpdater(*parts, module=self._module, divided=epochs is not None)
 
-    def _spanning_schedule(self, steps_per_epoch: int | None, epochs: int) -> FitSchedule:
+    def _spanning_schedule(self, steps_per_epoch: Steps, epochs: int) -> FitSchedule:
         total = epochs
         if self._interval == "step":
             if steps_per_epoch is None:
                 raise ValueError(
                     "`lr_schedule` spans the whole `fit`, but the data has no length. Pass `steps_per_epoch`."
                 )
-            total *= math.ceil(steps_per_epoch / self._options.accumulation_steps)
+            lengths = steps_per_epoch if isinstance(steps_per_epoch, list) else [steps_per_epoch] * epochs
+            total = sum(math.ceil(length / self._options.accumulation_steps) for length in lengths)
         return FitSchedule(self._lr_schedule, self._interval, self.optimizer, max(total, 1))
 
     def _end_fit(self) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 
 from torchfit._checkpoint import check_writable
 from torchfit._contracts import Direction, Logs
+from torchfit._distributed import replicas
 from torchfit.callbacks._base import Callback
 from torchfit.callbacks._values import on_host
 from torchfit.errors import warn
@@ -52,7 +53,7 @@ class CSVLogger(Callback):
         # The file is only read here, since this run may turn out to be a resumed one.
         check_writable(self.filename)
         self._reset()
-        if self.append and os.path.exists(self.filename):
+        if self.append and replicas().is_first and os.path.exists(self.filename):
             self._kept_bytes = os.path.getsize(self.filename)
             with open(self.filename, newline="", encoding="utf-8-sig") as file:
                 self._header = next(csv.reader(file, delimiter=self.sep), [])
@@ -91,6 +92,8 @@ class CSVLogger(Callback):
 
     def _write(self, written: int) -> None:
         """Bring the file up to date, given that it has the first `written` of this run's lines."""
+        if not replicas().is_first:
+            return
         with Path(self.filename).open("a", newline="", encoding="utf-8") as file:
             if not written:
                 file.truncate(min(self._kept_bytes, file.tell()))

@@ -15,6 +15,7 @@ from typing import Any
 
 from torchfit._checkpoint import atomic_write, check_writable
 from torchfit._contracts import Direction, Logs, Phase
+from torchfit._distributed import replicas
 from torchfit.callbacks._monitor import LEARNING_RATE, MonitorCallback
 from torchfit.callbacks._progress import announce
 from torchfit.errors import check_count, unknown_name
@@ -124,7 +125,8 @@ class ModelCheckpoint(MonitorCallback):
             self._say(f"{self.monitor} did not improve{before}")
             return
         on_disk = self._record.scores.get(path)
-        if on_disk is not None and self._is_improvement(on_disk, value) and os.path.exists(path):
+        is_better = on_disk is not None and self._is_improvement(on_disk, value)
+        if replicas().from_first("the best file", lambda: is_better and os.path.exists(path)):
             self._say(f"kept {path}, whose {self.monitor} is {on_disk:.5f}")
         else:
             self._record.add(path, value)
@@ -176,7 +178,8 @@ class _ScoreRecord:
                 file.write(json.dumps({self._run: self.scores}).encode())
 
     def remove(self) -> None:
-        self.path.unlink(missing_ok=True)
+        if replicas().is_first:
+            self.path.unlink(missing_ok=True)
 
 
 def _log_keys_in(filepath: str) -> set[str]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from torchfit._contracts import Logs, Phase
+from torchfit._distributed import alone, replicas
 from torchfit.callbacks._base import Callback
 from torchfit.callbacks._values import on_host
 
@@ -26,7 +27,9 @@ def _can_redraw() -> bool:
 
 
 def announce(line: str) -> None:
-    """Print a line, above the bar if one is showing."""
+    """Print a line, above the bar if one is showing. Of several processes, the first alone prints."""
+    if not replicas().is_first:
+        return
     if _can_redraw():
         from torchfit.callbacks._bar import Bar
 
@@ -102,7 +105,8 @@ class ProgbarLogger(Callback):
         if self._done == self._total:
             self._erase()  # other callbacks may print next
         elif perf_counter() >= self._redraw_at:
-            self._text = "" if phase == "predict" else _format_logs(read_logs())
+            with alone():  # the other processes do not know when this one redraws
+                self._text = "" if phase == "predict" else _format_logs(read_logs())
             self._show(_format_pace(perf_counter() - self._started, self._timed) + self._text)
 
     def on_teardown(self) -> None:
@@ -113,7 +117,7 @@ class ProgbarLogger(Callback):
         return {**vars(self), "_bar": None}
 
     def _drawing(self) -> bool:
-        return self.params["verbose"] != 2 and _can_redraw()
+        return self.params["verbose"] != 2 and replicas().is_first and _can_redraw()
 
     def _begin(self, phase: Phase, title: str = "") -> None:
         self._erase()

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchfit._contracts import Logs, Phase
+from torchfit._distributed import replicas
 from torchfit.callbacks._base import Callback
 from torchfit.callbacks._learning_rate import learning_rates
 from torchfit.callbacks._values import as_number
@@ -71,6 +72,8 @@ class TensorBoard(Callback):
         return {**vars(self), "_writers": {}}
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
+        if not replicas().is_first:
+            return
         if self.embeddings_freq:
             self._labels = self._read_labels()
         writer = self._writer("train")
@@ -90,6 +93,8 @@ class TensorBoard(Callback):
         self._add_scalars("validation", "evaluation_{}_vs_iterations", logs or {}, self._batches)
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        if not replicas().is_first:
+            return
         values = {"learning_rate": learning_rates(self.model)[0], **self._speed(), **(logs or {})}
         for key, value in values.items():
             run = "validation" if key.startswith("val_") else "train"
@@ -125,7 +130,7 @@ class TensorBoard(Callback):
         return {"steps_per_second": speed} if self.write_steps_per_second else {}
 
     def _add_scalars(self, run: str, tag: str, logs: Logs, step: int) -> None:
-        for key, value in logs.items():
+        for key, value in logs.items() if replicas().is_first else ():
             if (number := as_number(value)) is not None:
                 self._writer(run).add_scalar(tag.format(key), number, step)
 

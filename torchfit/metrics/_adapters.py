@@ -7,6 +7,7 @@ import numbers
 import re
 import sys
 from collections.abc import Callable, Mapping
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -84,8 +85,12 @@ class _TorchmetricsTally(Tally):
         self.parts = [part for part in metric.modules() if hasattr(part, "metric_state")]
         states = [state for part in self.parts for state in part.metric_state.values()]
         self.running = not any(isinstance(state, list) for state in states)
+        for part in self.parts:
+            part.distributed_available_fn = bool  # always False: `compute` must not wait for other processes
+        self.absorbed: list[Any] = []  # the states that the present one was joined from
 
     def add(self, rows: Rows) -> None:
+        self.absorbed = []
         if self.scorer.task:
             prediction, target = self._probabilities_and_labels(rows)
             if target.numel() == 0:
@@ -125,13 +130,31 @@ class _TorchmetricsTally(Tally):
         return self.metric.compute()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"parts": [dict(part.metric_state) for part in self.parts]}
+        return {"parts": [dict(part.metric_state) for part in self.parts], "fed": self.metric.update_called}
 
     def absorb(self, state: dict[str, Any]) -> None:
-        for part, saved in zip(self.parts, state["parts"], strict=True):
-            for name, value in saved.items():
-                value = map_tensors(lambda tensor: tensor.to(self.metric.device, copy=True), value)
-                setattr(part, name, copy.copy(value))
+        if not state["fed"]:
+            return
+        if self.metric.update_called and not self.absorbed:
+            self.absorbed.append(self.state_dict()["parts"])
+        self.absorbed.append(map_tensors(lambda one: one.to(self.metric.device, copy=True), state["parts"]))
+        # torchmetrics' own `merge_state` refuses many metrics, and joins means and stacks wrongly.
+        for part, *states in zip(self.parts, *self.absorbed, strict=True):
+            for name in states[0]:
+                setattr(part, name, _reduced([one[name] for one in states], part._reductions[name]))
+            part._update_count, part._computed = part._update_count + 1, None
+
+
+def _reduced(values: list[Any], reduction: Callable[[Tensor], Tensor] | None) -> Any:
+    """One state of a torchmetrics object, joined as its `dist_reduce_fx` asks."""
+    if isinstance(values[0], list):
+        return [item for value in values for item in value]
+    if len(values) == 1:
+        return values[0]
+    if getattr(reduction, "__name__", "") == "dim_zero_cat":
+        return torch.cat([torch.atleast_1d(value) for value in values])
+    stacked = torch.stack(torch.broadcast_tensors(*values))
+    return stacked if reduction is None else reduction(stacked)
 
 
 def is_keras_style(metric: Any) -> bool:
@@ -158,6 +181,37 @@ def set_keras_style_state(metric: Any, state: Mapping[str, Any]) -> None:
         vars(metric).update(copy.deepcopy(state))
 
 
+def merge_keras_style(metric: Any, state: Mapping[str, Any]) -> None:
+    """Add the rows behind `state`: by the metric's own `merge_state`, or else by adding up its numbers."""
+    other = copy.deepcopy(metric)
+    if hasattr(metric, "merge_state"):
+        set_keras_style_state(other, state)
+        metric.merge_state([other])
+    else:
+        other.reset_state()
+        set_keras_style_state(metric, _added(keras_style_state(metric), state, keras_style_state(other)))
+
+
+def _added(own: Any, other: Any, fresh: Any) -> Any:
+    """`own` plus what `other` has gained since a reset, which leaves settings such as a threshold alone."""
+    if own is None or other is None:
+        return other if own is None else own
+    if isinstance(own, Mapping):
+        return {key: _added(own.get(key), other.get(key), (fresh or {}).get(key)) for key in {**own, **other}}
+    if isinstance(own, list):
+        pairs = zip(own, other, fresh or (), strict=False)
+        return [*starmap(_added, pairs), *own[len(fresh or ()) :], *other[len(fresh or ()) :]]
+    if not isinstance(own, (numbers.Number, Tensor, np.ndarray)) or _equal(other, fresh):
+        return own
+    if _equal(own, fresh):
+        return other
+    return own + other if fresh is None or _equal(fresh, 0) else own + (other - fresh)
+
+
+def _equal(first: Any, second: Any) -> bool:
+    return second is not None and bool(torch.as_tensor(first == second).all())
+
+
 class KerasStyleScorer(Scorer):
     """Any object with `update_state(y_true, y_pred, sample_weight)`, `result` and `reset_state`."""
 
@@ -174,10 +228,11 @@ class KerasStyleScorer(Scorer):
 
 class _KerasStyleTally(Tally):
     def __init__(self, metric: Any) -> None:
-        self.metric = metric
+        self.metric, self.fed = metric, False
         metric.reset_state()
 
     def add(self, rows: Rows) -> None:
+        self.fed = True
         _, output, target, weight, _ = rows.scored
         weights = {} if weight is None else {"sample_weight": weight}
         self.metric.update_state(align_for_function(output, target), output, **weights)
@@ -189,4 +244,5 @@ class _KerasStyleTally(Tally):
         return keras_style_state(self.metric)
 
     def absorb(self, state: dict[str, Any]) -> None:
-        set_keras_style_state(self.metric, state)
+        (merge_keras_style if self.fed else set_keras_style_state)(self.metric, state)
+        self.fed = True

@@ -64,6 +64,10 @@ class CoalescedTracker(Tracker):
         self._release()
         return super().result()
 
+    def summary(self, *, running: bool) -> dict[str, Any]:
+        self._release()
+        return super().summary(running=running)
+
     def state_dict(self) -> dict[str, Any]:
         # Held batches are saved as they are: scoring them early would change the order of float sums.
         held = [{name: (tuple(one.head), *one[1:]) for name, one in batch.items()} for batch in self.held]

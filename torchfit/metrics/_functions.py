@@ -55,6 +55,7 @@ class FunctionTally(Tally):
         self.weight: Any = 0.0
         self.kept: list[tuple[Any, Any]] = []
         self.kept_bytes = 0
+        self.turns: list[int] = []  # the batch that each kept part is of, which orders those of processes
 
     @property
     def running(self) -> bool:  # type: ignore[override]
@@ -74,6 +75,7 @@ class FunctionTally(Tally):
             raise ValueError(f"The weighted metric {self.scorer.name!r} must return one value per sample.")
         else:
             self.kept.append(map_tensors(lambda tensor: tensor.to("cpu", copy=True), (output, target)))
+            self.turns.append(len(self.turns))
             self.kept_bytes += sum(tensor.nbytes for tensor in tensors(self.kept[-1]))
             self.check_memory(1)
 
@@ -132,7 +134,8 @@ class FunctionTally(Tally):
         return torch.as_tensor(value).cpu().double().mean() if per_sample else value
 
     def _joined(self) -> tuple[Any, Any]:
-        outputs, targets = map(list, zip(*self.kept, strict=True))
+        in_order = (self.kept[index] for index in sorted(range(len(self.kept)), key=self.turns.__getitem__))
+        outputs, targets = map(list, zip(*in_order, strict=True))
         if all(isinstance(target, Tensor) and not target.is_floating_point() for target in targets):
             outputs, targets = _padded(outputs, 0), _padded(targets, PADDING)
         try:
@@ -152,9 +155,11 @@ class FunctionTally(Tally):
         }
 
     def absorb(self, state: dict[str, Any]) -> None:
-        self.scorer.streams = state["streams"]
+        if state["streams"] is not None:
+            self.scorer.streams = state["streams"]
         self.total, self.weight = self.total + float(state["total"]), self.weight + float(state["weight"])
         self.kept += state["kept"]
+        self.turns += range(len(state["kept"]))
 
 
 def _padded(parts: list[Any], value: int) -> list[Any]:

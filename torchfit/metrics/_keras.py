@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import torch
@@ -159,6 +159,14 @@ class TallyMetric(Metric):
         if state:
             self._own = self.tally(self, Head(*state["head"]), torch.device(device))
             self._own.absorb(state["tally"])
+
+    def merge_state(self, metrics: Iterable[TallyMetric]) -> None:
+        """Add the rows that other metrics of this kind have seen."""
+        for other in metrics:
+            if self._own is None:
+                self.load_state_dict(other.state_dict())
+            elif other._own is not None:
+                self._own.absorb(other._own.state_dict())
 
 
 class EqualityMetric(TallyMetric):

@@ -72,6 +72,13 @@ class TermMeans:
         self._fetch()
         return {"steps": self.steps, "sums": {key: list(sums) for key, sums in self.sums.items()}}
 
+    def absorb(self, state: dict[str, Any]) -> None:
+        """Add the rows of another process."""
+        for key, (total, size, factor) in state["sums"].items():
+            sums = self.sums.setdefault(key, [0.0, 0.0, factor])
+            sums[0] += total
+            sums[1] += size
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps = state["steps"]
         self.sums = {key: list(sums) for key, sums in state["sums"].items()}

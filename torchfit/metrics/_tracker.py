@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from torchfit._contracts import Direction, Logs, Scored, StepOutput
 from torchfit._head import Head, check_labels, settle
-from torchfit.metrics._adapters import keras_style_state, set_keras_style_state
+from torchfit.metrics._adapters import keras_style_state, merge_keras_style, set_keras_style_state
 from torchfit.metrics._base import Rows, Scorer, Tally
 from torchfit.metrics._functions import FunctionTally
 from torchfit.metrics._terms import TermMeans
@@ -135,6 +136,33 @@ class Tracker:
             self.tallies[key].absorb(saved)
         for key, saved in state["own"].items():
             set_keras_style_state(self.own[key], saved)
+
+    @contextmanager
+    def own_preserved(self) -> Iterator[None]:
+        """Undo what the user's step does to its own metrics."""
+        saved = copy.deepcopy({key: keras_style_state(metric) for key, metric in self.own.items()})
+        yield
+        for key, state in saved.items():
+            self.own[key].reset_state()
+            set_keras_style_state(self.own[key], state)
+
+    def summary(self, *, running: bool) -> dict[str, Any]:
+        """What `joined` needs of one process. With `running`, only what `running` reads."""
+        state = Tracker.state_dict(self)
+        kept = {key: one for key, one in state["tallies"].items() if self.tallies[key].running or not running}
+        return state | {"tallies": kept}
+
+    def joined(self, summaries: Sequence[dict[str, Any]]) -> Tracker:
+        """A tracker that has seen the rows of all `summaries`. The first has every metric."""
+        whole = Tracker(self.declared, self.device, training=self.training, own=copy.deepcopy(self.own))
+        whole.load_state_dict(summaries[0])
+        for summary in summaries[1:]:
+            whole.terms.absorb(summary["terms"])
+            for key, saved in summary["tallies"].items():
+                whole.tallies[key].absorb(saved)
+            for key, saved in summary["own"].items():
+                merge_keras_style(whole.own[key], saved)
+        return whole
 
 
 def _plain(value: Any) -> Any:

@@ -1,0 +1,194 @@
+"""The processes of a run, and the few ways in which they talk."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import pickle
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from torchfit._distributed import wire
+from torchfit.errors import NonFiniteError
+
+_T = TypeVar("_T")
+# Every process raises these as the same type, so that they all take the same `except` branch.
+_RELAYED = (NonFiniteError, torch.OutOfMemoryError, FileNotFoundError, OSError, ValueError, TypeError)
+_ALONE = ContextVar("alone", default=False)
+
+
+class Replicas:
+    """A single process. With several, all must make the same calls in order, which `purpose` checks."""
+
+    rank, count = 0, 1
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, purpose: str, value: _T) -> list[_T]:
+        """Each process's value, in order of rank."""
+        return [value]
+
+    def from_first(self, purpose: str, function: Callable[[], _T]) -> _T:
+        """Call `function` on the first process alone, and give all of them its result or its error."""
+        return function()
+
+    def sum_tensors(self, purpose: str, tensors: Sequence[Tensor]) -> None:
+        """Replace each tensor by its sum over the processes."""
+
+    def copy_tensors(self, purpose: str, tensors: Sequence[Tensor]) -> None:
+        """Give each tensor the first process's values."""
+
+    @contextmanager
+    def together(self, purpose: str) -> Iterator[None]:
+        """A block that all processes leave together. If it fails on one, it fails on all."""
+        yield
+
+
+class _Failure(NamedTuple):
+    kind: type[Exception]
+    text: str
+
+
+class Processes(Replicas):
+    """Each call starts with an exchange of messages, in which a process that has failed says so instead."""
+
+    def __init__(self) -> None:
+        self.rank, self.count = dist.get_rank(), dist.get_world_size()
+        self._group: Any = dist.new_group(backend="gloo")  # its own, so no message of the user's crosses ours
+
+    def gather(self, purpose: str, value: _T) -> list[_T]:
+        messages = self._exchange((purpose, value))
+        for rank, message in enumerate(messages):
+            if isinstance(message, _Failure):
+                raise _known_to_all(message.kind(f"Process {rank} failed with {message.text}"))
+        purposes, values = zip(*messages, strict=True)
+        if len(set(purposes)) > 1:
+            found = ", ".join(f"process {rank} is at {one!r}" for rank, one in enumerate(purposes))
+            advice = "Each must make the same calls, on the same module and data, whatever its rank."
+            raise _known_to_all(RuntimeError(f"The processes are out of step: {found}. {advice}"))
+        return list(values)
+
+    def from_first(self, purpose: str, function: Callable[[], _T]) -> _T:
+        with self._announcing_errors():
+            with alone():
+                value: Any = function() if self.is_first else None
+            return self.gather(purpose, value)[0]
+
+    def sum_tensors(self, purpose: str, tensors: Sequence[Tensor]) -> None:
+        self._apply(purpose, dist.all_reduce, tensors)
+
+    def copy_tensors(self, purpose: str, tensors: Sequence[Tensor]) -> None:
+        shapes = zlib.crc32(repr([(tensor.shape, tensor.dtype) for tensor in tensors]).encode())
+        self._apply(f"{purpose} of shapes {shapes:08x}", _broadcast, tensors)
+
+    @contextmanager
+    def together(self, purpose: str) -> Iterator[None]:
+        with self._announcing_errors():
+            yield
+        self.gather(f"the end of {purpose}", None)
+
+    def _apply(self, purpose: str, collective: Callable[..., Any], tensors: Sequence[Tensor]) -> None:
+        self.gather(purpose, None)
+        with self._connected():
+            wire.in_buckets(collective, tensors, self._group)
+
+    def _exchange(self, message: Any) -> list[Any]:
+        encoded = wire.encode(message)
+        with self._connected():
+            received = wire.exchange(encoded, self._group)
+        return [message if rank == self.rank else pickle.loads(one) for rank, one in enumerate(received)]
+
+    @contextmanager
+    def _announcing_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not hasattr(error, "known_to_all"):
+                kind = next((kind for kind in _RELAYED if isinstance(error, kind)), RuntimeError)
+                with suppress(RuntimeError):
+                    self._exchange(_Failure(kind, f"{type(error).__name__}: {error}"))
+                _known_to_all(error)
+            raise
+
+    @contextmanager
+    def _connected(self) -> Iterator[None]:
+        lost = "The connection to another process is lost. Look for that process's own error."
+        if self._group is None:
+            raise _known_to_all(RuntimeError(lost))
+        try:
+            yield
+        except RuntimeError as error:
+            # Closing the connections tells those that are waiting for this process.
+            group, self._group = self._group, None
+            dist.destroy_process_group(group)
+            raise _known_to_all(RuntimeError(f"{lost} ({error})")) from None
+
+
+def _broadcast(flat: Tensor, group: Any) -> None:
+    dist.broadcast(flat.view(torch.uint8), 0, group)
+
+
+def _known_to_all(error: Exception) -> Exception:
+    vars(error)["known_to_all"] = True
+    return error
+
+
+_SINGLE = Replicas()
+
+
+def replicas() -> Replicas:
+    if not (dist.is_available() and dist.is_initialized()) or _ALONE.get():
+        return _SINGLE
+    return _replicas_of(dist.group.WORLD)
+
+
+@lru_cache(maxsize=1)
+def _replicas_of(world: Any) -> Replicas:
+    return Processes() if world.size() > 1 else _SINGLE
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Act as if there were no other process."""
+    token = _ALONE.set(True)
+    try:
+        yield
+    finally:
+        _ALONE.reset(token)
+
+
+def _is_launched() -> bool:
+    return int(os.environ.get("WORLD_SIZE", "1")) > 1 and {"RANK", "MASTER_ADDR"} <= os.environ.keys()
+
+
+def local_gpu() -> int | None:
+    """The GPU that the launcher means for this process."""
+    if not (_is_launched() and "LOCAL_RANK" in os.environ and torch.cuda.is_available()):
+        return None
+    return int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
+
+
+def join(device: torch.device) -> None:
+    """Meet the other processes that a launcher such as torchrun has started, unless the script has."""
+    if _is_launched() and not dist.is_initialized():
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        dist.init_process_group("nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo")
+        atexit.register(_leave)
+    replicas()
+
+
+def _leave() -> None:
+    _replicas_of.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
