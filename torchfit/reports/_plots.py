@@ -97,7 +97,7 @@ def _intervals(results: Mapping[str, Any], guide: float | None, axes: Axes) -> N
     values, lows, highs = np.array([result[:3] for result in results.values()]).reshape(-1, 3).T
     axes.hlines(range(len(values)), lows, highs, linewidth=2, alpha=0.5)
     axes.plot(values, range(len(values)), "o")
-    for row in np.flatnonzero(np.isnan(values)):
+    for row in np.flatnonzero(np.isnan(values)).tolist():
         axes.text(0.02, row, "undefined", transform=axes.get_yaxis_transform(), va="center", color="0.5")
     if guide is not None:
         axes.axvline(guide, **_GUIDE)
@@ -108,7 +108,7 @@ def _matrix(counts: Any, names: list[str], axes: Axes) -> None:
     shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
     size = min(10, 330 / len(names) / max(len(str(counts.max())), 3))
-    for true, predicted in (map(int, cell) for cell in np.argwhere(counts)):
+    for true, predicted in np.argwhere(counts).tolist():
         colour = "white" if shares[true, predicted] > 0.6 else "black"
         axes.text(predicted, true, counts[true, predicted], ha="center", va="center", size=size, color=colour)
     names = [label(name, 16) for name in names]
