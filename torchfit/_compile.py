@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.optim import Optimizer
@@ -14,11 +14,20 @@ from torchfit import optimizers
 from torchfit._contracts import Criterion
 from torchfit._head import Head
 from torchfit._steps.outputs import part_names
+from torchfit._update import Optimization
 from torchfit.errors import unknown_name
 from torchfit.losses import as_criterion
 from torchfit.metrics._adapters import TorchmetricsScorer, as_scorers
 from torchfit.metrics._named import lookup
 from torchfit.metrics._tracker import Declared
+
+
+class Compiled(NamedTuple):
+    recipe: Recipe
+    optimization: Optimization
+    precision: str
+    run_eagerly: bool
+    jit_compile: bool
 
 
 def name_positionals(positional: tuple[Any, ...], **keywords: Any) -> dict[str, Any]:
@@ -125,6 +134,10 @@ class Recipe:
     @property
     def loss_modules(self) -> list[nn.Module]:
         return [one.module for one in self.criteria.values() if one is not None and one.module is not None]
+
+    @property
+    def needs_target(self) -> bool:
+        return any(one is not None and one.head.encoding is not None for one in self.criteria.values())
 
     def batch_dependent_metric(self) -> str | None:
         return next((key for key, metric in self.metrics.items() if not metric.scorer.rowwise), None)

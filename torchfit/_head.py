@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from torchfit._tree import describe
 PADDING = -100
 # A function whose first parameter has one of these names takes the target first, as in Keras.
 TARGET_NAMES = ("y", "y_true", "target", "targets", "label", "labels")
+_MAIN_KEYS = ("logits", "out")  # torchvision's segmentation models give "out"
 
 # "binary" covers multi-label outputs. "classes" asks `settle` to choose among the three before it.
 Encoding = Literal["values", "binary", "sparse", "one_hot", "classes"]
@@ -28,6 +29,7 @@ class Head(NamedTuple):
     ignore: int = PADDING  # a label that counts nowhere, besides PADDING
     classes: int = 0
     channels_first: bool = False  # torch's convention: axis 1 wins when both axes fit
+    signed: bool = False  # a hinge loss's negative label may be -1 as well as 0
 
     @property
     def classifies(self) -> bool:
@@ -50,8 +52,12 @@ def scale_from_logits(from_logits: bool | None) -> Scale | None:
 
 
 def main_tensor(output: Any) -> Tensor:
-    """What built-in losses and metrics read: the output itself, or a tuple's first item."""
+    """What built-in losses and metrics read: the output, a tuple's first item, or a mapping's main one."""
+    if type(output) is Tensor:
+        return output
     item = output[0] if isinstance(output, (tuple, list)) and output else output
+    if isinstance(output, Mapping):
+        item = next((output[key] for key in output if key in _MAIN_KEYS or len(output) == 1), None)
     if not isinstance(item, Tensor):
         raise TypeError(
             f"A built-in loss or metric needs a tensor, but the module returned {describe(output)}. Give a "
@@ -78,13 +84,19 @@ def _label_axes(prediction: Tensor, target: Tensor) -> list[int]:
     return [axis for axis in wide if same_rows(_without(prediction.shape, axis), tuple(target.shape))]
 
 
+def _unsigned(head: Head, target: Tensor) -> Tensor:
+    """`target` with a hinge loss's label -1 as 0, for a metric that reads classes."""
+    is_signed = head.signed and head.classifies and target.dtype.is_signed
+    return target.where(target != -1, 0) if is_signed else target
+
+
 def _infer_encoding(head: Head, prediction: Tensor, target: Tensor) -> Encoding:
     if not same_rows(prediction.shape, target.shape):
         return "sparse"
     axis = _one_hot_axis(head)
     if prediction.ndim < 2 or prediction.shape[axis] == 1 or prediction.shape[1] == 1:
         return "binary"
-    totals = target.reshape(prediction.shape).sum(axis, dtype=torch.float32)
+    totals = _unsigned(head, target).reshape(prediction.shape).sum(axis, dtype=torch.float32)
     return "one_hot" if bool(((totals - 1).abs() < 1e-3).all()) else "binary"
 
 
@@ -121,7 +133,9 @@ def _tensor_target(target: Any) -> Tensor:
     if not isinstance(target, Tensor):
         raise TypeError(
             f"The target must be a tensor of numbers, but is {describe(target)}. Turn text labels into class "
-            "indices, and give several targets one loss each."
+            "indices, give several targets one loss each, or subclass Model with\n"
+            "    def compute_loss(self, x, y, y_pred, sample_weight=None):\n"
+            "        return super().compute_loss(x, y[...], y_pred, sample_weight)"
         )
     return target
 
@@ -143,7 +157,7 @@ def align(head: Head, output: Any, target: Any) -> tuple[Tensor, Tensor]:
 
     A "values" target keeps its dtype, so that float64 targets can be scored without rounding.
     """
-    prediction, target = main_tensor(output), _tensor_target(target)
+    prediction, target = main_tensor(output), _unsigned(head, _tensor_target(target))
     if prediction.dtype not in (torch.float32, torch.float64):
         prediction = prediction.float()
     shape: Sequence[int] = prediction.shape
@@ -190,7 +204,7 @@ def check_labels(head: Head, target: Any) -> bool:
         return False
     if not head.classifies:
         return head.encoding is None and not target.is_floating_point() and not is_counted(head, target).all()
-    top = head.classes - 1 if head.encoding == "sparse" else 1
+    top, target = head.classes - 1 if head.encoding == "sparse" else 1, _unsigned(head, target)
     if head.encoding == "sparse" and target.is_floating_point() and (fractions := target.frac() != 0).any():
         raise ValueError(
             f"Class labels must be whole numbers, but the target holds {target[fractions][0].item():g}. Use "

@@ -30,7 +30,7 @@ def _is_frozen(module: nn.Module) -> bool:
 
 
 def _is_single_layer(module: nn.Module) -> bool:
-    return isinstance(module, nn.MultiheadAttention) or next(module.children(), None) is None
+    return isinstance(module, (nn.MultiheadAttention, NORM_BASE)) or next(module.children(), None) is None
 
 
 def _pinned_to_eval(module: nn.Module) -> list[nn.Module]:

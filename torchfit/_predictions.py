@@ -8,12 +8,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, unpack_sequence
 
 from torchfit._contracts import Logs, StepOutput
 from torchfit._tree import map_leaves
 
 
+class _Samples(list[Any]):
+    """One batch's results, known to be one for each sample."""
+
+
 def _on_host(leaf: Any) -> Any:
+    if isinstance(leaf, PackedSequence):
+        return _Samples(map(_on_host, unpack_sequence(leaf)))
     if not isinstance(leaf, Tensor):
         return leaf
     # A copy, since the output may be the module's own buffer or a view of the user's data.
@@ -49,13 +56,9 @@ def _join(parts: list[Any], sizes: list[int], order: np.ndarray | None) -> Any:
         return {key: _join([part[key] for part in parts], sizes, order) for key in first}
     if isinstance(first, (tuple, list)) and not _lists_samples(parts, sizes):
         items = [_join(list(column), sizes, order) for column in zip(*parts, strict=True)]
-        return (
-            type(first)(*items)
-            if hasattr(first, "_fields")
-            else items
-            if isinstance(first, list)
-            else tuple(items)
-        )
+        if hasattr(first, "_fields"):
+            return type(first)(*items)
+        return items if isinstance(first, list) else tuple(items)
     if isinstance(first, np.ndarray):
         parts = [
             part[np.newaxis] if part.ndim == 0 or (size == 1 and _lost_row_axis(part, parts)) else part
@@ -76,8 +79,8 @@ def _join(parts: list[Any], sizes: list[int], order: np.ndarray | None) -> Any:
 
 def _lists_samples(parts: list[Any], sizes: list[int]) -> bool:
     """Whether each batch gave one entry per sample, as a detector does, and not several outputs."""
-    if not all(isinstance(part, list) for part in parts):
-        return False
+    if isinstance(parts[0], _Samples) or not all(isinstance(part, list) for part in parts):
+        return isinstance(parts[0], _Samples)
     batches = list(zip(parts, sizes, strict=True))
     if any(len(part) != size for part, size in batches):
         return len({len(part) for part in parts}) > 1

@@ -5,19 +5,21 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchfit import _checkpoint, _weights
-from torchfit._compile import Recipe, name_positionals
+from torchfit import _calls, _checkpoint, _weights
+from torchfit._calls import Callbacks, Verbose
+from torchfit._compile import Compiled, Recipe, name_positionals
 from torchfit._contracts import Criterion, Logs
 from torchfit._data import as_batch, open_source, open_validation, split_for_validation
-from torchfit._fit import Fit, Validation
-from torchfit._modes import eval_mode, train_mode
-from torchfit._passes import Evaluation, Observed, Observer, Prediction, Scorekeeping
+from torchfit._fit import Validation
+from torchfit._lightning import Lightning, has_lightning_steps
+from torchfit._modes import eval_mode
+from torchfit._passes import Observed, Observer, Scorekeeping
 from torchfit._plan import Plan, Planner
 from torchfit._predictions import Predictions
 from torchfit._rng import preserved_random_state
@@ -27,24 +29,14 @@ from torchfit._steps.predicting import Predicting, Probabilities
 from torchfit._summary import count_params, summarize
 from torchfit._tree import map_tensors
 from torchfit._update import Optimization, WeightAverage
-from torchfit.callbacks import Callback, History, ProgbarLogger
-from torchfit.callbacks._dispatch import Dispatch, as_callbacks
+from torchfit.callbacks import History
 from torchfit.errors import NonFiniteError, check_count, checks_keywords
 
 if TYPE_CHECKING:
     from torchfit.reports import Report
+    from torchfit.tuning import LearningRateSearch
 
-Verbose = Literal["auto", 0, 1, 2] | bool
-Callbacks = Sequence[Callback] | Callback | None
 FilePath = str | os.PathLike[str]
-
-
-class Compiled(NamedTuple):
-    recipe: Recipe
-    optimization: Optimization
-    precision: str
-    run_eagerly: bool
-    jit_compile: bool
 
 
 class Model:
@@ -66,6 +58,7 @@ class Model:
         self.plan = Plan()
         self.stop_training = self.stop_evaluating = self.stop_predicting = False
         self._settings: Compiled | None = None
+        self._lightning: Lightning | None = None
         self._layout = Layout(module)
         self._columns: dict[Any, Any] = {}
         self._never_finite: set[str] = set()
@@ -119,7 +112,7 @@ class Model:
         Args:
             positional: `([optimizer,] loss, metrics)`.
             loss: A Keras name, an object from `torchfit.losses`, a torch loss or a function; a list or dict
-                of them for several outputs; None when the module computes its own.
+                of them for several outputs; None when the module computes its own, as a LightningModule does.
             metrics: Names, objects from `torchfit.metrics` or torchmetrics, and functions.
             optimizer: A Keras name, an object from `torchfit.optimizers`, a torch optimizer, or a function
                 from parameters to one. Adam by default.
@@ -140,7 +133,8 @@ class Model:
                 f"`jit_compile` must be 'auto', False, or True without `run_eagerly`, but is {jit_compile!r}."
             )
         recipe = Recipe(named["loss"], loss_weights, named["metrics"], weighted_metrics)
-        optimization = Optimization(
+        optimize = partial(
+            Optimization,
             self.module,
             recipe.loss_modules,
             self.device,
@@ -156,6 +150,11 @@ class Model:
             use_ema=use_ema,
             ema_momentum=ema_momentum,
         )
+        lightning = None
+        if recipe.own_loss and has_lightning_steps(self.module) and not self._is_overridden("compute_loss"):
+            lightning = Lightning(self, optimize, jit_compile is True)
+        optimization = lightning.optimization() if lightning else optimize()
+        self._lightning = lightning
         self._settings = Compiled(recipe, optimization, precision, bool(run_eagerly), jit_compile is True)
         self._forget_calls()
         self._place()
@@ -200,8 +199,6 @@ class Model:
         check_count("steps_per_epoch", steps_per_epoch)
         check_count("validation_steps", validation_steps)
         span = range(initial_epoch, epochs)
-        history = History()
-        dispatch = _dispatch(callbacks, verbose, history)
         reading: dict[str, Any] = {"shuffle": shuffle, "steps": steps_per_epoch, "columns": self._columns}
         held_out = None
         if validation_split and validation_data is not None:
@@ -216,14 +213,9 @@ class Model:
         if validation_data is not None:
             rows = batch_size if validation_batch_size is None else validation_batch_size
             held_out = open_validation(validation_data, batch_size=rows, columns=self._columns)
-        due = _validation_epochs(validation_freq, span)
+        due = _calls.validation_epochs(validation_freq, span)
         validation = Validation(held_out, validation_steps, due, bool(validation_split)) if held_out else None
-        self._place()
-        self._never_finite = _weights.non_finite_weights(self.module)
-        run = Fit(self, source, span, steps_per_epoch, class_weight, validation, dispatch)
-        self.history = history
-        run.run({"verbose": verbose, "epochs": epochs})
-        return history
+        return _calls.fit(self, source, span, steps_per_epoch, class_weight, validation, callbacks, verbose)
 
     @checks_keywords
     def evaluate(
@@ -241,8 +233,8 @@ class Model:
 
         The result does not depend on the batch size. No weight, mode or random state changes.
         """
-        evaluation, logs = self._evaluate(x, y, sample_weight, batch_size, steps, callbacks, verbose, None)
-        return logs if return_dict else self._listed(evaluation.keeping)
+        evaluation, logs = _calls.evaluate(self, x, y, sample_weight, batch_size, steps, callbacks, verbose)
+        return logs if return_dict else _calls.listed(evaluation.keeping)
 
     @checks_keywords
     def predict(
@@ -254,7 +246,7 @@ class Model:
         callbacks: Callbacks = None,
     ) -> Any:
         """The raw outputs as NumPy, in data set order and in the output's structure."""
-        return self._predict(self._predicting(), x, batch_size, verbose, steps, callbacks)
+        return _calls.predict(self, self._predicting(), x, batch_size, verbose, steps, callbacks)
 
     @checks_keywords
     def predict_proba(
@@ -268,7 +260,7 @@ class Model:
         """Like `predict`, but probabilities, whether the module gives logits or not."""
         plain = self._predicting()
         step = Probabilities(plain.forward, plain.user_step, self._settings and self._settings.recipe)
-        return self._predict(step, x, batch_size, verbose, steps, callbacks)
+        return _calls.predict(self, step, x, batch_size, verbose, steps, callbacks)
 
     def train_on_batch(
         self,
@@ -279,26 +271,14 @@ class Model:
         return_dict: bool = False,
     ) -> Any:
         """One update. It returns this batch's loss and metrics from before it, as `evaluate` would."""
-        settings, keeping, batch = (
-            self._compiled(),
-            self._keeping(True),
-            as_batch(x, y, sample_weight, columns=self._columns),
-        )
-        keeping.weigh_classes(class_weight, lambda: iter([keeping.target_of(batch)]))
-        updater = settings.optimization.updater(
-            steps_per_epoch=None, epochs=None, fused=not settings.run_eagerly
-        )
-        with updater as keeping.updater, train_mode(self._modules()):
-            return self._score_batch(keeping, batch, return_dict)
+        batch = as_batch(x, y, sample_weight, columns=self._columns)
+        return _calls.train_on_batch(self, batch, class_weight, return_dict)
 
     def test_on_batch(
         self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
     ) -> Any:
         """`evaluate` on one batch."""
-        with preserved_random_state(self.device), eval_mode(self._modules()):
-            return self._score_batch(
-                self._keeping(False), as_batch(x, y, sample_weight, columns=self._columns), return_dict
-            )
+        return _calls.test_on_batch(self, as_batch(x, y, sample_weight, columns=self._columns), return_dict)
 
     def predict_on_batch(self, x: Any) -> Any:
         """`predict` on one batch, in one call of the module."""
@@ -332,6 +312,30 @@ class Model:
             self, x, y, class_names=class_names, groups=groups, by=by,
             confidence=confidence, seed=seed, batch_size=batch_size, output=output,
         )  # fmt: skip
+
+    def find_learning_rate(
+        self,
+        x: Any,
+        y: Any = None,
+        batch_size: int | None = None,
+        min_rate: float = 1e-6,
+        max_rate: float = 10.0,
+        steps: int = 100,
+        class_weight: Any = None,
+        sample_weight: Any = None,
+    ) -> LearningRateSearch:
+        """Train for `steps` batches at a rising rate, to suggest one. The model stays as it was."""
+        from torchfit.tuning import find_learning_rate
+
+        return find_learning_rate(
+            self, x, y, batch_size, min_rate, max_rate, steps, class_weight, sample_weight
+        )
+
+    def find_batch_size(self, x: Any, y: Any = None, max_batch_size: int | None = None) -> int:
+        """The largest power of two that trains within memory. The model stays as it was."""
+        from torchfit.tuning import find_batch_size
+
+        return find_batch_size(self, x, y, max_batch_size)
 
     def compute_loss(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
         """The compiled loss of one batch. Override it to add a penalty, or to compute the loss yourself."""
@@ -445,9 +449,14 @@ class Model:
             if any(device != self.device for device in _weights.devices_of(module)):
                 module.to(self.device)
 
+    def _is_overridden(self, name: str) -> bool:
+        return getattr(getattr(self, name), "__func__", None) is not getattr(Model, name)
+
     def _override(self, name: str) -> Any:
-        method = getattr(self, name)
-        return None if getattr(method, "__func__", None) is getattr(Model, name) else method
+        """What stands in for a default method: the subclass's own, else a LightningModule's step."""
+        if self._is_overridden(name):
+            return getattr(self, name)
+        return self._lightning.step_for(name) if self._lightning else None
 
     def _planner(self, call: str) -> Planner:
         return Planner(self.plan, call, bool(self._settings and self._settings.run_eagerly))
@@ -456,6 +465,10 @@ class Model:
         settings = self._settings
         if settings and settings.jit_compile and self._jitted is None:
             self._jitted = torch.compile(self.module)
+        if settings and settings.recipe.needs_target and not reading.get("predicting"):
+            reading["needs_target"] = not any(
+                map(self._override, ("compute_loss", "train_step", "test_step"))
+            )
         precision = settings.precision if settings else "float32"
         return Forward(
             self.module, self._layout, self.device, call=self._jitted, precision=precision, **reading
@@ -478,73 +491,6 @@ class Model:
             )
         return self._scorekeeping.custom
 
-    def _score_batch(self, keeping: Scorekeeping, batch: Any, return_dict: bool) -> Any:
-        keeping.tracker.reset()
-        with keeping.active():
-            keeping.tracker.add(keeping.step(batch))
-        logs = keeping.tracker.result()
-        return logs if return_dict else self._listed(keeping)
-
-    def _listed(self, keeping: Scorekeeping) -> Any:
-        values = keeping.tracker.values
-        listed = [values[key] for key in self.metrics_names if key in values] or list(values.values())
-        return listed[0] if len(listed) == 1 else listed
-
-    def _evaluate(
-        self,
-        x: Any,
-        y: Any,
-        sample_weight: Any,
-        batch_size: int | None,
-        steps: int | None,
-        callbacks: Callbacks,
-        verbose: Verbose,
-        observer: Observer | None,
-    ) -> tuple[Evaluation, Logs]:
-        self._compiled()
-        check_count("steps", steps)
-        self._place()
-        dispatch, params = _dispatch(callbacks, verbose), {"verbose": verbose, "epochs": 1}
-        source = open_source(
-            x, y, sample_weight, training=False, batch_size=batch_size, steps=steps, columns=self._columns
-        )
-        evaluation = Evaluation(self, "evaluate", source, steps, dispatch, observer)
-        with dispatch.attached(self, params):
-            return evaluation, evaluation.run(params)
-
     def _observe(self, x: Any, y: Any, observer: Observer, batch_size: int | None = None) -> Observed:
-        evaluation, logs = self._evaluate(x, y, None, batch_size, None, None, 0, observer)
+        evaluation, logs = _calls.evaluate(self, x, y, None, batch_size, None, None, 0, observer)
         return evaluation.observed(logs)
-
-    def _predict(
-        self,
-        step: Predicting,
-        x: Any,
-        batch_size: int | None,
-        verbose: Verbose,
-        steps: int | None,
-        callbacks: Callbacks,
-    ) -> Any:
-        check_count("steps", steps)
-        self._place()
-        dispatch, params = _dispatch(callbacks, verbose), {"verbose": verbose, "epochs": 1}
-        source = open_source(x, training=False, batch_size=batch_size, steps=steps, columns=self._columns)
-        with dispatch.attached(self, params):
-            return Prediction(self, "predict", source, steps, dispatch).run(step, params)
-
-
-def _dispatch(callbacks: Callbacks, verbose: Verbose, *ours: Callback) -> Dispatch:
-    if verbose not in ("auto", 0, 1, 2):
-        raise ValueError(f"`verbose` must be 'auto', 0, 1 or 2, but is {verbose!r}.")
-    given = as_callbacks(callbacks)
-    needs_progress = verbose != 0 and not any(isinstance(one, ProgbarLogger) for one in given)
-    return Dispatch([*given, *ours, *([ProgbarLogger()] if needs_progress else [])])
-
-
-def _validation_epochs(frequency: int | Collection[int], epochs: range) -> frozenset[int]:
-    if isinstance(frequency, Collection):
-        for epoch in frequency:
-            check_count("validation_freq", epoch)
-        return frozenset(epoch - 1 for epoch in frequency if epoch - 1 in epochs)
-    check_count("validation_freq", frequency)
-    return frozenset(epoch for epoch in epochs if (epoch + 1) % frequency == 0)

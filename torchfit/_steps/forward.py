@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from torchfit._private import CONV_BASE, write_count
-from torchfit._steps.layout import Batch, Layout
-from torchfit._tree import map_leaves, map_tensors, tensors
+from torchfit._steps.layout import STEP_TO_WRITE, TARGET_KEYS, Batch, Layout
+from torchfit._tree import describe, map_leaves, map_tensors, tensors
 
 AUTOCAST_DTYPES = {"mixed_bfloat16": torch.bfloat16, "mixed_float16": torch.float16}
 
@@ -80,10 +80,11 @@ class Forward:
         precision: str = "float32",
         own_loss: bool = False,
         predicting: bool = False,
+        needs_target: bool = False,
     ) -> None:
         self.module, self.layout, self.device = module, layout, device
         self.call = call or module
-        self.own_loss, self.predicting = own_loss, predicting
+        self.own_loss, self.predicting, self.needs_target = own_loss, predicting, needs_target
         self.autocast_dtype = AUTOCAST_DTYPES.get(precision)
         floats = (one.dtype for one in (*module.parameters(), *module.buffers()) if one.is_floating_point())
         self.dtype = next(floats, torch.get_default_dtype())
@@ -98,6 +99,8 @@ class Forward:
         """Split a raw batch. Its target stays where it is, so that labels are checked on the host."""
         x, y, weight, spread, key = self.layout.read(raw, own_loss=self.own_loss, predicting=self.predicting)
         x = move(as_tensors(x), self.device, self.dtype)
+        if type(y) is PackedSequence and not self.own_loss:
+            y = y.data  # in the order of a packed output's
         return Batch(x, as_tensors(y), as_tensors(weight), spread, key)
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -135,9 +138,23 @@ class Forward:
 
     def _first_call(self, batch: Batch) -> Any:
         """Call the module as it is. If that fails on integer inputs, find the layers that need floats."""
+        is_opaque = not isinstance(batch.x, Tensor) and batch.spread == "whole"
+        if self.needs_target and batch.y is None and isinstance(batch.x, Mapping):
+            raise ValueError(
+                f"The loss needs a target, but the batch {describe(batch.x)} has none of the keys "
+                f"{', '.join(TARGET_KEYS)}. Rename its target, or pass `y`. {STEP_TO_WRITE}"
+            )
         self.integer_layers = []
         try:
             return self._call(batch)
+        except (TypeError, AttributeError) as error:
+            if not is_opaque:
+                raise
+            raise TypeError(
+                f"`forward({', '.join(self.layout.names)})` failed on the input {describe(batch.x)}, which "
+                f"it got as one argument: {error}\nIf it was meant to get the parts, name or order them as "
+                f"its parameters are. {STEP_TO_WRITE}"
+            ) from error
         except RuntimeError:
             if all(tensor.is_floating_point() for tensor in tensors(batch.x)):
                 raise

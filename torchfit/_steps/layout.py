@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import inspect
 import math
+import re
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -18,6 +19,13 @@ from torchfit._tree import describe, leaves, map_tensors
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
 Spread = Literal["whole", "positional", "keywords"]
+
+STEP_TO_WRITE = (
+    "Or take the batch apart yourself: subclass Model with this, and likewise `train_step`:\n"
+    "    def test_step(self, data):\n"
+    "        return super().test_step((data[...], data[...]))  # (inputs, target)"
+)
+_LIST_OF_TENSORS = re.compile(r"(typing\.)?[Ll]ist\[(torch\.)?Tensor\]")
 
 
 class Batch(NamedTuple):
@@ -49,6 +57,10 @@ class Layout:
         self.required = sum(one.default is one.empty for one in positional)
         self.accepted = math.inf if inspect.Parameter.VAR_POSITIONAL in kinds else len(positional)
         self.any_keyword = inspect.Parameter.VAR_KEYWORD in kinds
+        # As in a detector, whose first argument is a list with one tensor for each sample.
+        self.takes_images = self.names[:2] == ["images", "targets"] or (
+            self.names[:1] == ["images"] and bool(_LIST_OF_TENSORS.fullmatch(str(named[0].annotation)))
+        )
         self.inputs_seen: int | None = None  # items that fit or evaluate read as inputs
         self.sample_lists = False  # whole batches are lists of samples, so even a short one has no target
         self.last_shapes: Batch | None = None
@@ -71,10 +83,12 @@ class Layout:
         elif isinstance(raw, Mapping):
             return self._read_mapping(raw, None, predicting)
         else:
-            x, y, weight = raw, None if isinstance(raw, Tensor) else getattr(raw, "y", None), None
-            return Batch(x, y, weight, target_key=None if y is None else "y")
+            return Batch(raw, None, None) if isinstance(raw, Tensor) else self._read_object(raw)
         if type(x) is Tensor:
             batch = Batch(x, y, weight)
+        elif self.lists_images(x) or _has_target_per_sample(x, y):
+            self.takes_images |= self.required - own_loss <= 1 and _is_images(x)
+            batch = Batch(list(x), list(y) if isinstance(y, tuple) else y, weight)
         elif isinstance(x, Mapping):
             batch = self._with_keywords(x, y, weight, None)
         else:
@@ -82,6 +96,21 @@ class Layout:
         if not predicting:
             self.inputs_seen = len(x) if batch.spread == "positional" else 1
         return batch
+
+    def lists_images(self, x: Any) -> bool:
+        """Whether `x` is a detector's list of images, however few, and not several inputs."""
+        return self.takes_images and _is_images(x)
+
+    def _read_object(self, raw: Any) -> Batch:
+        """A graph batch goes whole, unless `forward` asks for several of its parts by name."""
+        y = getattr(raw, "y", None)
+        key = None if y is None else "y"
+        if len(wanted := self.required_names - set(TARGET_KEYS)) > 1:
+            parts = {name: getattr(raw, name, None) for name in self.names if name not in TARGET_KEYS}
+            parts = {name: part for name, part in parts.items() if isinstance(part, Tensor)}
+            if wanted <= set(parts):
+                return Batch(parts, y, None, "keywords", key)
+        return Batch(raw, y, None, target_key=key)
 
     def _read_sequence(self, raw: Any) -> tuple[Any, Any, Any]:
         count = len(raw)
@@ -94,12 +123,16 @@ class Layout:
         raise ValueError(
             f"The batch {describe(raw)} has {count} items, but `forward` accepts {self.accepted}. A batch is "
             "(*inputs, target), or (x, y, sample_weight) with floating-point weights. Drop the extra items "
-            "in the data set or its `collate_fn`."
+            f"in the data set or its `collate_fn`. {STEP_TO_WRITE}"
         )
 
     def _read_inputs(self, raw: Any) -> tuple[Any, None, None]:
         """A batch for `predict`, which may or may not end in a target."""
         count = len(raw)
+        if self.lists_images(raw):
+            return raw, None, None
+        if self.lists_images(raw[0]) or (count == 2 and _has_target_per_sample(*raw)):
+            return list(raw[0]), None, None
         if (
             self.required <= 1
             and isinstance(raw, list)
@@ -171,6 +204,16 @@ class Layout:
         )
 
 
+def _is_images(x: Any) -> bool:
+    return isinstance(x, (tuple, list)) and all(getattr(item, "ndim", None) == 3 for item in x)
+
+
+def _has_target_per_sample(x: Any, y: Any) -> bool:
+    """Whether `y` holds a mapping for each item of `x`, as in the batches of a detection data set."""
+    are_listed = isinstance(x, (tuple, list)) and isinstance(y, (tuple, list)) and len(x) == len(y)
+    return are_listed and all(isinstance(target, Mapping) for target in y)
+
+
 def _is_floating(leaf: Any) -> bool:
     return "float" in str(getattr(leaf, "dtype", type(leaf)))
 
@@ -180,7 +223,10 @@ def count_rows(batch: Batch) -> int:
     if isinstance(batch.y, Tensor) and batch.y.ndim:
         return batch.y.shape[0]
     item = batch.x if batch.spread != "positional" else batch.x[0]
-    if isinstance(item, list) and not isinstance(batch.y, (tuple, Mapping)):
+    is_listed = isinstance(item, list) or (
+        isinstance(item, tuple) and _has_target_per_sample(item, batch.x[-1])
+    )
+    if is_listed and not isinstance(batch.y, (tuple, Mapping)):
         return len(item)
     for leaf in leaves((batch.y, item)):
         if isinstance(leaf, PackedSequence):

@@ -75,7 +75,13 @@ def predicts_next_token(module: nn.Module) -> bool:
     config = getattr(module, "config", None)
     if config is None or getattr(config, "is_encoder_decoder", False):
         return False
-    return any(base.__name__.endswith(("ForCausalLM", "LMHeadModel")) for base in type(module).__mro__)
+    endings = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+    return any(base.__name__.endswith(endings) for base in type(module).__mro__)
+
+
+def is_next_token_output(output: Any) -> bool:
+    """Whether such a model made `output`, perhaps inside the user's own module."""
+    return type(output).__name__.startswith("CausalLMOutputWith")
 
 
 def next_tokens(labels: Tensor) -> Tensor:

@@ -12,7 +12,15 @@ from torchfit._contracts import KEPT_ELEMENTS, Criterion, Scored, StepOutput, Te
 from torchfit._head import Head, Scale, align, check_labels, is_counted, settle, spread_weight
 from torchfit._steps.class_weights import ClassWeights
 from torchfit._steps.forward import move
-from torchfit._steps.outputs import next_tokens, own_losses, part_names, pick_output, pick_target
+from torchfit._steps.outputs import (
+    is_next_token_output,
+    next_tokens,
+    own_losses,
+    part_names,
+    pick_output,
+    pick_target,
+    unwrap_logits,
+)
 from torchfit._tree import describe, map_tensors, tensors
 from torchfit.errors import warn
 
@@ -41,7 +49,8 @@ def scaled(criterion: Criterion | None, traced: Scale | None) -> Head:
     head, expected = (criterion.head, criterion.expects) if criterion else (Head(), None)
     # A regression loss pulls the output towards the target itself, so 0.5 divides the labels 0 and 1.
     default: Scale = "probabilities" if head.encoding == "values" else "logits"
-    return head._replace(scale=head.scale or traced or expected or default)
+    is_margin = head.encoding == "values" and expected == "logits"
+    return head._replace(scale=head.scale or traced or expected or default, signed=is_margin)
 
 
 class Scoring:
@@ -64,6 +73,9 @@ class Scoring:
 
     def settle(self, output: Any, target: Any, scale_of: ScaleOf) -> None:
         self.losses.fit_to(target)
+        self.shift_labels |= self.losses.own_loss and is_next_token_output(output)
+        # Hugging Face puts the classes of each token last, which the shapes need not show.
+        by_token = self.shift_labels or unwrap_logits(output) is not output
         names = list(self.losses.criteria)
         predictions = {name: pick_output(output, name) for name in names}
         self.order = part_names(output) if set(names) <= set(part_names(output)) else names
@@ -82,7 +94,8 @@ class Scoring:
             if isinstance(prediction, Tensor) and isinstance(part, Tensor):
                 prediction = _with_row_axis(prediction, part)
                 if wish.axis is None and prediction.ndim > 2 and prediction.shape[1] == prediction.shape[-1]:
-                    wish = wish._replace(axis=self.losses.heads.get(name, wish).axis)
+                    tags_tokens = by_token and prediction.ndim == 3 and part.ndim == 2
+                    wish = wish._replace(axis=-1 if tags_tokens else self.losses.heads.get(name, wish).axis)
             self.heads[name] = settle(wish, prediction, part)
 
     def check_all_labels(self, targets: Iterable[Any], heads: list[tuple[str, Head]], *, own: bool) -> None:
@@ -153,7 +166,7 @@ class Scoring:
         head, prediction = self.heads[name], pick_output(output, name)
         if name:
             target, weight = pick_target(target, name, self.order), pick_target(weight, name, self.order)
-        if self.shift_labels:
+        if self.shift_labels and isinstance(target, Tensor):
             target = next_tokens(target)
         padded = self.padding.get(name)
         if padded is None:

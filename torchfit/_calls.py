@@ -1,0 +1,143 @@
+"""What stands behind a model's calls: each gathers its source, callbacks and pass, and runs them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from torchfit._contracts import Logs
+from torchfit._data import Source, open_source
+from torchfit._data.inputs import DEFAULT_BATCH_SIZE
+from torchfit._fit import Fit, Validation
+from torchfit._modes import eval_mode, train_mode
+from torchfit._passes import Evaluation, Observer, Prediction, Scorekeeping
+from torchfit._rng import preserved_random_state
+from torchfit._steps.predicting import Predicting
+from torchfit._weights import non_finite_weights
+from torchfit.callbacks import Callback, History, ProgbarLogger
+from torchfit.callbacks._dispatch import Dispatch, as_callbacks
+from torchfit.errors import check_count
+
+if TYPE_CHECKING:
+    from torchfit.model import Model
+
+Verbose = Literal["auto", 0, 1, 2] | bool
+Callbacks = Sequence[Callback] | Callback | None
+
+
+def _dispatch(model: Model, call: str, callbacks: Callbacks, verbose: Verbose, *ours: Callback) -> Dispatch:
+    if verbose not in ("auto", 0, 1, 2):
+        raise ValueError(f"`verbose` must be 'auto', 0, 1 or 2, but is {verbose!r}.")
+    given = as_callbacks(callbacks)
+    hooks = [model._lightning.hooks(call)] if model._lightning else []
+    needs_progress = verbose != 0 and not any(isinstance(one, ProgbarLogger) for one in given)
+    return Dispatch([*hooks, *given, *ours, *([ProgbarLogger()] if needs_progress else [])])
+
+
+def validation_epochs(frequency: int | Collection[int], epochs: range) -> frozenset[int]:
+    if isinstance(frequency, Collection):
+        for epoch in frequency:
+            check_count("validation_freq", epoch)
+        return frozenset(epoch - 1 for epoch in frequency if epoch - 1 in epochs)
+    check_count("validation_freq", frequency)
+    return frozenset(epoch for epoch in epochs if (epoch + 1) % frequency == 0)
+
+
+def fit(
+    model: Model,
+    source: Source,
+    epochs: range,
+    steps: int | None,
+    class_weight: Any,
+    validation: Validation | None,
+    callbacks: Callbacks,
+    verbose: Verbose,
+) -> History:
+    history = History()
+    dispatch = _dispatch(model, "fit", callbacks, verbose, history)
+    model._place()
+    if model._lightning:
+        model._lightning.prepare_fit(
+            epochs, steps or source.num_batches, validation is not None, class_weight
+        )
+    model._never_finite = non_finite_weights(model.module)
+    run = Fit(model, source, epochs, steps, class_weight, validation, dispatch)
+    model.history = history
+    run.run({"verbose": verbose, "epochs": epochs.stop})
+    return history
+
+
+def evaluate(
+    model: Model,
+    x: Any,
+    y: Any,
+    sample_weight: Any,
+    batch_size: int | None,
+    steps: int | None,
+    callbacks: Callbacks,
+    verbose: Verbose,
+    observer: Observer | None = None,
+) -> tuple[Evaluation, Logs]:
+    model._compiled()
+    check_count("steps", steps)
+    model._place()
+    dispatch, params = _dispatch(model, "evaluate", callbacks, verbose), {"verbose": verbose, "epochs": 1}
+    source = open_source(
+        x, y, sample_weight, training=False, batch_size=batch_size, steps=steps, columns=model._columns
+    )
+    evaluation = Evaluation(model, "evaluate", source, steps, dispatch, observer)
+    with dispatch.attached(model, params):
+        logs = evaluation.run(params)
+    if model._lightning:
+        logs |= model._lightning.evaluated
+        evaluation.keeping.tracker.values |= model._lightning.evaluated
+    return evaluation, logs
+
+
+def predict(
+    model: Model,
+    step: Predicting,
+    x: Any,
+    batch_size: int | None,
+    verbose: Verbose,
+    steps: int | None,
+    callbacks: Callbacks,
+) -> Any:
+    check_count("steps", steps)
+    check_count("batch_size", batch_size)
+    model._place()
+    dispatch, params = _dispatch(model, "predict", callbacks, verbose), {"verbose": verbose, "epochs": 1}
+    if model._layout.lists_images(x):
+        size, batch_size = batch_size or DEFAULT_BATCH_SIZE, None
+        x = [(x[start : start + size],) for start in range(0, len(x), size)]
+    source = open_source(x, training=False, batch_size=batch_size, steps=steps, columns=model._columns)
+    with dispatch.attached(model, params):
+        return Prediction(model, "predict", source, steps, dispatch).run(step, params)
+
+
+def train_on_batch(model: Model, batch: Any, class_weight: Any, return_dict: bool) -> Any:
+    settings, keeping = model._compiled(), model._keeping(True)
+    keeping.weigh_classes(class_weight, lambda: iter([keeping.target_of(batch)]))
+    updater = settings.optimization.updater(steps_per_epoch=None, epochs=None, fused=not settings.run_eagerly)
+    with updater as keeping.updater, train_mode(model._modules()):
+        return _score_batch(keeping, batch, return_dict)
+
+
+def test_on_batch(model: Model, batch: Any, return_dict: bool) -> Any:
+    with preserved_random_state(model.device), eval_mode(model._modules()):
+        return _score_batch(model._keeping(False), batch, return_dict)
+
+
+def _score_batch(keeping: Scorekeeping, batch: Any, return_dict: bool) -> Any:
+    keeping.tracker.reset()
+    with keeping.active():
+        keeping.tracker.add(keeping.step(batch))
+    logs = keeping.tracker.result()
+    return logs if return_dict else listed(keeping)
+
+
+def listed(keeping: Scorekeeping) -> Any:
+    """The values of `metrics_names`, or all values if there are none of those. A lone one is bare."""
+    values = keeping.tracker.values
+    named = [values[key] for key in keeping.recipe.keys if key in values] or list(values.values())
+    return named[0] if len(named) == 1 else named
