@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -16,9 +16,10 @@ from torchfit._inspect import trace_scales
 from torchfit._modes import buffers_restored_on_error, loss_mode
 from torchfit._steps.forward import Forward, move
 from torchfit._steps.layout import Batch, count_rows
-from torchfit._steps.outputs import own_losses
+from torchfit._steps.outputs import own_losses, part_names
 from torchfit._steps.scoring import Scoring
 from torchfit._tree import describe
+from torchfit.errors import unknown_name
 
 ComputeLoss = Callable[..., Tensor]
 
@@ -78,6 +79,10 @@ class Supervised:
             self.scoring.settle(output, target, self.scale_of)
 
     def score(self, output: Any, target: Any, weight: Any, rows: int, with_loss: bool = True) -> StepOutput:
+        if isinstance(weight, Mapping) and not self.scoring.heads:
+            for name in weight:
+                if name not in part_names(output):
+                    raise unknown_name("output in `sample_weight`:", name, part_names(output))
         self._settle(output, target)
         return self.scoring.score(output, target, weight, rows, with_loss=with_loss)
 
