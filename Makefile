@@ -15,8 +15,14 @@ lint: .venv/installed-all .venv/installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy torchfit
 
-benchmark: .venv/installed-all
-	$(BIN)/python benchmarks/speed.py $(ARGS)
+benchmark: .venv/peers/installed
+	.venv/peers/bin/python benchmarks/speed.py $(ARGS)
+
+# The peers get an environment of their own, since TensorFlow's presence changes Keras and TensorBoard.
+.venv/peers/installed: setup.cfg benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv/peers
+	.venv/peers/bin/pip install -e ".[all]" -r benchmarks/requirements.txt
+	touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -1,106 +1,164 @@
-"""Time torchfit beside the hand-written loop on MNIST.
+"""Time torchfit beside the hand-written loop and other trainers.
 
 Each run of each contender has a process of its own, the contenders take turns, and the medians are shown.
+"fit" is the whole call, with tracing and compiling but without imports. Memory is the peak resident size of
+the process, without DataLoader workers. Every process loads torch, so "added" leaves that out.
 """
 
 import argparse
+import dataclasses
 import json
+import os
+import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 
 import torch
-from workloads import CONTENDERS, WORKLOADS, digit_logits, tensors
+from peers import PEERS
+from torchvision.datasets import MNIST
+from workloads import WORKLOADS, PlainLoop, Torchfit, WithCallbacks
 
+CONTENDERS = {"plain": PlainLoop, "torchfit": Torchfit, "with-callbacks": WithCallbacks, **PEERS}
 DEFAULT = ["tutorial", "arrays", "cnn", "no-fast-path", "import"]
 TIMES = ["fit", "warm epoch", "first evaluate", "warm evaluate"]
-ACCURACY_GAP = 0.02  # between contenders, which may shuffle differently
+COLUMNS = dict.fromkeys(TIMES, "{:.4f} s") | {"peak memory": "{:.0f} MB", "added": "{:.0f} MB"}
+COLUMNS["accuracy"] = "{:.2%}"
 
 
-def measure(workload, name, root, epochs, device):
+def job_of(workload, rows):
+    job = WORKLOADS[workload][0]
+    return job if rows is None else dataclasses.replace(job, rows=rows, test_rows=min(rows, job.test_rows))
+
+
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+        1e6 if sys.platform == "darwin" else 976.5625
+    )
+
+
+def measure(job, name, options):
     """One run of one contender, in this process."""
 
     def now():
-        torch.get_device_module(device).synchronize()
+        contender.wait()
         return time.perf_counter()
 
+    # Keras and TensorBoard load these wherever they are installed, which would count as their memory.
+    sys.modules.update(dict.fromkeys({"tensorflow", "jax"} - {*CONTENDERS[name].needs}))
+    bare = peak_megabytes()
     torch.manual_seed(42)
-    job = WORKLOADS[workload][0]
-    train, test, module = job.read(root, True), job.read(root, False), job.module().to(device)
-    contender = CONTENDERS[name](job, module, device)
+    contender = CONTENDERS[name](job, job.module(), options.device)
+    train, test = contender.read(options.data, True), contender.read(options.data, False)
 
     epoch_ends, start = [], now()
-    contender.fit(train, epochs, lambda: epoch_ends.append(now()))
+    contender.fit(train, options.epochs, lambda: epoch_ends.append(now()))
     marks = [now()]
     # A pass of a few milliseconds is repeated until its median is steady.
     while len(marks) < 3 or marks[-1] - marks[1] < 0.5:
-        accuracy = contender.evaluate(test)
+        accuracy = float(contender.evaluate(test))
         marks.append(now())
+    peak = peak_megabytes()
 
-    check_accuracy(name, accuracy, module, root, device)
+    inputs, classes, *_ = job.arrays(options.data, train=False)
+    actual = (contender.guess(inputs) == classes).double().mean().item()
+    if abs(actual - accuracy) > 1e-3:
+        sys.exit(f"it reports an accuracy of {accuracy:.4f}, but its weights score {actual:.4f}")
     times = [marks[0] - start, median_gap(epoch_ends), marks[1] - marks[0], median_gap(marks[1:])]
-    return dict(zip(TIMES, times, strict=True), accuracy=accuracy)
+    return dict(zip(COLUMNS, [*times, peak, peak - bare, accuracy], strict=True)) | contender.notes()
 
 
 def median_gap(marks):
     return statistics.median(later - earlier for earlier, later in pairwise(marks))
 
 
-@torch.no_grad()
-def check_accuracy(name, reported, module, root, device):
-    images, digits = tensors(root, train=False)
-    module.eval()
-    guesses = torch.cat([digit_logits(module(part.to(device))).argmax(1) for part in images.split(100)])
-    actual = (guesses.cpu() == digits).double().mean().item()
-    if abs(actual - reported) > 1e-3:
-        sys.exit(
-            f"Refused: {name} reports an accuracy of {reported:.4f}, but its weights score {actual:.4f}."
-        )
-
-
 def last_line(*arguments):
-    """What a new Python process prints last, read as JSON."""
+    """What a new Python process prints last, read as JSON, or why it failed."""
     with tempfile.TemporaryDirectory() as folder:
-        process = subprocess.run([sys.executable, *arguments], cwd=folder, stdout=subprocess.PIPE, text=True)
+        process = subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True)
     if process.returncode:
-        sys.exit(process.returncode)
+        print(process.stderr, file=sys.stderr)
+        return {"refused": (process.stderr.splitlines() or [f"exit status {process.returncode}"])[-1]}
     return json.loads(process.stdout.splitlines()[-1])
 
 
-def take_turns(names, runs, run):
-    """The medians of `run(name)` for each name. Who goes first alternates."""
-    results = {name: [] for name in names}
-    for turn in range(runs):
-        for name in names[::-1] if turn % 2 else names:
-            results[name].append(run(name))
-    return [
-        {key: statistics.median(row[key] for row in rows) for key in rows[0]} for rows in results.values()
-    ]
+def take_turns(workload, commands, options):
+    """For each contender the medians of its runs, or a run that was refused. Who goes first alternates."""
+    results = {name: [] for name in commands}
+    settings = {"device": str(options.device), "epochs": options.epochs, "rows": options.rows}
+    for turn in range(options.runs):
+        for name in reversed(commands) if turn % 2 else commands:
+            results[name].append(result := last_line(*commands[name]))
+            with options.json.open("a") as file:
+                print(json.dumps({"workload": workload, "contender": name} | settings | result), file=file)
+    return {name: medians(runs) for name, runs in results.items()}
+
+
+def medians(runs):
+    if refused := [run for run in runs if "refused" in run]:
+        return refused[0]
+    numbers = [key for key, value in runs[0].items() if not isinstance(value, str)]
+    return {key: statistics.median(run[key] for run in runs) for key in numbers}
+
+
+def refuse_other_work(results, job):
+    """Refuse those whose accuracy is far from the first contender's."""
+    accuracies = {name: result["accuracy"] for name, result in results.items() if "refused" not in result}
+    gap = max(0.02, 3 / job.rows**0.5)  # contenders shuffle differently, which matters more with few rows
+    for name, accuracy in accuracies.items():
+        first, expected = next(iter(accuracies.items()))
+        if abs(accuracy - expected) > gap:
+            results[name] = {"refused": f"its accuracy is {accuracy:.2%}, but that of {first} {expected:.2%}"}
 
 
 def print_row(label, cells):
-    print(f"{label:<16}" + "".join(f"{cell:>16}" for cell in cells), flush=True)
+    print(f"{label:<22}" + "".join(f"{cell:>15}" for cell in cells), flush=True)
+
+
+def print_speed_up(label, results, challenger, rivals):
+    """How many times faster `challenger` is than the fastest of `rivals`, column by column."""
+    rivals = [name for name in rivals if name in results]
+    if challenger in results and rivals:
+        best = {key: min(rivals, key=lambda name: results[name][key]) for key in TIMES}
+        print_row(label, [f"{results[best[key]][key] / results[challenger][key]:.2f}x" for key in TIMES])
+        if len(rivals) > 1:
+            print_row("    which is", best.values())
 
 
 def time_workload(workload, options):
-    names = WORKLOADS[workload][1]
+    """Print the workload's table, and tell whether every result stood."""
+    names = [name for name in CONTENDERS if name.startswith(WORKLOADS[workload][1])]
+    names = [name for name in names if name.startswith(tuple(options.contenders))]
+    lacks = {
+        name: [package for package in CONTENDERS[name].needs if not find_spec(package)] for name in names
+    }
+    job = job_of(workload, options.rows)
     command = [Path(__file__).resolve(), workload, f"--data={options.data.resolve()}"]
     command += [f"--epochs={options.epochs}", f"--device={options.device}"]
-    baseline, challenger = take_turns(names, options.runs, lambda name: last_line(*command, f"--only={name}"))
-    if abs(baseline["accuracy"] - challenger["accuracy"]) > ACCURACY_GAP:
-        sys.exit(
-            f"Refused: on {workload}, {names[0]} reaches an accuracy of {baseline['accuracy']:.4f} and "
-            f"{names[1]} {challenger['accuracy']:.4f}, so they did not do the same work."
-        )
+    command += [f"--rows={options.rows}"] if options.rows else []
+    commands = {name: [*command, f"--only={name}"] for name in names if not lacks[name]}
+    results = take_turns(workload, commands, options)
+    refuse_other_work(results, job)
+
     print()
-    print_row(workload, [*TIMES, "accuracy"])
-    for name, result in zip(names, (baseline, challenger), strict=True):
-        print_row(f"  {name}", [*(f"{result[key]:.4f} s" for key in TIMES), f"{result['accuracy']:.2%}"])
-    print_row("  speed-up", [f"{baseline[key] / challenger[key]:.2f}x" for key in TIMES])
+    print_row(workload, COLUMNS)
+    for name in names:
+        if lacks[name]:
+            print(f"  {name:<20}skipped: {lacks[name][0]} is not installed")
+        elif "refused" in results[name]:
+            print(f"  {name:<20}refused: {results[name]['refused']}")
+        else:
+            print_row(f"  {name}", [form.format(results[name][key]) for key, form in COLUMNS.items()])
+    valid = {name: result for name, result in results.items() if "refused" not in result}
+    print_speed_up("  speed-up over plain", valid, "torchfit", ["plain"])
+    print_speed_up("  over fastest peer", valid, "torchfit", PEERS)
+    print_speed_up("  over no callbacks", valid, "with-callbacks", ["torchfit"])
+    return valid == results
 
 
 def time_import(options):
@@ -110,8 +168,11 @@ def time_import(options):
         "a = now(); import torch; b = now(); import torchfit; "
         "print(json.dumps({'torch': b - a, 'more': now() - b}))"
     )
-    (seconds,) = take_turns(["import"], options.runs, lambda _: last_line("-c", code))
+    seconds = take_turns("import", {"torchfit": ["-c", code]}, options)["torchfit"]
+    if "refused" in seconds:
+        return False
     print(f"\nimport torch takes {seconds['torch']:.3f} s, and import torchfit {seconds['more']:.3f} s more")
+    return True
 
 
 def parse_options():
@@ -123,38 +184,48 @@ def parse_options():
         default=DEFAULT,
         help=f"all, or any of {', '.join(choices)} (default: {' '.join(DEFAULT)})",
     )
+    parser.add_argument(
+        "--contenders",
+        nargs="+",
+        default=CONTENDERS,
+        help=f"any of {', '.join(CONTENDERS)}, or how they begin, such as keras-tf (default: all)",
+    )
     parser.add_argument("--data", type=Path, default="data", help="where MNIST is, or is downloaded to")
     parser.add_argument("--runs", type=int, default=3, help="processes for each contender (default: 3)")
     parser.add_argument("--epochs", type=int, default=2, help="the first is not warm (default: 2)")
+    parser.add_argument("--rows", type=int, help="training rows, in place of each workload's own number")
     parser.add_argument("--device", type=torch.device, default="cpu", help="default: cpu")
+    parser.add_argument("--json", type=Path, default=os.devnull, help="append each run here, as a line")
     parser.add_argument("--only", choices=CONTENDERS, help="run this contender once, here, and print JSON")
     options = parser.parse_args()
     if options.workloads == ["all"]:
         options.workloads = choices
     if unknown := set(options.workloads) - set(choices):
         parser.error(f"unknown workload {min(unknown)!r}; choose from {', '.join(choices)}")
-    if options.epochs < 2 or options.runs < 1:
-        parser.error("--epochs must be at least 2, and --runs at least 1")
+    for start in options.contenders:
+        if not any(name.startswith(start) for name in CONTENDERS):
+            parser.error(f"unknown contender {start!r}; choose from {', '.join(CONTENDERS)}")
+    if options.epochs < 2 or options.runs < 1 or (options.rows is not None and options.rows < 1):
+        parser.error("--epochs must be at least 2, and --runs and --rows at least 1")
     return options
 
 
 def main():
     options = parse_options()
     if options.only:
-        result = measure(options.workloads[0], options.only, options.data, options.epochs, options.device)
-        print(json.dumps(result))
-        return
-    tensors(options.data, train=False)  # downloads, if need be, before anything is timed
+        print(json.dumps(measure(job_of(options.workloads[0], options.rows), options.only, options)))
+        return 0
+    MNIST(options.data, train=False, download=True)
     print(
         f"torch {torch.__version__} on {options.device}, {torch.get_num_threads()} threads; "
         f"{options.epochs} epochs; median of {options.runs} runs"
     )
-    for workload in options.workloads:
-        if workload == "import":
-            time_import(options)
-        else:
-            time_workload(workload, options)
+    stood = [
+        time_import(options) if workload == "import" else time_workload(workload, options)
+        for workload in options.workloads
+    ]
+    return int(not all(stood))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

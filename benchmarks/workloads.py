@@ -1,16 +1,20 @@
-"""The jobs that speed.py times, and the contenders that do them."""
+"""The jobs that speed.py times, and how the plain loop and torchfit do them.
+
+A contender is built from a job, its module and a device. It imports its library then, off the clock.
+`fit` builds the optimizer and trains, and `evaluate` gives the accuracy.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
 from torchvision.datasets import MNIST
+from torchvision.models import resnet18
 from torchvision.transforms import ToTensor
 
 
@@ -42,56 +46,100 @@ def cnn():
     )
 
 
+def tabular():
+    return nn.Sequential(
+        *(nn.Linear(50, 128), nn.BatchNorm1d(128), nn.ReLU(), nn.Dropout(0.2)),
+        *(nn.Linear(128, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Dropout(0.2)),
+        nn.Linear(64, 10),
+    )
+
+
+class LSTM(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.digit = nn.LSTM(28, 64, batch_first=True), nn.Linear(64, 10)
+
+    def forward(self, lines):
+        return self.digit(self.lstm(lines)[0][:, -1])
+
+
+class Transformer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.positions = nn.Linear(28, 32), nn.Parameter(torch.randn(28, 32) / 2)
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4, 64, batch_first=True), 2)
+        self.digit = nn.Linear(32, 10)
+
+    def forward(self, lines):
+        return self.digit(self.encoder(self.embed(lines) + self.positions).mean(1))
+
+
+def resnet():
+    return resnet18(num_classes=10)
+
+
 class OwnDataset(Dataset):
     """A user's own class, which must be read sample by sample."""
 
-    def __init__(self, images, labels):
-        self.images, self.labels = images, labels
+    def __init__(self, images, targets):
+        self.images, self.targets = images, targets
 
     def __len__(self):
-        return len(self.labels)
+        return len(self.targets)
 
     def __getitem__(self, index):
-        return self.images[index], self.labels[index]
+        return self.images[index], self.targets[index]
 
 
 def digit_logits(output):
     return output["digit"] if isinstance(output, dict) else output
 
 
-def tensors(root, train):
-    data = MNIST(root, train=train, download=True)
-    return data.data.unsqueeze(1) / 255, data.targets
-
-
-# Each reader gives a DataLoader, or a list of tensors: the images, the digits and what else the loss needs.
-
-
-def tutorial_loader(root, train):
+def mnist(root, train, rows):
     data = MNIST(root, train=train, transform=ToTensor())
-    return DataLoader(data, batch_size=10, shuffle=train, num_workers=1)
+    data.data, data.targets = data.data[:rows], data.targets[:rows]
+    return data
 
 
-def own_loader(root, train):
-    return DataLoader(OwnDataset(*tensors(root, train)), batch_size=32, shuffle=train)
+# Each reader gives a list of tensors: the inputs, the classes and what else the loss needs.
 
 
-def arrays(root, train):
-    return list(tensors(root, train))
+def images(root, train, rows):
+    data = mnist(root, train, rows)
+    return [data.data.unsqueeze(1).float().div_(255), data.targets]
 
 
-def first_20000(root, train):
-    return [column[:20_000] for column in tensors(root, train)]
+def lines(root, train, rows):
+    """Each image as a sequence of its 28 lines."""
+    pixels, digits = images(root, train, rows)
+    return [pixels.squeeze(1), digits]
 
 
-def with_weights(root, train):
-    images, digits = tensors(root, train)
-    return [images, digits, torch.rand(len(digits)) + 0.5]
+def colour_images(root, train, rows):
+    pixels, digits = images(root, train, rows)
+    return [pixels.repeat(1, 3, 1, 1), digits]
 
 
-def with_parity(root, train):
-    images, digits = tensors(root, train)
-    return [images, digits, (digits % 2).float().unsqueeze(1)]
+def table(root, train, rows):
+    """Ten overlapping clouds of points."""
+    centres = torch.randn(10, 50, generator=torch.Generator().manual_seed(2)) * 0.4
+    generator = torch.Generator().manual_seed(int(train))
+    classes = torch.randint(10, (rows,), generator=generator)
+    return [centres[classes] + torch.randn(rows, 50, generator=generator), classes]
+
+
+def with_weights(root, train, rows):
+    pixels, digits = images(root, train, rows)
+    return [pixels, digits, torch.rand(len(digits)) + 0.5]
+
+
+def with_parity(root, train, rows):
+    pixels, digits = images(root, train, rows)
+    return [pixels, digits, (digits % 2).float().unsqueeze(1)]
+
+
+def own_dataset(root, train, rows):
+    return OwnDataset(*images(root, train, rows))
 
 
 def weighted_loss(logits, digits, weights):
@@ -104,25 +152,65 @@ def two_losses(output, digits, odd):
 
 @dataclass(frozen=True)
 class Job:
-    read: Callable[[str, bool], Any] = arrays
     module: Callable[[], nn.Module] = MLP
-    batch_size: int = 32  # for arrays
+    read: Callable[..., list[Tensor]] = images
+    dataset: Callable[..., Dataset] | None = None  # the same rows, to be read through a DataLoader
+    rows: int = 60_000
+    test_rows: int = 10_000
+    batch_size: int = 32
+    workers: int = 0
     learning_rate: float = 1e-4
     plain_loss: Callable[..., Tensor] = F.cross_entropy
     clip: float | None = None
     run_eagerly: bool = False
 
+    def arrays(self, root, train):
+        return self.read(root, train, self.rows if train else self.test_rows)
 
-class PlainLoop:
+    def data(self, root, train):
+        """A DataLoader if the job has a Dataset, and otherwise the arrays."""
+        if self.dataset is None:
+            return self.arrays(root, train)
+        dataset = self.dataset(root, train, self.rows if train else self.test_rows)
+        return DataLoader(dataset, self.batch_size, shuffle=train, num_workers=self.workers)
+
+
+class Contender:
+    needs: tuple[str, ...] = ()  # without these packages it is skipped
+
+    def __init__(self, job, module, device):
+        self.job, self.module, self.device = job, module.to(device), device
+
+    def read(self, root, train):
+        return self.job.data(root, train)
+
+    def adam(self):
+        return torch.optim.Adam(self.module.parameters(), lr=self.job.learning_rate)
+
+    def wait(self):
+        torch.get_device_module(self.device).synchronize()
+
+    @torch.no_grad()
+    def guess(self, inputs):
+        """The classes that the weights give, without the contender's help."""
+        self.module.to(self.device).eval()
+        logits = [digit_logits(self.module(part.to(self.device))) for part in inputs.split(100)]
+        return torch.cat(logits).argmax(1).cpu()
+
+    def notes(self):
+        return {}
+
+
+class PlainLoop(Contender):
     """The loop that one writes by hand, with a running loss and accuracy."""
 
     def __init__(self, job, module, device):
-        self.job, self.module, self.device = job, module, device
+        super().__init__(job, module, device)
         # Whichever is quicker: Python numbers on the CPU, and sums that stay on an accelerator.
         self.keep = Tensor.item if device.type == "cpu" else Tensor.detach
 
     def fit(self, data, epochs, end_epoch):
-        optimizer = torch.optim.Adam(self.module.parameters(), lr=self.job.learning_rate)
+        optimizer = self.adam()
         self.module.train()
         for _ in range(epochs):
             self.run(data, optimizer)
@@ -144,8 +232,8 @@ class PlainLoop:
     def run(self, data, optimizer=None):
         total, correct, rows = 0.0, 0, 0
         for batch in self.batches(data, shuffle=optimizer is not None):
-            images, digits, *rest = (part.to(self.device) for part in batch)
-            output = self.module(images)
+            inputs, digits, *rest = (part.to(self.device) for part in batch)
+            output = self.module(inputs)
             loss = self.job.plain_loss(output, digits, *rest)
             if optimizer is not None:
                 optimizer.zero_grad()
@@ -159,11 +247,12 @@ class PlainLoop:
         return float(total) / rows, float(correct) / rows
 
 
-class Torchfit:
+class Torchfit(Contender):
     def __init__(self, job, module, device):
         import torchfit  # here, so that the plain loop's process never loads it
 
-        self.job, self.torchfit, self.model = job, torchfit, torchfit.Model(module, device)
+        super().__init__(job, module, device)
+        self.torchfit, self.model = torchfit, torchfit.Model(module, device)
         self.two_heads = isinstance(module, TwoHeads)
 
     def callbacks(self, epochs):
@@ -174,13 +263,22 @@ class Torchfit:
         self.model.compile(
             loss={"digit": loss, "odd": "binary_crossentropy"} if self.two_heads else loss,
             metrics={"digit": metrics} if self.two_heads else metrics,
-            optimizer=torch.optim.Adam(self.model.module.parameters(), lr=self.job.learning_rate),
+            optimizer=self.adam(),
             global_clipnorm=self.job.clip,
             run_eagerly=self.job.run_eagerly,
         )
-        clock = self.torchfit.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: end_epoch())
-        callbacks = [*self.callbacks(epochs), clock]
-        self.model.fit(**self.arguments(data), epochs=epochs, callbacks=callbacks, verbose=0)
+        # Not a callback: one of the user's has `fit` plan each epoch anew, which a default run does not.
+        record = self.torchfit.History.on_epoch_end
+
+        def on_epoch_end(history, epoch, logs=None):
+            record(history, epoch, logs)
+            end_epoch()
+
+        self.torchfit.History.on_epoch_end = on_epoch_end
+        self.model.fit(**self.arguments(data), epochs=epochs, callbacks=self.callbacks(epochs), verbose=0)
+
+    def notes(self):
+        return {"plan": str(self.model.plan)}
 
     def evaluate(self, data):
         return self.model.evaluate(**self.arguments(data), verbose=0)[-1]
@@ -188,8 +286,8 @@ class Torchfit:
     def arguments(self, data):
         if isinstance(data, DataLoader):
             return {"x": data}
-        images, digits, *rest = (column.numpy() for column in data)
-        arguments = {"x": images, "y": digits, "batch_size": self.job.batch_size}
+        inputs, digits, *rest = (column.numpy() for column in data)
+        arguments = {"x": inputs, "y": digits, "batch_size": self.job.batch_size}
         if self.two_heads:
             return arguments | {"y": {"digit": digits, "odd": rest[0]}}
         return arguments | {"sample_weight": rest[0] if rest else None}
@@ -204,17 +302,25 @@ class WithCallbacks(Torchfit):
         ]
 
 
-CONTENDERS = {"plain loop": PlainLoop, "torchfit": Torchfit, "with callbacks": WithCallbacks}
-PAIR = ("plain loop", "torchfit")
+TUTORIAL = Job(dataset=mnist, batch_size=10, workers=1)
 
-# The job, then the baseline and its challenger.
+# For each workload, the job and the beginnings of the names of those who do it.
+PAIR = ("plain", "torchfit")
+ON_TORCH = (*PAIR, "lightning", "poutyne", "skorch", "ignite")
+EVERYONE = (*ON_TORCH, "keras")
 WORKLOADS = {
-    "tutorial": (Job(tutorial_loader), PAIR),
-    "arrays": (Job(), PAIR),
-    "cnn": (Job(first_20000, cnn, batch_size=128, learning_rate=1e-3), PAIR),
-    "no-fast-path": (Job(own_loader, run_eagerly=True), PAIR),
-    "callbacks": (Job(tutorial_loader), ("torchfit", "with callbacks")),
-    "sample-weights": (Job(with_weights, plain_loss=weighted_loss), PAIR),
-    "two-outputs": (Job(with_parity, TwoHeads, plain_loss=two_losses), PAIR),
+    "tutorial": (TUTORIAL, EVERYONE),
+    "arrays": (Job(), EVERYONE),
+    "cnn": (Job(cnn, rows=20_000, batch_size=128, learning_rate=1e-3), EVERYONE),
+    "tabular": (Job(tabular, table, learning_rate=1e-3), EVERYONE),
+    "lstm": (Job(LSTM, lines, rows=20_000, learning_rate=3e-3), EVERYONE),
+    "transformer": (Job(Transformer, lines, rows=5_000, test_rows=5_000, learning_rate=2e-3), ON_TORCH),
+    "resnet": (Job(resnet, colour_images, rows=512, test_rows=1_000), ON_TORCH),
+    "dataset": (Job(dataset=own_dataset), ON_TORCH),
+    "100-rows": (Job(rows=100, test_rows=100, learning_rate=1e-3), EVERYONE),
+    "no-fast-path": (Job(dataset=own_dataset, run_eagerly=True), PAIR),
+    "callbacks": (TUTORIAL, ("torchfit", "with-callbacks")),
+    "sample-weights": (Job(read=with_weights, plain_loss=weighted_loss), PAIR),
+    "two-outputs": (Job(TwoHeads, with_parity, plain_loss=two_losses), PAIR),
     "clipping": (Job(clip=1.0), PAIR),
 }
