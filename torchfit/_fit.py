@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+from torch.nn.parameter import is_lazy
 
+from torchfit._checkpoint import weights_restored_on_error
 from torchfit._contracts import Direction, Logs, Stateful, StepOutput
 from torchfit._data import Cursor, Source
 from torchfit._loop import Progress, run_pass
@@ -49,6 +51,7 @@ class Fit:
         self.optimization = model._compiled().optimization
         self.progress = Progress(epochs.start)
         self.logs: Logs = {}
+        self.announced: tuple[dict[str, Direction | None], bool] | None = None
         self.planner = planner = model._planner("fit")
         self.keeping = Scorekeeping(model, planner, source, training=True)
         self.keeping.after_first = self._before_first_update
@@ -72,7 +75,7 @@ class Fit:
             steps_per_epoch=self.cursor.num_batches, epochs=len(self.epochs), fused=self.fused
         )
         modes = train_mode(model._modules(), hold_frozen_norms=False)
-        with dispatch.attached(model, params), updater as self.keeping.updater, modes, closing(self.cursor):
+        with dispatch.attached(model, params), updater as self.keeping.updater, modes, closing(self):
             dispatch.call("on_train_begin", {})
             dispatch.call("on_run_ready", self)
             try:
@@ -87,6 +90,13 @@ class Fit:
                     self.optimization.average.overwrite()
             dispatch.call("on_train_end", dict(self.logs))
 
+    def close(self) -> None:
+        """Let go of the data. Reference cycles would keep it, and persistent workers, until a collection."""
+        self.cursor.close()
+        self.keeping.after_first = self.keeping.source = self.keeping.scoring.class_weights = None
+        if self.evaluation is not None:
+            self.evaluation.keeping.source = None
+
     def _run_epoch(self) -> None:
         model, dispatch, keeping, progress = self.model, self.dispatch, self.keeping, self.progress
         assert keeping.updater is not None
@@ -99,7 +109,9 @@ class Fit:
             if not (progress.batch and model.stop_training):
                 step = self.planner.training_step(keeping, self.cursor, len(self.epochs), dispatch)
                 should_stop = partial(getattr, model, "stop_training")
-                run_pass(self.cursor.epoch(), step, keeping.tracker, progress, before, after, should_stop)
+                # Closed here, or a kept traceback would keep the loader's workers alive.
+                with closing(self.cursor.epoch()) as batches:  # type: ignore[type-var]
+                    run_pass(batches, step, keeping.tracker, progress, before, after, should_stop)
             logs = keeping.tracker.result()
             keeping.updater.end_pass()
         self._check_finite()
@@ -145,7 +157,9 @@ class Fit:
                 check_split(keeping, self.source, validation.source)
             keys |= {f"val_{key}": direction for key, direction in keys.items()}
             complete = complete and self.evaluation.keeping.custom is None
-        self.dispatch.announce_keys(keys, complete)
+        if self.announced is None:
+            self.announced = keys, complete
+            self.dispatch.announce_keys(keys, complete)
 
     @property
     def epoch(self) -> int:
@@ -160,22 +174,29 @@ class Fit:
         return self.progress.steps
 
     def fingerprint(self) -> dict[str, Any]:
-        model, recipe = self.model, self.keeping.recipe
-        digest = hashlib.sha256()
-        for target in (None if self.keeping.custom else self.source.labels(self.keeping.target_of)) or ():
-            for tensor in tensors(target):
-                digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
+        model, recipe, settings = self.model, self.keeping.recipe, self.optimization.describe()
+        targets = None if self.keeping.custom else self.source.labels(self.keeping.target_of)
+        in_memory = self.source.gathered(torch.device("cpu"))
+        first_rows = None if isinstance(in_memory, str) else in_memory.sample(64)
+        parameters = model.module.named_parameters()
         return {
             "module": {name: type(part).__name__ for name, part in model.module.named_modules()},
+            "module parameter": {name: None if is_lazy(one) else list(one.shape) for name, one in parameters},
+            "device": model.device.type,
             "loss": [getattr(criterion, "name", None) for criterion in recipe.criteria.values()],
             "loss_weights": list(recipe.factors.values()),
             "metrics": list(recipe.metrics),
             "run_eagerly": model._compiled().run_eagerly,
-            **self.optimization.describe(),
+            **settings,
             "batch size": self.source.batch_size,
             "data length": self.source.rows,
             "steps per epoch": self.cursor.num_batches,
-            "targets": digest.hexdigest(),
+            # A torch scheduler, which is described by a list, runs on for any number of epochs.
+            "epochs of the schedule": len(self.epochs) if isinstance(settings["lr_schedule"], str) else None,
+            "shuffle": getattr(getattr(self.source, "order", None), "shuffle", None),
+            "validation length": self.validation and self.validation.source.rows,
+            "digest of the targets": _digest(targets or ()),
+            "digest of the first rows": _digest([first_rows]),
             "class_weight": repr(self.class_weight),
             "callbacks": [type(callback).__name__ for callback in self._stateful_callbacks()],
         }
@@ -185,11 +206,17 @@ class Fit:
 
     def state_dict(self) -> dict[str, Any]:
         self._check_finite()
+        weights = self.model.module.state_dict()
+        for key in [key for key, value in weights.items() if is_lazy(value)]:
+            del weights[key]
         return {
             "progress": asdict(self.progress),
             "stopped": self.model.stop_training,
             "logs": self.logs,
-            "weights": self.model.module.state_dict(),
+            "log keys": self.announced,
+            "weights": weights,
+            # A callback may have frozen or unfrozen layers in an epoch that will not run again.
+            "trainable": [parameter.requires_grad for parameter in self.model.module.parameters()],
             "optimization": self.optimization.state_dict(),
             "cursor": self.cursor.state_dict(),
             "tracker": self.keeping.tracker.state_dict() if self.batch else None,
@@ -198,15 +225,23 @@ class Fit:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._load(state)
+        # No batch may be left to announce them before the epoch ends.
+        if announced := state["log keys"]:
+            self.announced = announced
+            self.dispatch.announce_keys(*announced)
+        with weights_restored_on_error(self.model.module):
+            self._load(state)
         if self.batch:
             # Callbacks set an epoch up as it begins. Loading again undoes what they have then done twice.
             self.dispatch.call("on_epoch_begin", self.epoch, {})
             self._load(state)
 
     def _load(self, state: dict[str, Any]) -> None:
-        self.model.module.load_state_dict(state["weights"])
+        module = self.model.module
+        module.load_state_dict(state["weights"], strict=not any(map(is_lazy, module.state_dict().values())))
         self.optimization.load_state_dict(state["optimization"])
+        for parameter, trainable in zip(module.parameters(), state["trainable"], strict=True):
+            parameter.requires_grad = trainable
         self.progress, self.logs = Progress(**state["progress"]), state["logs"]
         self.model.stop_training = state["stopped"]
         self.cursor.load_state_dict(state["cursor"])
@@ -215,3 +250,12 @@ class Fit:
         for callback, saved in zip(self._stateful_callbacks(), state["callbacks"], strict=True):
             callback.load_state_dict(saved)
         set_random_state(state["random"], self.model.device, self.source.generators)
+
+
+def _digest(batches: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for batch in batches:
+        for tensor in tensors(batch):
+            flat = tensor.detach().cpu().to_dense().flatten().contiguous()
+            digest.update(flat.view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]
