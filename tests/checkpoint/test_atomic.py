@@ -117,6 +117,12 @@ def test_a_link_is_followed(tmp_path):
     assert (tmp_path / "elsewhere" / "real").read_bytes() == b"new"
 
 
+def test_a_bare_name_is_in_the_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write("file", b"new")
+    assert (tmp_path / "file").read_bytes() == b"new"
+
+
 def test_the_longest_name_can_be_written(tmp_path):
     write(tmp_path / ("é" * 120), b"new")
     assert (tmp_path / ("é" * 120)).read_bytes() == b"new"

@@ -75,23 +75,24 @@ def _partial_path(target: str) -> str:
 
 def remove_written(path: FilePath) -> None:
     """Delete a file of `atomic_write`, and any unfinished write of it."""
-    for name in (_partial_path(os.path.realpath(path)), path):
+    for name in (_partial_path(_resolve(path)), path):
         with suppress(FileNotFoundError):
             os.unlink(name)
 
 
 def _resolve(path: FilePath) -> str:
-    if not os.path.basename(path) or os.path.isdir(path):
-        raise IsADirectoryError(f"Cannot write {os.fspath(path)!r}: it is a folder. Give the path of a file.")
-    return os.path.realpath(path)
+    return os.path.realpath(path) if os.path.islink(path) else os.fspath(path)
 
 
 def _existing_permissions(target: str) -> int | None:
+    folder, name = os.path.split(target)
     try:
-        mode = os.stat(target).st_mode
+        mode = os.stat(target).st_mode if name else stat.S_IFDIR
     except FileNotFoundError:
-        os.makedirs(os.path.dirname(target), exist_ok=True)
+        os.makedirs(folder or os.curdir, exist_ok=True)
         return None
+    if stat.S_ISDIR(mode):
+        raise IsADirectoryError(f"Cannot write {target!r}: it is a folder. Give the path of a file.")
     if not stat.S_ISREG(mode):
         raise OSError(f"Cannot write {target!r}: it is not a regular file. Give another path.")
     if not os.access(target, os.W_OK):
@@ -133,7 +134,7 @@ def atomic_write(path: FilePath) -> Iterator[BinaryIO]:
             file.close()  # Windows renames no open file
         os.replace(file.name, target)
     if sys.platform != "win32":
-        folder = os.open(os.path.dirname(target), os.O_RDONLY)
+        folder = os.open(os.path.dirname(target) or os.curdir, os.O_RDONLY)
         try:
             with _where_supported():
                 os.fsync(folder)
