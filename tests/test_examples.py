@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-# mnist.py needs the real data set, so .ci/run runs it.
-EXAMPLES = sorted(path for path in (ROOT / "examples").glob("*.py") if path.name != "mnist.py")
+# The MNIST examples need the real data set, so .ci/run runs them.
+EXAMPLES = sorted(path for path in (ROOT / "examples").glob("*.py") if not path.name.startswith("mnist"))
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)

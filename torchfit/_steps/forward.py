@@ -98,6 +98,11 @@ class Forward:
     def read(self, raw: Any) -> Batch:
         """Split a raw batch. Its target stays where it is, so that labels are checked on the host."""
         x, y, weight, spread, key = self.layout.read(raw, own_loss=self.own_loss, predicting=self.predicting)
+        if y is None and self.needs_target and isinstance(raw, Mapping):
+            raise ValueError(
+                f"The loss needs a target, but the batch {describe(raw)} has none of the keys "
+                f"{', '.join(TARGET_KEYS)}. Rename its target. {STEP_TO_WRITE}"
+            )
         x = move(as_tensors(x), self.device, self.dtype)
         if type(y) is PackedSequence and not self.own_loss:
             y = y.data  # in the order of a packed output's
@@ -139,11 +144,6 @@ class Forward:
     def _first_call(self, batch: Batch) -> Any:
         """Call the module as it is. If that fails on integer inputs, find the layers that need floats."""
         is_opaque = not isinstance(batch.x, Tensor) and batch.spread == "whole"
-        if self.needs_target and batch.y is None and isinstance(batch.x, Mapping):
-            raise ValueError(
-                f"The loss needs a target, but the batch {describe(batch.x)} has none of the keys "
-                f"{', '.join(TARGET_KEYS)}. Rename its target, or pass `y`. {STEP_TO_WRITE}"
-            )
         self.integer_layers = []
         try:
             return self._call(batch)

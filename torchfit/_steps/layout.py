@@ -76,7 +76,7 @@ class Layout:
             x, y, weight = raw
             if y is None and isinstance(x, Mapping):
                 return self._read_mapping(x, weight, predicting)
-            if type(x) is list and len(x) == 1:
+            if type(x) is list and len(x) == 1 and not self.lists_images(x):
                 x = x[0]
         elif isinstance(raw, (tuple, list)) and not isinstance(raw, PackedSequence):
             x, y, weight = self._read_inputs(raw) if predicting else self._read_sequence(raw)

@@ -28,6 +28,15 @@ def unwrap_logits(output: Any) -> Any:
     return logits if isinstance(logits, Tensor) and type(output) is not dict else output
 
 
+def known_class_axis(output: Any) -> int | None:
+    """Hugging Face puts the classes of tokens last. It and torchvision put those of pixels on axis 1."""
+    if not isinstance(output, Mapping):
+        return None
+    if any(base.__name__ == "ModelOutput" for base in type(output).__mro__):
+        return {3: -1, 4: 1}.get(getattr(output.get("logits"), "ndim", 0))
+    return 1 if getattr(output.get("out"), "ndim", 0) == 4 else None
+
+
 def pick_output(output: Any, name: str) -> Any:
     if not name:
         return unwrap_logits(output)

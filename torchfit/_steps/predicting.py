@@ -13,7 +13,7 @@ from torchfit._inspect import trace_scales
 from torchfit._steps.custom import as_data, rows_of
 from torchfit._steps.forward import Forward
 from torchfit._steps.layout import count_rows
-from torchfit._steps.outputs import part_names, pick_output, unwrap_logits
+from torchfit._steps.outputs import known_class_axis, part_names, pick_output, unwrap_logits
 from torchfit._steps.scoring import Losses, scaled
 from torchfit._tree import describe, tensors
 
@@ -23,6 +23,7 @@ class Predicting:
 
     def __init__(self, forward: Forward, user_step: Callable[[Any], Any] | None) -> None:
         self.forward, self.user_step = forward, user_step
+        self.class_axis: int | None = None  # where the type of the output tells it
 
     def __call__(self, raw: Any) -> StepOutput:
         if self.user_step is not None:
@@ -30,7 +31,7 @@ class Predicting:
             return StepOutput(rows_of(data), {}, {}, self.user_step(data))
         batch = self.forward.read(raw)
         output = self.forward(batch)
-        logits = unwrap_logits(output)
+        logits, self.class_axis = unwrap_logits(output), known_class_axis(output)
         if logits is not output and sum(tensor.ndim > 0 for tensor in tensors(output)) == 1:
             output = logits
         return StepOutput(count_rows(batch._replace(y=None)), {}, {}, output)
@@ -87,6 +88,7 @@ class Probabilities(Predicting):
             or 1 in (prediction.shape[1], prediction.shape[-1])
         ):
             return head._replace(encoding="binary")
+        head = head._replace(axis=head.axis or self.class_axis)
         has_default_axis = head.channels_first or head.encoding in ("one_hot", None)
         if prediction.ndim > 2 and head.axis is None and traced is None and not has_default_axis:
             raise ValueError(

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from torchfit._contracts import KEPT_ELEMENTS, Criterion, Scored, StepOutput, Term
-from torchfit._head import Head, Scale, align, check_labels, is_counted, settle, spread_weight
+from torchfit._head import Head, Scale, align, check_labels, is_counted, main_tensor, settle, spread_weight
 from torchfit._steps.class_weights import ClassWeights
 from torchfit._steps.forward import move
 from torchfit._steps.outputs import (
     is_next_token_output,
+    known_class_axis,
     next_tokens,
     own_losses,
     part_names,
     pick_output,
     pick_target,
-    unwrap_logits,
 )
 from torchfit._tree import describe, map_tensors, tensors
 from torchfit.errors import warn
@@ -74,8 +74,7 @@ class Scoring:
     def settle(self, output: Any, target: Any, scale_of: ScaleOf) -> None:
         self.losses.fit_to(target)
         self.shift_labels |= self.losses.own_loss and is_next_token_output(output)
-        # Hugging Face puts the classes of each token last, which the shapes need not show.
-        by_token = self.shift_labels or unwrap_logits(output) is not output
+        known_axis = -1 if self.shift_labels else known_class_axis(output)
         names = list(self.losses.criteria)
         predictions = {name: pick_output(output, name) for name in names}
         self.order = part_names(output) if set(names) <= set(part_names(output)) else names
@@ -91,11 +90,13 @@ class Scoring:
                 )
             wish = scaled(criterion, traced)
             part = pick_target(target, name, self.order)
+            if isinstance(prediction, Mapping) and wish.classifies:
+                prediction = main_tensor(prediction)
             if isinstance(prediction, Tensor) and isinstance(part, Tensor):
                 prediction = _with_row_axis(prediction, part)
                 if wish.axis is None and prediction.ndim > 2 and prediction.shape[1] == prediction.shape[-1]:
-                    tags_tokens = by_token and prediction.ndim == 3 and part.ndim == 2
-                    wish = wish._replace(axis=-1 if tags_tokens else self.losses.heads.get(name, wish).axis)
+                    axis = known_axis if part.ndim < prediction.ndim else None
+                    wish = wish._replace(axis=axis or self.losses.heads.get(name, wish).axis)
             self.heads[name] = settle(wish, prediction, part)
 
     def check_all_labels(self, targets: Iterable[Any], heads: list[tuple[str, Head]], *, own: bool) -> None:
