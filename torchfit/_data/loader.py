@@ -56,7 +56,7 @@ class LoaderSource(Source):
             self.hidden_state = "the random state inside persistent workers"
         elif self.one_shot and self.stateful is None:
             self.hidden_state = "the position of a one-shot iterator"
-        if rule := samplers.batching(loader):
+        if (rule := samplers.batching(loader)) is not None:
             self._count_rows(rule, training)
         self.num_batches = length(loader)
 
