@@ -50,7 +50,11 @@ def check_same_rows(source: Source) -> None:
     if loader is not None and not isinstance(loader.dataset, IterableDataset):
         rule = samplers.batching(loader)
         rows = identity(loader.dataset)
-        if rule is not None and samplers.is_known(rule.sampler) and not isinstance(rule.sampler, DistributedSampler):
+        if (
+            rule is not None
+            and samplers.is_known(rule.sampler)
+            and not isinstance(rule.sampler, DistributedSampler)
+        ):
             pool = samplers.draw if samplers.is_fixed(rule.sampler) else samplers.pool
             rows.append(checksum(np.sort(as_indices(pool(rule.sampler)))))
     elif isinstance(source, IndexedSource):

@@ -180,9 +180,9 @@ def local_gpu() -> int | None:
 
 def join(device: torch.device) -> None:
     """Meet the other processes that a launcher such as torchrun has started, unless the script has."""
+    if _is_launched() and device.type == "cuda":
+        torch.cuda.set_device(device)
     if _is_launched() and not dist.is_initialized():
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
         dist.init_process_group("nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo")
         atexit.register(_leave)
     replicas()

@@ -81,10 +81,16 @@ def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
     yield from (bucket for bucket, _ in filling.values())
 
 
+def _unexpanded(tensor: Tensor) -> Tensor:
+    """A view that can be written to, as a buffer made by `expand` cannot."""
+    strides = tensor.stride()
+    return tensor if all(strides) else tensor[tuple(slice(None if one else 1) for one in strides)]
+
+
 @torch.no_grad()
 def in_buckets(collective: Callable[..., Any], tensors: Iterable[Tensor], host_group: Any) -> None:
     """Apply an in-place collective to many tensors, a few large pieces at a time."""
-    for bucket in _buckets(tensors):
+    for bucket in _buckets(map(_unexpanded, tensors)):
         flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
         flat = flat if flat.is_cuda else flat.cpu()
         collective(flat, group=None if flat.is_cuda else host_group)

@@ -154,7 +154,9 @@ class SharedUpdater(Updater):
         assert self._recorded is not None
         rows, terms, _, _ = self._recorded()
         shares = self._shares({**terms, _ROWS: Term(0.0, rows)})
-        live = [name for name in shares if name in terms and getattr(terms[name].value, "requires_grad", 0)]
+        live = [
+            name for name in shares if name in terms and getattr(terms[name].value, "requires_grad", False)
+        ]
         return shares[_ROWS][0], [(terms[name].value, shares[name][0]) for name in live]
 
     def _sum_by_rows(self, parameters: list[Tensor], share: float) -> None:

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from torchfit._data import open_source, samplers
 from torchfit._data.source import length
+from torchfit._distributed import replicas
 from torchfit._rng import preserved_random_state
 from torchfit.errors import check_count
 from torchfit.reports._intervals import Sample
@@ -54,7 +55,8 @@ class Design:
         check_count("seed", seed, minimum=0)
         self.x, self.y = x, y
         self.confidence = float(confidence)
-        self.seed = np.random.SeedSequence(seed)  # None is drawn once, so both models get the same resamples
+        # None is drawn once, so both models and all processes get the same resamples.
+        self.seed = replicas().from_first("the seed", lambda: np.random.SeedSequence(seed))
         self.groups = None if groups is None else _encoded("groups", groups)[1]
         self.subgroups: Array | None
         self.subgroup_names, self.subgroups = ([], None) if by is None else _encoded("by", by)
