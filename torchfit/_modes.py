@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from torchfit._private import NORM_BASE
+from torchfit._tree import map_tensors
 
 
 @contextmanager
@@ -77,6 +81,38 @@ def loss_mode(module: nn.Module) -> Iterator[None]:
             stochastic = any(word in type(part).__name__ for word in ("Drop", "StochasticDepth"))
             part.training = part is module or not (_is_single_layer(part) or stochastic)
         yield
+
+
+def _detached(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()
+
+
+def metric_states(module: Any) -> dict[str, dict[str, Any]]:
+    """Copies of what the module's own torchmetrics objects have counted, which `state_dict` leaves out."""
+    return {
+        name: {key: copy.copy(map_tensors(_detached, one)) for key, one in part.metric_state.items()}
+        for name, part in module.named_modules()
+        if hasattr(part, "add_state")
+    }
+
+
+def set_metric_states(module: nn.Module, states: dict[str, dict[str, Any]]) -> None:
+    for name, state in states.items():
+        metric: Any = module.get_submodule(name)
+        for key, value in state.items():
+            setattr(
+                metric,
+                key,
+                copy.copy(map_tensors(partial(Tensor.to, device=metric.device, copy=True), value)),
+            )
+
+
+@contextmanager
+def metrics_preserved(module: nn.Module) -> Iterator[None]:
+    """Undo what a step does to the module's own torchmetrics objects."""
+    states = metric_states(module)
+    yield
+    set_metric_states(module, states)
 
 
 @contextmanager

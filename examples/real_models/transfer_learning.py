@@ -1,4 +1,4 @@
-"""Train a new head on a frozen, pretrained ResNet-18, then all of it at a lower rate."""
+"""Train a new head on a frozen, pretrained ResNet-18, then its convolutions at a lower rate."""
 
 import timm
 import torch
@@ -18,6 +18,8 @@ model = torchfit.Model(resnet)
 model.compile(loss="sparse_categorical_crossentropy", metrics=["accuracy"], learning_rate=1e-2)
 model.fit(images, labels, batch_size=16, epochs=2, validation_split=0.25)
 
-resnet.requires_grad_(True)
-model.optimizer.learning_rate = 1e-4
+for layer in resnet.modules():
+    if isinstance(layer, torch.nn.Conv2d):  # BatchNorm stays frozen, as it should on so few images
+        layer.requires_grad_(True)
+model.optimizer.learning_rate = 1e-5
 model.fit(images, labels, batch_size=16, initial_epoch=2, epochs=4, validation_split=0.25)

@@ -15,6 +15,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchfit
+from torchfit._modes import metrics_preserved
 
 L = pytest.importorskip("lightning")
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:.*LeafSpec")
@@ -252,14 +253,15 @@ def test_the_module_is_left_as_it_was_and_the_model_can_be_copied():
 
 def test_a_resumed_run_ends_like_an_unbroken_one(tmp_path):
     def interrupt(batch, logs):
-        if broken.module.layer.weight.grad is not None and len(broken.history.epoch) == 1 and batch == 2:
+        if len(broken.history.epoch) == 1 and batch == 2:
             raise KeyError
 
     def training_step(self, batch, batch_idx):
-        return Bare.training_step(self, batch, batch_idx) * (1 + batch_idx) / (1 + self.global_step)
+        loss = Logging.training_step(self, batch, batch_idx)["loss"]
+        return loss * (1 + batch_idx) / (1 + self.global_step)
 
     methods = {"configure_optimizers": scheduled(FORMS["whole run"]), "training_step": training_step}
-    unbroken, broken, resumed = (compiled(variant(Bare, **methods)) for _ in range(3))
+    unbroken, broken, resumed = (compiled(variant(**methods)) for _ in range(3))
     unbroken.fit(TRAIN, epochs=3, verbose=0)
     backup = torchfit.callbacks.BackupAndRestore(tmp_path, save_freq=1)
     with pytest.raises(KeyError):
@@ -273,6 +275,17 @@ def test_a_resumed_run_ends_like_an_unbroken_one(tmp_path):
         TRAIN, epochs=3, verbose=0, callbacks=[torchfit.callbacks.BackupAndRestore(tmp_path, save_freq=1)]
     )
     assert_same_weights(resumed.module, unbroken.module)
+    assert resumed.history.history == unbroken.history.history
+
+
+def test_rows_that_count_for_nothing_can_be_kept_out_of_the_modules_metrics():
+    module = nn.ModuleList([torchmetrics.SumMetric(), torchmetrics.CatMetric()])
+    for metric in module:
+        metric.update(1.0)
+        with metrics_preserved(module):
+            metric.update(10.0)
+        metric.update(2.0)
+    assert [metric.compute().tolist() for metric in module] == [3, [1, 2]]
 
 
 def test_callbacks_see_what_hooks_log():

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchfit._contracts import Logs
+from torchfit._modes import metric_states, set_metric_states
 from torchfit.callbacks import Callback
 
 if TYPE_CHECKING:
@@ -97,7 +98,20 @@ class Hooks(Callback):
                 metrics.popitem()[1].reset()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"batch": self.lightning.batches["train"], "step": self.guest.trainer.global_step}
+        guest = self.guest
+        paths = {id(part): path for path, part in guest.module.named_modules()}
+        logged = {key: paths.get(id(metric)) for key, metric in guest.journal.metrics["train"].items()}
+        return {
+            "batch": self.lightning.batches["train"],
+            "step": guest.trainer.global_step,
+            "metrics": metric_states(guest.module),
+            "logged": {key: path for key, path in logged.items() if path},
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.lightning.batches["train"], self.guest.trainer.global_step = state["batch"], state["step"]
+        guest = self.guest
+        self.lightning.batches["train"], guest.trainer.global_step = state["batch"], state["step"]
+        set_metric_states(guest.module, state["metrics"])
+        guest.journal.metrics["train"] = {
+            key: guest.module.get_submodule(path) for key, path in state["logged"].items()
+        }

@@ -16,7 +16,7 @@ class Config(NamedTuple):
     scheduler: Any
     interval: str = "epoch"
     frequency: int = 1
-    monitor: str | None = None
+    monitor: Any = None
     strict: bool = True
     name: str | None = None
     reduce_on_plateau: bool = False

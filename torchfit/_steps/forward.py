@@ -53,7 +53,7 @@ def _move_leaf(device: torch.device, dtype: torch.dtype | None, leaf: Any) -> An
             return leaf
         return leaf.to(device, dtype, non_blocking=device.type == "cuda")
     if isinstance(leaf, PackedSequence):
-        moved = leaf.to(device=device)
+        moved = leaf.to(device=device)  # type: ignore[call-arg]
         return moved._replace(data=_move_leaf(device, dtype, moved.data))
     # A graph batch moves in place, and the user's own must stay where it is.
     return copy.copy(leaf).to(device) if hasattr(leaf, "to") else leaf
