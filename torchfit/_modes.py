@@ -108,14 +108,6 @@ def set_metric_states(module: nn.Module, states: dict[str, dict[str, Any]]) -> N
 
 
 @contextmanager
-def metrics_preserved(module: nn.Module) -> Iterator[None]:
-    """Undo what a step does to the module's own torchmetrics objects."""
-    states = metric_states(module)
-    yield
-    set_metric_states(module, states)
-
-
-@contextmanager
 def buffers_restored_on_error(module: nn.Module) -> Iterator[None]:
     """A refused first batch must not have moved BatchNorm's statistics."""
     lazy = nn.parameter.UninitializedBuffer

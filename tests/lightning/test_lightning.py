@@ -15,7 +15,6 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchfit
-from torchfit._modes import metrics_preserved
 
 L = pytest.importorskip("lightning")
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:.*LeafSpec")
@@ -276,16 +275,6 @@ def test_a_resumed_run_ends_like_an_unbroken_one(tmp_path):
     )
     assert_same_weights(resumed.module, unbroken.module)
     assert resumed.history.history == unbroken.history.history
-
-
-def test_rows_that_count_for_nothing_can_be_kept_out_of_the_modules_metrics():
-    module = nn.ModuleList([torchmetrics.SumMetric(), torchmetrics.CatMetric()])
-    for metric in module:
-        metric.update(1.0)
-        with metrics_preserved(module):
-            metric.update(10.0)
-        metric.update(2.0)
-    assert [metric.compute().tolist() for metric in module] == [3, [1, 2]]
 
 
 def test_callbacks_see_what_hooks_log():
