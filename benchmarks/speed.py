@@ -7,6 +7,7 @@ the process, without DataLoader workers. Every process loads torch, so "added" l
 
 import argparse
 import dataclasses
+import gc
 import json
 import os
 import resource
@@ -56,6 +57,7 @@ def measure(job, name, options):
     contender = CONTENDERS[name](job, job.module(), options.device)
     train, test = contender.read(options.data, True), contender.read(options.data, False)
 
+    gc.collect()  # or the full collection that the imports have made due falls on some contenders' clocks
     epoch_ends, start = [], now()
     contender.fit(train, options.epochs, lambda: epoch_ends.append(now()))
     marks = [now()]

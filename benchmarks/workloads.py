@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -75,7 +76,8 @@ class Transformer(nn.Module):
 
 
 def resnet():
-    return resnet18(num_classes=10)
+    # At the usual momentum the running statistics lag behind so short a run, and the accuracy says nothing.
+    return resnet18(num_classes=10, norm_layer=partial(nn.BatchNorm2d, momentum=0.5))
 
 
 class OwnDataset(Dataset):
@@ -313,11 +315,11 @@ WORKLOADS = {
     "arrays": (Job(), EVERYONE),
     "cnn": (Job(cnn, rows=20_000, batch_size=128, learning_rate=1e-3), EVERYONE),
     "tabular": (Job(tabular, table, learning_rate=1e-3), EVERYONE),
-    "lstm": (Job(LSTM, lines, rows=20_000, learning_rate=3e-3), EVERYONE),
+    "lstm": (Job(LSTM, lines, rows=30_000, learning_rate=3e-3), EVERYONE),
     "transformer": (Job(Transformer, lines, rows=5_000, test_rows=5_000, learning_rate=2e-3), ON_TORCH),
     "resnet": (Job(resnet, colour_images, rows=512, test_rows=1_000), ON_TORCH),
     "dataset": (Job(dataset=own_dataset), ON_TORCH),
-    "100-rows": (Job(rows=100, test_rows=100, learning_rate=1e-3), EVERYONE),
+    "100-rows": (Job(rows=100, test_rows=100, learning_rate=1e-2), EVERYONE),
     "no-fast-path": (Job(dataset=own_dataset, run_eagerly=True), PAIR),
     "callbacks": (TUTORIAL, ("torchfit", "with-callbacks")),
     "sample-weights": (Job(read=with_weights, plain_loss=weighted_loss), PAIR),
