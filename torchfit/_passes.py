@@ -31,7 +31,7 @@ from torchfit._steps.scoring import Scoring
 from torchfit._steps.supervised import Supervised
 from torchfit._update import SharedUpdater, Updater
 from torchfit.callbacks._dispatch import BatchHook, Dispatch
-from torchfit.metrics._adapters import is_keras_style
+from torchfit.metrics._adapters import is_keras_style, torchmetrics_preserved
 from torchfit.metrics._base import Scorer
 from torchfit.metrics._coalesced import CoalescedTracker
 from torchfit.metrics._tracker import Tracker
@@ -103,9 +103,12 @@ class Scorekeeping:
         with self.updater.hooked():
             if not isinstance(self.updater, SharedUpdater):
                 return self.custom(raw)
-            held = [one for one in vars(self.model).values() if isinstance(one, nn.Module)]
-            with self.updater.following(held, self._recorded):
+            with self.updater.following(self._held_modules(), self._recorded):
                 return self.custom(raw)
+
+    def _held_modules(self) -> list[nn.Module]:
+        held = [one for one in vars(self.model).values() if isinstance(one, nn.Module)]
+        return [*held, *self.recipe.loss_modules]
 
     def _recorded(self) -> StepOutput:
         assert self.custom is not None
@@ -114,7 +117,8 @@ class Scorekeeping:
     def rehearse(self, step: Step, raw: Any) -> StepOutput:
         """Run `step` on rows that add to no gradient and no metric."""
         shared = self.updater if isinstance(self.updater, SharedUpdater) else None
-        with self.tracker.own_preserved(), shared.uncounted() if shared else nullcontext():
+        uncounted = shared.uncounted() if shared else nullcontext()
+        with self.tracker.own_preserved(), torchmetrics_preserved(self._held_modules()), uncounted:
             return step(raw)
 
     def weigh_classes(self, class_weight: Any, read_targets: Callable[[], Iterator[Any]]) -> None:

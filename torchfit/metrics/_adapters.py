@@ -6,13 +6,14 @@ import copy
 import numbers
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import starmap
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchfit._contracts import Direction
 from torchfit._head import PADDING, Head, align_for_function, probabilities
@@ -155,6 +156,20 @@ def _reduced(values: list[Any], reduction: Callable[[Tensor], Tensor] | None) ->
         return torch.cat([torch.atleast_1d(value) for value in values])
     stacked = torch.stack(torch.broadcast_tensors(*values))
     return stacked if reduction is None else reduction(stacked)
+
+
+@contextmanager
+def torchmetrics_preserved(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Undo updates of the torchmetrics objects within `modules`."""
+    parts: list[Any] = [part for part in nn.ModuleList(modules).modules() if hasattr(part, "metric_state")]
+    saved = [
+        (part, name, value.clone() if isinstance(value, Tensor) else list(value))
+        for part in parts
+        for name, value in part.metric_state.items()
+    ]
+    yield
+    for part, name, value in saved:
+        setattr(part, name, value)
 
 
 def is_keras_style(metric: Any) -> bool:
