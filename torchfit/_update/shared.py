@@ -135,8 +135,8 @@ class SharedUpdater(Updater):
         if not self._hooks:  # the step has called the default one
             yield
             return
-        held = [*nn.ModuleList(self._modules).parameters(), *parameters_of(self._optimizer)]
-        earlier = {parameter: parameter.grad for parameter in held}
+        held = [parameter for module in self._modules for parameter in module.parameters()]
+        earlier = {parameter: parameter.grad for parameter in (*held, *parameters_of(self._optimizer))}
         for parameter in earlier:
             parameter.grad = None
         with ExitStack() as hooks:
