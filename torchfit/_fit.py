@@ -14,7 +14,10 @@ from torch.nn.parameter import is_lazy
 
 from torchfit._checkpoint import weights_restored_on_error
 from torchfit._contracts import Direction, Logs, Stateful, StepOutput
-from torchfit._data import Cursor, Source
+from torchfit._data import Cursor, Source, check_same_rows, divided
+from torchfit._distributed import replicas
+from torchfit._distributed.passes import agree, agreeing
+from torchfit._distributed.state import copy_weights, own_randomness, same_weights
 from torchfit._loop import Progress, run_pass
 from torchfit._modes import train_mode
 from torchfit._passes import Evaluation, Scorekeeping
@@ -55,10 +58,14 @@ class Fit:
         self.planner = planner = model._planner("fit")
         self.keeping = Scorekeeping(model, planner, source, training=True)
         self.keeping.after_first = self._before_first_update
+        check_same_rows(source)
         self.keeping.weigh_classes(class_weight, self._targets)
-        if source.has_lone_row and has_one_value_per_channel(model, self.keeping.forward, source):
+        may_be_alone = source.has_lone_row or replicas().count > 1
+        needs_two = may_be_alone and has_one_value_per_channel(model, self.keeping.forward, source)
+        if needs_two and source.has_lone_row:
             source = source.without_lone_row()
-        self.cursor = Cursor(planner.gathered(source, model.device), model.device, steps, carry_on=True)
+        source = divided(planner.gathered(source, model.device), least=2 if needs_two else 1)
+        self.cursor = Cursor(source, model.device, steps, carry_on=True)
         self.cursor.check_epochs(len(epochs))
         self.fused = planner.allows("fused optimizer", self.optimization.fused_obstacle)
         self.evaluation: Evaluation | None = None
@@ -68,19 +75,31 @@ class Fit:
             try_validation(model, self.evaluation.keeping, validation.source)
 
     def run(self, params: dict[str, Any]) -> None:
+        with (
+            replicas().together("fit"),
+            same_weights(self.model._modules()),
+            own_randomness(self.model.device),
+        ):
+            self._run(params)
+
+    def _run(self, params: dict[str, Any]) -> None:
         model, dispatch = self.model, self.dispatch
         params["steps"] = self.cursor.num_batches
         model.stop_training = False
         updater = self.optimization.updater(
-            steps_per_epoch=self.cursor.num_batches, epochs=len(self.epochs), fused=self.fused
+            steps_per_epoch=self.cursor.epoch_lengths(len(self.epochs)),
+            epochs=len(self.epochs),
+            fused=self.fused,
         )
         modes = train_mode(model._modules(), hold_frozen_norms=False)
         with dispatch.attached(model, params), updater as self.keeping.updater, modes, closing(self):
             dispatch.call("on_train_begin", {})
             dispatch.call("on_run_ready", self)
             try:
-                while self.epoch < self.epochs.stop and (self.batch or not model.stop_training):
-                    self._run_epoch()
+                with replicas().together("training"):
+                    agree(model, "stop_training")
+                    while self.epoch < self.epochs.stop and (self.batch or not model.stop_training):
+                        self._run_epoch()
             except NonFiniteError as error:
                 failure = NonFiniteError(f"Training diverged in epoch {self.epoch + 1}. {error}")
                 if not any(dispatch.call("on_non_finite", failure)):
@@ -88,7 +107,9 @@ class Fit:
             else:
                 if self.optimization.average is not None:
                     self.optimization.average.overwrite()
-            dispatch.call("on_train_end", dict(self.logs))
+            copy_weights(model._modules())
+            with replicas().together("on_train_end"):
+                dispatch.call("on_train_end", dict(self.logs))
 
     def close(self) -> None:
         """Let go of the data. Reference cycles would keep it, and persistent workers, until a collection."""
@@ -103,7 +124,8 @@ class Fit:
         if not progress.batch:
             keeping.tracker.reset()
             dispatch.call("on_epoch_begin", progress.epoch, {})
-        before, after = dispatch.batch_hooks("train", keeping.tracker.running)
+        before, after = dispatch.batch_hooks("train", keeping.sink.running)
+        after += agreeing(model, "stop_training")
         after += [partial(self._at_resume_point, hook) for hook in dispatch.listeners("on_resume_point")]
         with train_mode(model._modules()), keeping.active():
             if not (progress.batch and model.stop_training):
@@ -112,13 +134,14 @@ class Fit:
                 # Closed here, or a kept traceback would keep the loader's workers alive.
                 with closing(self.cursor.epoch()) as batches:  # type: ignore[type-var]
                     run_pass(batches, step, keeping.tracker, progress, before, after, should_stop)
-            logs = keeping.tracker.result()
+            logs = keeping.sink.result()
             keeping.updater.end_pass()
         self._check_finite()
         if self.evaluation and self.validation and progress.epoch in self.validation.epochs:
             logs |= {f"val_{key}": value for key, value in self.evaluation.run().items()}
         keeping.updater.end_epoch(logs)
         dispatch.call("on_epoch_end", progress.epoch, logs)
+        agree(model, "stop_training")
         self.logs, progress.epoch, progress.batch = logs, progress.epoch + 1, 0
         dispatch.call("on_resume_point", self)
 
@@ -183,6 +206,7 @@ class Fit:
             "module": {name: type(part).__name__ for name, part in model.module.named_modules()},
             "module parameter": {name: None if is_lazy(one) else list(one.shape) for name, one in parameters},
             "device": model.device.type,
+            "number of processes": replicas().count,
             "loss": [getattr(criterion, "name", None) for criterion in recipe.criteria.values()],
             "loss_weights": list(recipe.factors.values()),
             "metrics": list(recipe.metrics),
@@ -209,6 +233,13 @@ class Fit:
         weights = self.model.module.state_dict()
         for key in [key for key, value in weights.items() if is_lazy(value)]:
             del weights[key]
+        optimization = self.optimization.state_dict()
+        own = {
+            "window": optimization.pop("window"),
+            "cursor": self.cursor.state_dict(),
+            "tracker": self.keeping.tracker.state_dict() if self.batch else None,
+            "random": random_state(self.model.device, self.source.generators),
+        }
         return {
             "progress": asdict(self.progress),
             "stopped": self.model.stop_training,
@@ -217,11 +248,9 @@ class Fit:
             "weights": weights,
             # A callback may have frozen or unfrozen layers in an epoch that will not run again.
             "trainable": [parameter.requires_grad for parameter in self.model.module.parameters()],
-            "optimization": self.optimization.state_dict(),
-            "cursor": self.cursor.state_dict(),
-            "tracker": self.keeping.tracker.state_dict() if self.batch else None,
+            "optimization": optimization,
             "callbacks": [callback.state_dict() for callback in self._stateful_callbacks()],
-            "random": random_state(self.model.device, self.source.generators),
+            "processes": replicas().gather("the state of the run", own),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -237,19 +266,19 @@ class Fit:
             self._load(state)
 
     def _load(self, state: dict[str, Any]) -> None:
-        module = self.model.module
+        module, own = self.model.module, state["processes"][replicas().rank]
         module.load_state_dict(state["weights"], strict=not any(map(is_lazy, module.state_dict().values())))
-        self.optimization.load_state_dict(state["optimization"])
+        self.optimization.load_state_dict(state["optimization"] | {"window": own["window"]})
         for parameter, trainable in zip(module.parameters(), state["trainable"], strict=True):
             parameter.requires_grad = trainable
         self.progress, self.logs = Progress(**state["progress"]), state["logs"]
         self.model.stop_training = state["stopped"]
-        self.cursor.load_state_dict(state["cursor"])
-        if state["tracker"] is not None:
-            self.keeping.tracker.load_state_dict(state["tracker"])
+        self.cursor.load_state_dict(own["cursor"])
+        if own["tracker"] is not None:
+            self.keeping.tracker.load_state_dict(own["tracker"])
         for callback, saved in zip(self._stateful_callbacks(), state["callbacks"], strict=True):
             callback.load_state_dict(saved)
-        set_random_state(state["random"], self.model.device, self.source.generators)
+        set_random_state(own["random"], self.model.device, self.source.generators)
 
 
 def _digest(batches: Iterable[Any]) -> str:

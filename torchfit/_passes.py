@@ -66,13 +66,15 @@ class Scorekeeping:
         self.recipe = recipe = model._compiled().recipe
         self.after_first: Callable[[StepOutput], None] | None = None
         self.updater: Updater | None = None
+        compute_loss = model._override("compute_loss")
+        user_step = model._override("train_step" if training else "test_step")
         own = {getattr(one, "name", key): one for key, one in vars(model).items() if is_keras_style(one)}
+        own = own if training or user_step or compute_loss else {}  # else nothing updates them
         dependent = recipe.batch_dependent_metric()
         coalesce = planner.allows("coalesced metrics", lambda: dependent and f"{dependent!r} sees each batch")
         self.tracker = (CoalescedTracker if coalesce else Tracker)(
             recipe.declared, model.device, training=training, own=own
         )
-        compute_loss = model._override("compute_loss")
         self.scoring = Scoring(
             recipe,
             training=training,
@@ -82,7 +84,6 @@ class Scorekeeping:
         self.forward = model._forward(own_loss=recipe.own_loss and compute_loss is None)
         self.task = Supervised(self.forward, self.scoring, self._on_first, compute_loss)
         self.step: Step = self._train if training else self.task
-        user_step = model._override("train_step" if training else "test_step")
         self.custom = user_step and CustomStep(user_step, self.task, self.step)
         self.runs_user_code = bool(user_step or compute_loss)
         if self.custom:

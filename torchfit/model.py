@@ -31,6 +31,7 @@ from torchfit._tree import map_tensors
 from torchfit._update import Optimization, WeightAverage
 from torchfit.callbacks import History
 from torchfit.errors import NonFiniteError, check_count, checks_keywords
+from torchfit.metrics._adapters import is_keras_style
 
 if TYPE_CHECKING:
     from torchfit.reports import Report
@@ -337,7 +338,14 @@ class Model:
 
         return find_batch_size(self, x, y, max_batch_size)
 
-    def compute_loss(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Tensor:
         """The compiled loss of one batch. Override it to add a penalty, or to compute the loss yourself."""
         return (self._scorekeeping or self._keeping(False)).task.compiled_loss(x, y, y_pred, sample_weight)
 
@@ -357,6 +365,11 @@ class Model:
     def predict_step(self, data: Any) -> Any:
         """The output for one batch."""
         return Predicting(self._forward(predicting=True), None)(data).output
+
+    @property
+    def metrics(self) -> list[Any]:
+        """The trackers among the attributes, which your own step updates. Compiled ones are not listed."""
+        return [one for one in vars(self).values() if is_keras_style(one)]
 
     @property
     def metrics_names(self) -> list[str]:

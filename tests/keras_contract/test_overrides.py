@@ -117,7 +117,6 @@ def test_a_returned_part_of_the_loss_keeps_its_share():
     assert model.evaluate(X, [Y, Y], **QUIET) == pytest.approx([6, 1, 4])
 
 
-@pytest.mark.xfail(strict=True, reason="validation logs a tracker that it never updates")
 def test_a_tracker_that_only_training_updates_is_not_validated():
     def train_step(self, data):
         self.seen.update_state(1.0)

@@ -258,12 +258,7 @@ def test_several_inputs_and_outputs(data, settings, sample_weight):
     ("data", "loss", "key"),
     [
         (LISTS, [None, "mse"], "output_2_loss"),
-        pytest.param(
-            (LISTS[0], [None, SIZES]),
-            [None, "mse"],
-            "output_2_loss",
-            marks=pytest.mark.xfail(strict=True, reason="a target of None is refused"),
-        ),
+        ((LISTS[0], [None, SIZES]), [None, "mse"], "output_2_loss"),
         (DICTS, {"size": "mse", "kind": None}, "size_loss"),
     ],
 )
@@ -449,12 +444,7 @@ def tracking(library, key):
 
 @pytest.mark.parametrize(
     "key",
-    [
-        "total",
-        pytest.param(
-            "loss", marks=pytest.mark.xfail(strict=True, reason="running results are averaged again")
-        ),
-    ],
+    ["total", "loss"],
 )
 def test_trackers_are_reset_and_logged(key):
     actual, expected = (
@@ -466,7 +456,6 @@ def test_trackers_are_reset_and_logged(key):
     assert_close({key: actual[key] for key in expected}, expected)
 
 
-@pytest.mark.xfail(strict=True, reason="Model lacks `metrics`, and `compute_loss` requires `x`")
 def test_the_step_of_the_keras_guide():
     def run(library):
         class Guide(library.Model):

@@ -122,7 +122,7 @@ SOURCES = {
         TensorDataset(X, Y), sampler=WeightedRandomSampler(Y + 1.0, ROWS, generator=_generator())
     ),
     "workers": lambda shuffle: _loader(Augmented(), shuffle=shuffle, num_workers=2),
-    "stream": lambda _: {"x": Stream(TensorDataset(X, Y)), "batch_size": BATCH_SIZE},
+    "stream": lambda _: {"x": Stream(Augmented()), "batch_size": BATCH_SIZE},
     "batches": lambda _: {"x": Batches()},
     "unused persistent workers": lambda shuffle: _loader(
         TensorDataset(X, Y), shuffle=shuffle, num_workers=1, persistent_workers=True

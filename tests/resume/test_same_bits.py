@@ -47,7 +47,6 @@ def test_a_run_that_is_cut_after_every_single_step(tmp_path, source, steps_per_e
     assert restarts == len(steps.seen) - 1
 
 
-@pytest.mark.xfail(strict=True, reason="the samples read ahead for BatchNorm's sake are not saved")
 def test_an_augmented_stream_that_is_read_ahead(tmp_path):
     script, stream = Script("stream"), Stream(Augmented())
     with pytest.raises(Crash):

@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
+from torchfit._distributed import replicas
+
 FilePath = str | os.PathLike[str]
 
 # What a file system answers when it has no locks, or cannot sync a folder.
@@ -124,7 +126,20 @@ def _partial_file(target: str) -> Iterator[BinaryIO]:
 
 @contextmanager
 def atomic_write(path: FilePath) -> Iterator[BinaryIO]:
-    """A binary file that replaces `path` once the block has ended without an error, and not before."""
+    """A binary file that replaces `path` once the block has ended without an error, and not before.
+
+    Of several processes the first alone writes, and the others wait for it.
+    """
+    group = replicas()
+    with (
+        group.together("writing a file"),
+        _replacing(path) if group.is_first else open(os.devnull, "wb") as file,
+    ):
+        yield file
+
+
+@contextmanager
+def _replacing(path: FilePath) -> Iterator[BinaryIO]:
     target = _resolve(path)
     with _partial_file(target) as file:
         yield file
@@ -144,6 +159,8 @@ def atomic_write(path: FilePath) -> Iterator[BinaryIO]:
 
 def check_writable(path: FilePath) -> None:
     """Create the folders of `path`, and raise now what writing it would raise later."""
+    if not replicas().is_first:
+        return
     with _partial_file(_resolve(path)) as file:
         if sys.platform == "win32":
             file.close()

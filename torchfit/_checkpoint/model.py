@@ -20,6 +20,7 @@ from torchfit._checkpoint.atomic import FilePath
 from torchfit._checkpoint.matching import fill_module, weights_restored_on_error
 from torchfit._checkpoint.safetensors import is_safetensors, read_safetensors, write_safetensors
 from torchfit._contracts import Stateful
+from torchfit._distributed import replicas
 from torchfit._tree import describe
 
 
@@ -44,7 +45,7 @@ def _read_weights(path: FilePath) -> Mapping[str, Any]:
 
 
 def load_weights(module: nn.Module, path: FilePath, skip_mismatch: bool = False) -> None:
-    weights = _read_weights(path)
+    weights = replicas().from_first("load_weights", lambda: _read_weights(path))
     with weights_restored_on_error(module):
         fill_module(module, weights, os.fspath(path), skip_mismatch)
 
@@ -65,12 +66,16 @@ def save_model(
     write_versioned(path, "model", content)
 
 
-def load_model(path: FilePath, module: nn.Module, optimization: Stateful | None) -> dict[str, Any] | None:
-    """Fill `module` and `optimization`, and return the history."""
+def _read_model(path: FilePath) -> dict[str, Any]:
     advice = "load reads what save wrote; use load_weights for weights alone."
     if is_safetensors(path):
         raise unreadable(path, f"it is a safetensors file. {advice}")
-    content = read_versioned(path, "model", advice)
+    return read_versioned(path, "model", advice)
+
+
+def load_model(path: FilePath, module: nn.Module, optimization: Stateful | None) -> dict[str, Any] | None:
+    """Fill `module` and `optimization`, and return the history."""
+    content = replicas().from_first("load", lambda: _read_model(path))
     with weights_restored_on_error(module):
         fill_module(module, content["weights"], os.fspath(path), skip_mismatch=False)
         if optimization is not None and content["optimization"] is not None:

@@ -59,7 +59,9 @@ def check_arrays(
 
 def count_rows(arguments: dict[str, Any]) -> int:
     """The length that all arrays of all `arguments` share."""
-    lengths = {name: [len(leaf) for leaf in leaves(tree)] for name, tree in arguments.items()}
+    lengths = {
+        name: [len(leaf) for leaf in leaves(tree) if leaf is not None] for name, tree in arguments.items()
+    }
     distinct = {rows for counts in lengths.values() for rows in counts}
     if len(distinct) > 1:
         found = ", ".join(
@@ -129,6 +131,8 @@ def is_nesting(value: Any) -> bool:
     """Whether `value` holds several arrays, rather than the rows of one."""
     if not isinstance(value, (list, tuple)) or not value:
         return isinstance(value, Mapping)
+    if value[0] is None:  # the target of an output that has no loss
+        return is_nesting([item for item in value if item is not None])
     if isinstance(value, tuple) and isinstance(value[0], list):
         return True
     if not isinstance(value[0], (list, tuple)):
@@ -140,7 +144,11 @@ def _map_arrays(function: Callable[[Any, str], Any], tree: Any, name: str) -> An
     if not is_nesting(tree):
         return function(tree, name)
     items = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
-    mapped = {key: _map_arrays(function, child, f"{name}[{key!r}]") for key, child in items}
+    optional = not name.startswith("x")  # an output may go without a target or a weight
+    mapped = {
+        key: None if child is None and optional else _map_arrays(function, child, f"{name}[{key!r}]")
+        for key, child in items
+    }
     if isinstance(tree, Mapping):
         return mapped
     return type(tree)(*mapped.values()) if hasattr(tree, "_fields") else type(tree)(mapped.values())

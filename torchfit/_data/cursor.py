@@ -11,6 +11,7 @@ import torch
 
 from torchfit._data.source import Source
 from torchfit._rng import preserved_random_state, random_state, set_random_state
+from torchfit._tree import leaves, map_leaves
 from torchfit.errors import check_count, warn
 
 
@@ -109,6 +110,7 @@ class Cursor:
             "step": self._step,
             "consumed": self._consumed,
             "opening": self._opening,
+            "read_ahead": list(leaves(self.source.read_ahead)),
             "workers_started": self.source.workers_started,
             "generators": [generator.get_state() for generator in self.source.generators],
             "source": None if stateful is None else copy.deepcopy(stateful.state_dict()),
@@ -142,5 +144,7 @@ class Cursor:
                 start, self._used = 0, True
             if opening is not None:
                 self._batches, self._used = source.batches(start), True
+                ahead = iter(state["read_ahead"])
+                source.read_ahead = map_leaves(lambda _: next(ahead), source.read_ahead)
         self._opening, self._consumed, self._step = opening, state["consumed"], state["step"]
         self._interrupted = None

@@ -35,6 +35,7 @@ class Source:
     generators: tuple[torch.Generator, ...] = ()
     stateful: Stateful | None = None  # the user's object, if it keeps its own position
     hidden_state: str | None = None  # what a resumed run cannot get back
+    read_ahead: Any = None  # samples for the next batch, which a replay would augment differently
 
     def batches(self, start: int = 0) -> Iterator[Any]:
         """One pass. The first `start` batches are passed over before this returns."""
@@ -162,8 +163,9 @@ class StreamSource(Source):
         held: list[Any] = []
         while held := held + list(islice(samples, reach - len(held))):
             cut = size + 1 if len(held) == size + 1 else size
+            self.read_ahead = held[cut:]
             yield default_collate(held[:cut])
-            held = held[cut:]
+            held = self.read_ahead
 
     def gathered(self, device: torch.device) -> Source | str:
         return "an IterableDataset is read sample by sample"

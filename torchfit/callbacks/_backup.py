@@ -6,7 +6,7 @@ import os
 import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, BinaryIO, Literal
 
 from torchfit._checkpoint import (
     DeferredSignals,
@@ -16,6 +16,7 @@ from torchfit._checkpoint import (
     write_versioned,
 )
 from torchfit._contracts import Logs, Run
+from torchfit._distributed import replicas
 from torchfit.callbacks._base import Callback
 from torchfit.errors import check_count, unknown_name, warn
 
@@ -56,25 +57,29 @@ class BackupAndRestore(Callback):
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._folder = Path(self.backup_dir).absolute()
+        self._finished = False
+        self._signals = DeferredSignals()
+        cleanup = ExitStack()
+        cleanup.callback(self._signals.deliver)
+        cleanup.callback(self._signals.uninstall)
+        if replicas().is_first:  # the others never touch the folder, which their machines may lack
+            cleanup.enter_context(self._lock())
+        self._cleanup = cleanup
+
+    def _lock(self) -> BinaryIO:
         if self._folder.is_file():
             raise NotADirectoryError(f"`backup_dir` must be a folder, but {str(self._folder)!r} is a file.")
         self._folder.mkdir(parents=True, exist_ok=True)
         try:
-            lock = open_locked(self._folder / _LOCK, wait=False)
+            return open_locked(self._folder / _LOCK, wait=False)
         except BlockingIOError:
             raise RuntimeError(
                 f"Another live run is using `backup_dir` {str(self._folder)!r}. Give each run its own folder."
             ) from None
-        self._finished = False
-        self._signals = DeferredSignals()
-        self._cleanup = ExitStack()
-        self._cleanup.callback(self._signals.deliver)
-        self._cleanup.callback(self._signals.uninstall)
-        self._cleanup.enter_context(lock)
 
     def on_run_ready(self, run: Run) -> None:
         self._fingerprint = run.fingerprint()
-        backup = self._read()
+        backup = replicas().from_first("reading the backup", self._read)
         differences = [] if backup is None else _differences(backup["fingerprint"], self._fingerprint)
         if backup is not None and not differences:
             run.load_state_dict(backup["run"])
@@ -93,8 +98,12 @@ class BackupAndRestore(Callback):
             due = run.batch == 0
         else:
             due = bool(self.save_freq) and run.batch > 0 and run.steps % self.save_freq == 0
-        if due or self._signals.pending:
+        signal = next(filter(None, replicas().gather("the signals", self._signals.pending)), None)
+        if due or signal:
             self._write(run)
+        # With several processes, one that arrives during the write waits until all know of it.
+        if signal or (due and replicas().count == 1):
+            self._signals.pending = self._signals.pending or signal
             self._signals.deliver()
 
     def on_train_end(self, logs: Logs | None = None) -> None:
@@ -106,6 +115,8 @@ class BackupAndRestore(Callback):
             return
         cleanup, self._cleanup = self._cleanup, None
         with cleanup:
+            if not replicas().is_first:
+                return
             # A later callback may still have failed in its `on_train_end`.
             returns = self._finished and sys.exc_info()[1] is self._handled_error
             if returns and self.delete_checkpoint and not self._signals.pending:
@@ -132,7 +143,7 @@ class BackupAndRestore(Callback):
 
     def _write(self, run: Run) -> None:
         content = {"fingerprint": self._fingerprint, "steps": run.steps, "run": run.state_dict()}
-        if self.double_checkpoint:
+        if self.double_checkpoint and replicas().is_first:
             with suppress(FileNotFoundError):
                 os.replace(self._folder / _LATEST, self._folder / _PREVIOUS)
         write_versioned(self._folder / _LATEST, "backup", content)

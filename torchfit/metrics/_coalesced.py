@@ -47,7 +47,7 @@ class CoalescedTracker(Tracker):
         if not 0 < elements <= KEPT_ELEMENTS:
             self._release()
             return super().add(output)
-        self.terms.add(output.terms)
+        self.add_terms(output)
         self.held.append(output.scored)
         self.held_elements += elements
 

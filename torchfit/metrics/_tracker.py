@@ -47,17 +47,27 @@ class Tracker:
         self.heads: dict[str, Head] = {}
         self.terms = TermMeans(training)
         self.tallies: dict[str, Tally] = {}
+        self.echoes: dict[str, list[str]] = {}  # by returned key, the `own` whose result it has always been
         self.values: Logs = {}  # the last result, with a dict-valued metric still under its own key
 
     def reset(self) -> None:
-        self.terms, self.tallies = TermMeans(self.training), {}
+        self.terms, self.tallies, self.echoes = TermMeans(self.training), {}, {}
         for metric in self.own.values():
             metric.reset_state()
 
     def add(self, output: StepOutput) -> None:
-        self.terms.add(output.terms)
+        self.add_terms(output)
         if output.scored:
             self.score(output.scored, self.tallies)
+
+    def add_terms(self, output: StepOutput) -> None:
+        self.terms.add(output.terms)
+        # A Keras step returns its trackers' running results, which must not be averaged again.
+        for key in output.terms.keys() - self.own.keys() if self.own else ():
+            value, names = output.terms[key].value, self.echoes.get(key, self.own)
+            self.echoes[key] = [
+                one for one in names if np.array_equal(*_plain([self.own[one].result(), value]))
+            ]
 
     def score(self, scored: Mapping[str, Scored], tallies: dict[str, Tally]) -> None:
         shared: dict[tuple[str, Head, bool], Rows] = {}
@@ -117,19 +127,22 @@ class Tracker:
         return _flattened(self.values)
 
     def _own_values(self) -> Logs:
-        return {key: _plain(metric.result()) for key, metric in self.own.items()}
+        values = {key: _plain(metric.result()) for key, metric in self.own.items()}
+        return values | {key: values[names[0]] for key, names in self.echoes.items() if names}
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "terms": self.terms.state_dict(),
             "heads": {key: tuple(head) for key, head in self.heads.items()},
             "tallies": {key: tally.state_dict() for key, tally in self.tallies.items()},
+            "echoes": dict(self.echoes),
             "own": {key: keras_style_state(metric) for key, metric in self.own.items()},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.reset()
         self.terms.load_state_dict(state["terms"])
+        self.echoes = dict(state["echoes"])
         self.heads = {key: Head(*fields) for key, fields in state["heads"].items()}
         for key, saved in state["tallies"].items():
             self.tallies[key] = self.declared()[key].scorer.start(self.heads[key], self.device)

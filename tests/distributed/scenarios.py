@@ -1,0 +1,526 @@
+"""Scripts written for one process, which each launch runs in turn. They return what is compared."""
+
+import contextlib
+import io
+import os
+import pickle
+import signal
+import traceback
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+import torchmetrics
+from torch import nn
+from torch.nn import functional as F
+from torch.utils import data
+
+import torchfit
+from torchfit import Model, callbacks, metrics
+
+RANK, COUNT = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+SPARSE = "sparse_categorical_crossentropy"
+QUIET = {"verbose": 0}
+ALIKE, OTHERS = {}, {}
+
+
+def alike(function):
+    """Any number of processes must give the result of one."""
+    ALIKE[function.__name__] = function
+    return function
+
+
+def other(function):
+    OTHERS[function.__name__] = function
+    return function
+
+
+def rows(count=25):
+    generator = torch.Generator().manual_seed(1)
+    return torch.randn(count, 4, generator=generator), torch.randint(3, (count,), generator=generator)
+
+
+def mlp(outputs=3, *middle):
+    return nn.Sequential(nn.Linear(4, 6), *middle, nn.Tanh(), nn.Linear(6, outputs))
+
+
+def compiled(module=None, loss=SPARSE, kind=Model, **settings):
+    model = kind(mlp() if module is None else module, device="cpu")
+    model.compile(loss=loss, **{"optimizer": "sgd", "learning_rate": 0.2} | settings)
+    return model
+
+
+def trained(model, *arguments, **settings):
+    """25 rows in batches of 8 end in a lone row, so all processes but one go without."""
+    size = {"batch_size": 8} if len(arguments) == 2 else {}
+    history = model.fit(*arguments, **{"epochs": 2, "verbose": 0} | size | settings)
+    return {"history": history.history, "weights": model.get_weights()}
+
+
+def error_of(function, *arguments, **settings):
+    try:
+        function(*arguments, **settings)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+
+
+class Rows(data.Dataset):
+    def __init__(self, count=25):
+        (self.x, self.y), self.read = rows(count), []
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        self.read.append(index)
+        return self.x[index], self.y[index]
+
+
+@alike
+def arrays():
+    model = compiled(metrics=["accuracy", "f1", "auc"], optimizer="adam", learning_rate=0.01)
+    return trained(model, *rows(), validation_data=rows(11)), torch.rand(2)
+
+
+@alike
+def unseeded_weights_and_order():
+    torch.manual_seed(RANK)
+    return trained(compiled(), *rows())
+
+
+@alike
+def loaders():
+    weighted = data.WeightedRandomSampler([0, 1, 2, 3, 4] * 5, 17)
+    torch.manual_seed(RANK)
+    return [
+        trained(compiled(), data.DataLoader(dataset, 8, **settings))
+        for dataset in (Rows(), data.TensorDataset(*rows()))
+        for settings in ({"shuffle": True}, {"sampler": weighted}, {"drop_last": True})
+    ]
+
+
+@alike
+def loader_with_workers():
+    return trained(compiled(), data.DataLoader(Rows(), 8, True, num_workers=1, persistent_workers=True))
+
+
+class Stream(data.IterableDataset):
+    def __iter__(self):
+        x, y = rows()
+        return ((x[row], y[row]) for row in np.random.permutation(25))
+
+
+@alike
+def ready_batches_and_streams():
+    x, y = rows()
+    batches = list(zip(x.split(8), y.split(8), strict=True))
+    model = compiled()
+    listed = [{"input": x, "labels": y, "names": ["a"] * len(x)} for x, y in batches]  # cannot be cut
+    runs = [trained(model, source) for source in (batches, Stream(), listed)]
+    return runs, trained(model, iter(batches), steps_per_epoch=2), model.predict(batches, **QUIET)
+
+
+@alike
+def padded_targets_with_accumulation_and_clipping():
+    x, y = torch.randint(9, (25, 5)), torch.randint(3, (25, 5))
+    y[torch.rand(25, 5) < 0.4] = -100
+    y[:4] = -100
+    module = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 3))
+    settings = {"gradient_accumulation_steps": 3, "global_clipnorm": 0.1, "lr_schedule": "cosine"}
+    torch_loss = nn.CrossEntropyLoss(weight=torch.tensor([1.0, 5.0, 0.1]))
+    return [
+        trained(compiled(module, metrics=["accuracy"], use_ema=True, **settings), x, y, shuffle=False),
+        trained(compiled(loss=torch_loss, **settings), *rows()),
+        trained(compiled(), *rows(), class_weight={0: 9.0}, sample_weight=torch.rand(25)),
+    ]
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.kind, self.size = mlp(), mlp(1)
+
+    def forward(self, x):
+        return {"kind": self.kind(x), "size": self.size(x)}
+
+
+def two_targets():
+    x, y = rows()
+    return x, {"kind": y.masked_fill(x[:, 0] > 0.3, -100), "size": x[:, :1] * 2}
+
+
+TWO_LOSSES = {"kind": SPARSE, "size": nn.MSELoss(reduction="sum")}
+
+
+@alike
+def several_outputs():
+    model = compiled(TwoHeads(), TWO_LOSSES, learning_rate=0.02, gradient_accumulation_steps=2)
+    run = trained(model, *two_targets())
+    fresh = compiled(model.module, TWO_LOSSES)
+    x, y = two_targets()
+    lone = fresh.evaluate(x[:1], {key: part[:1] * 0 for key, part in y.items()}, **QUIET)
+    return run, lone, fresh.predict(x, batch_size=8, **QUIET)
+
+
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.common, self.rare, self.never = mlp(), mlp(), mlp()
+        self.register_buffer("constant", torch.ones(3).expand(2, 3))
+
+    def forward(self, x):
+        chosen = x[:, :1] > 1.2
+        return self.common(x) + (self.rare(x) * chosen if chosen.any() else 0)
+
+
+@alike
+def unused_parameters():
+    model = compiled(Routed(), optimizer=lambda p: torch.optim.SGD(p, 0.1, momentum=0.9, weight_decay=0.1))
+    return trained(model, *rows())
+
+
+@alike
+def sparse_gradients():
+    model = compiled(nn.Embedding(30, 3, sparse=True), optimizer=torch.optim.SparseAdam, learning_rate=0.01)
+    return trained(model, torch.randint(30, (25,)), rows()[1])
+
+
+@alike
+def lazy_layers_and_unfreezing():
+    torch.manual_seed(RANK)
+    module = nn.Sequential(nn.Linear(4, 6).requires_grad_(False), nn.LazyLinear(3))
+    thaw = callbacks.LambdaCallback(on_epoch_end=lambda *_: module.requires_grad_(True))
+    return trained(compiled(module), *rows(), callbacks=[thaw])
+
+
+@alike
+def loss_scaling_that_overflows_on_one_process():
+    x, y = rows()
+    x[7] *= 1e4
+    model = compiled(nn.Linear(4, 3), precision="mixed_float16")
+    model.fit(x[:8], y[:8], shuffle=False, **QUIET)
+    return model.get_weights()
+
+
+@alike
+def closures():
+    model = compiled(mlp().double(), optimizer=lambda p: torch.optim.LBFGS(p, max_iter=2))
+    return trained(model, *rows(), epochs=1)
+
+
+class OwnStep(Model):
+    def train_step(self, batch):
+        x, y = batch
+        self.optimizer.zero_grad()
+        loss = self.compute_loss(x, y, self(x)) + 0.1 * sum(
+            p.square().sum() for p in self.module.parameters()
+        )
+        loss.backward()
+        nn.utils.clip_grad_norm_(self.module.parameters(), 0.5)
+        self.optimizer.step()
+        self.seen.update_state(x[:, 0])
+        self.total.update(x[:, 0])
+        self.hits.update_state(x[:, 0] > 0, x[:, 1].sigmoid())
+        return {"first": x[:, 0].mean()}
+
+
+class TwoOptimizers(Model):
+    def train_step(self, batch):
+        x, y = batch
+        for module, optimizer in ((self.critic, self.critic_optimizer), (self.module, self.optimizer)):
+            optimizer.zero_grad()
+            loss = F.cross_entropy(module(x), y)
+            loss.backward()
+            optimizer.step()
+        return {"loss": loss}
+
+
+class SetsGradients(Model):
+    def train_step(self, batch):
+        loss, parameters = F.cross_entropy(self(batch[0]), batch[1]), list(self.module.parameters())
+        for parameter, gradient in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
+            parameter.grad = gradient
+        self.optimizer.step()
+        return {"loss": loss}
+
+
+class CallsDefault(Model):
+    def train_step(self, batch):
+        return super().train_step((batch[0] * 2, batch[1]))
+
+
+@alike
+def custom_steps():
+    own = compiled(TwoHeads(), TWO_LOSSES, OwnStep)
+    own.seen, own.hits = metrics.Sum(name="seen"), metrics.Precision(name="hits")
+    own.total = torchmetrics.SumMetric()
+    two = compiled(kind=TwoOptimizers)
+    two.critic = mlp()
+    two.critic_optimizer = torch.optim.SGD(two.critic.parameters(), 0.1)
+    runs = [
+        trained(model, *rows()) for model in (two, compiled(kind=SetsGradients), compiled(kind=CallsDefault))
+    ]
+    return runs, two.critic.state_dict(), trained(own, *two_targets()), own.total.compute()
+
+
+@alike
+def lone_batches():
+    torch.manual_seed(RANK)
+    model = compiled(loss=nn.CrossEntropyLoss(reduction="sum"), learning_rate=0.01)
+    return [model.train_on_batch(*rows()) for _ in range(2)], model.test_on_batch(*rows())
+
+
+class Above(metrics.Metric):
+    def reset_state(self):
+        self.threshold, self.count, self.values = 0.25, 0, []
+
+    def update_state(self, y_true, y_pred):
+        self.count += int((y_pred > self.threshold).sum())
+        self.values += y_pred.flatten().tolist()
+
+    def result(self):
+        return self.count + self.threshold + np.median(self.values)
+
+
+def wiggle(y_true, y_pred):
+    """Depends on the order of the rows."""
+    return y_pred.flatten().diff().abs().sum()
+
+
+@alike
+def every_kind_of_metric():
+    x, y = rows()
+    of_values = [
+        "r2", "mae", wiggle, lambda y_true, y_pred: (y_true - y_pred).abs()[:, 0], Above(),
+        torchmetrics.PearsonCorrCoef(), torchmetrics.SpearmanCorrCoef(), torchmetrics.MeanSquaredError(),
+    ]  # fmt: skip
+    of_classes = [
+        torchmetrics.AUROC("multiclass", num_classes=3),
+        torchmetrics.F1Score("multiclass", num_classes=3),
+    ]
+    regressor, classifier = compiled(mlp(1), "mse", metrics=of_values), compiled(metrics=of_classes)
+    return [
+        model.evaluate(x[:count], target[:count], batch_size=8, return_dict=True, **QUIET)
+        for model, target, count in ((regressor, x[:, :1], 25), (classifier, y, 25), (classifier, y, 1))
+    ]
+
+
+@alike
+def three_rows_of_which_the_first_is_wrong():
+    model = compiled(nn.Identity(), metrics=["accuracy"])
+    dataset = data.TensorDataset(torch.eye(3), torch.tensor([1, 1, 2]))
+    padding = data.DistributedSampler(dataset, COUNT, RANK)
+    sources = dataset, data.DataLoader(dataset, 1, sampler=padding)
+    return [model.evaluate(source, **QUIET)[1] for source in sources]
+
+
+@alike
+def picked_rows():
+    model = compiled(nn.Identity(), "mae")
+    dataset = data.TensorDataset(torch.arange(6.0)[:, None], torch.zeros(6, 1))
+    samplers = data.SubsetRandomSampler([2, 3]), data.WeightedRandomSampler([0, 0, 0, 0, 1, 0], 5)
+    return [model.evaluate(data.DataLoader(dataset, 2, sampler=one), **QUIET) for one in samplers]
+
+
+class ShuffledBatches:
+    def __len__(self):
+        return 4
+
+    def __iter__(self):
+        return (part.tolist() for part in torch.randperm(25).split(8))
+
+
+@alike
+def predictions():
+    torch.manual_seed(RANK)
+    model, x, seen = compiled(), rows(700)[0], []
+    watch = callbacks.LambdaCallback(on_predict_batch_end=lambda _, logs: seen.append(logs["outputs"]))
+    sources = (
+        x,
+        x[:1],
+        data.DataLoader(Rows(), 8, True),
+        data.DataLoader(Rows(), batch_sampler=ShuffledBatches()),
+    )
+    model.predict(x[:9], batch_size=4, callbacks=[watch], **QUIET)
+    return [model.predict(one, **QUIET) for one in sources], model.predict_proba(x[:2], **QUIET), seen
+
+
+@alike
+def report():
+    x, y = rows(41)
+    made = compiled(metrics=["accuracy"]).report(
+        x, y, by=(x[:, 0] > 0), groups=np.arange(41) // 2, batch_size=8
+    )
+    made.save("report.json")
+    return made.to_dict(), Path("report.json").exists()
+
+
+@alike
+def stopping():
+    seen = []
+
+    class Stop(callbacks.Callback):
+        def on_train_batch_end(self, batch, logs):
+            seen.append(logs)
+            self.model.stop_training = len(seen) == 6 and RANK == COUNT - 1
+
+    early = callbacks.EarlyStopping(patience=1, min_delta=1, restore_best_weights=True)
+    stopped = trained(compiled(metrics=["accuracy"]), *rows(), epochs=5, callbacks=[Stop()])
+    return stopped, seen, trained(compiled(), *rows(), epochs=5, validation_split=0.2, callbacks=[early])
+
+
+@alike
+def divergence():
+    x, y = rows()
+    x[15] = torch.nan
+    model = compiled()
+    error = error_of(trained, model, x, y, shuffle=False)
+    ended = trained(model, x, y, shuffle=False, callbacks=[callbacks.TerminateOnNaN()])
+    return error.partition(":")[0], ended
+
+
+@alike
+def files():
+    model, x = compiled(optimizer="adam", learning_rate=0.01), rows()[0]
+    best = callbacks.ModelCheckpoint("best.pt", "loss", save_best_only=True, save_freq=3)
+    trained(model, *rows(), callbacks=[best, callbacks.CSVLogger("log.csv", append=True)])
+    model.save_weights("weights.safetensors")
+    loaded, outputs = compiled(optimizer="adam"), []
+    for load, path in ((loaded.load, "best.pt"), (loaded.load_weights, "weights.safetensors")):
+        load(path)
+        outputs.append(loaded.predict(x, **QUIET))
+    missing = error_of(loaded.load, "missing.pt").partition(":")[0]
+    return outputs, np.loadtxt("log.csv", delimiter=",", skiprows=1, usecols=(0, 1)), missing
+
+
+@other
+def rows_read():
+    dataset, model = Rows(24), compiled()
+    model.fit(data.DataLoader(dataset, 6, True), **QUIET)
+    model.evaluate(dataset, batch_size=6, **QUIET)
+    return dataset.read
+
+
+@other
+def own_distributed_sampler():
+    dataset = Rows(24)
+    loader = data.DataLoader(dataset, 12 // COUNT, sampler=data.DistributedSampler(dataset, COUNT, RANK))
+    return trained(compiled(), loader, epochs=1), dataset.read
+
+
+@other
+def batch_norm_and_dropout():
+    masks = []
+    model = compiled(mlp(3, nn.BatchNorm1d(6), dropout := nn.Dropout()))
+    dropout.register_forward_hook(lambda layer, x, output: masks.append(output[:2] == 0))
+    return trained(model, *rows(27))["weights"], masks[-1].tolist()
+
+
+@other
+def printed():
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        model = compiled()
+        board = callbacks.TensorBoard("board", update_freq=2, histogram_freq=1)
+        trained(model, *rows(), verbose=2, callbacks=[callbacks.ModelCheckpoint("last.pt", verbose=1), board])
+        model.evaluate(*rows())
+    return output.getvalue(), len(list(Path("board/train").iterdir()))
+
+
+@other
+def different_data():
+    torch.manual_seed(RANK)
+    parts = [data.random_split(dataset, [20, 5])[0] for dataset in (Rows(), data.TensorDataset(*rows()))]
+    x, y = rows()
+    picks = data.SubsetRandomSampler(parts[0].indices)
+    sources = *parts, data.DataLoader(parts[0]), data.DataLoader(Rows(), sampler=picks), [(x + RANK, y)]
+    errors = [error_of(trained, compiled(), source) for source in sources]
+    return [*errors, error_of(compiled().evaluate, x + RANK, y, **QUIET)]
+
+
+@other
+def failures():
+    def fail(*_):
+        if RANK == COUNT - 1:
+            raise KeyError("broken")
+
+    hooks = "on_train_begin", "on_train_batch_end", "on_test_begin", "on_epoch_end", "on_train_end"
+    failing = [callbacks.LambdaCallback(**{hook: fail}) for hook in hooks]
+    return [error_of(trained, compiled(), *rows(), validation_split=0.2, callbacks=[one]) for one in failing]
+
+
+@other
+def different_calls():
+    model = compiled()
+    return error_of(model.save, "first.pt") if RANK == 0 else error_of(model.predict, rows()[0], **QUIET)
+
+
+def crash():
+    raise InterruptedError
+
+
+def terminate_one():
+    if RANK == COUNT - 1:
+        signal.raise_signal(signal.SIGTERM)
+
+
+def resumable(folder, stop_at=None, stop=crash, save_freq=1):
+    torchfit.set_random_seed(0)
+    module = mlp(3, nn.BatchNorm1d(6), nn.Dropout())
+    model = compiled(
+        module, metrics=["accuracy"], optimizer="adam", gradient_accumulation_steps=2, use_ema=True
+    )
+    steps = []
+
+    def count(*_):
+        steps.append(None)
+        if len(steps) == stop_at:
+            stop()
+
+    hooks = [
+        callbacks.LambdaCallback(on_train_batch_begin=count),
+        callbacks.BackupAndRestore(folder, save_freq),
+    ]
+    source = SOURCES[folder.rstrip("0123456789")]()
+    return trained(model, source, callbacks=hooks, validation_data=rows(5)) | {"steps": len(steps)}
+
+
+SOURCES = {
+    "gathered": lambda: data.DataLoader(data.TensorDataset(*rows(27)), 8, True),
+    "loader": lambda: data.DataLoader(Rows(27), 8, True),
+    "stream": lambda: data.DataLoader(Stream(), 9),
+}
+
+
+@other
+def resuming():
+    pairs = []
+    for name in SOURCES:
+        unbroken = resumable(name)
+        for stop_at in (2, 5):
+            with contextlib.suppress(InterruptedError):
+                resumable(f"{name}{stop_at}", stop_at)
+            pairs.append((unbroken, resumable(f"{name}{stop_at}"), stop_at))
+    with contextlib.suppress(InterruptedError):
+        resumable("loader9", 3)
+    return pairs
+
+
+@other
+def terminated():
+    try:
+        resumable("loader7", 3, terminate_one, save_freq=False)
+    except SystemExit as ending:
+        return ending.code, resumable("loader7"), resumable("loader")
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    found = {}
+    for name, scenario in (ALIKE | OTHERS).items():
+        torchfit.set_random_seed(0)
+        try:
+            found[name] = scenario()
+        except Exception:
+            found[name] = RuntimeError(traceback.format_exc())
+    Path(f"results-{RANK}.pickle").write_bytes(pickle.dumps(found))

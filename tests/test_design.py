@@ -1,0 +1,96 @@
+"""The shape of the package: its layers, its public names and its use of torch's private ones."""
+
+import ast
+import inspect
+from pathlib import Path
+
+import pytest
+
+import torchfit
+
+PACKAGE = Path(torchfit.__file__).parent
+SOURCES = sorted(path for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py")
+
+# A part may import only parts of earlier lines. docs/architecture.md draws the same.
+LAYERS = [
+    "errors _tree _rng",
+    "_head _private",
+    "_contracts _modes _distributed",
+    "losses optimizers _checkpoint _inspect _summary _weights",
+    "_data _steps _update _capture _predictions _loop metrics callbacks",
+    "_compile _plan _lightning",
+    "_passes",
+    "_preflight",
+    "_fit",
+    "_calls",
+    "model",
+    "reports model_selection tuning",
+    "sklearn",
+]
+DEPTH = {part: depth for depth, line in enumerate(LAYERS) for part in line.split()}
+
+
+def part_of(path):
+    return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+
+
+def imported_parts(path):
+    """What a file imports as it loads; imports for typing alone and on first use are nested deeper."""
+    for node in ast.parse(path.read_text(encoding="utf-8")).body:
+        if isinstance(node, ast.ImportFrom) and node.module == "torchfit":
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module.startswith("torchfit."):
+            yield node.module.split(".")[1]
+
+
+def test_imports_point_down():
+    upward = [
+        (str(path.relative_to(PACKAGE)), part)
+        for path in SOURCES
+        for part in imported_parts(path)
+        if part != part_of(path) and DEPTH[part] >= DEPTH[part_of(path)]
+    ]
+    assert upward == []
+
+
+def test_private_torch_names_stay_in_one_file():
+    def is_private(node):
+        if isinstance(node, ast.ImportFrom):
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+        else:
+            names = [ast.unparse(node)] if isinstance(node, ast.Attribute) else []
+        return any(name.startswith(("torch.", "nn.")) and "._" in name.replace(".__", "") for name in names)
+
+    users = {path.name for path in SOURCES if any(map(is_private, ast.walk(ast.parse(path.read_bytes()))))}
+    assert users == {"_private.py"}
+
+
+@pytest.mark.parametrize(
+    ("owner", "names"),
+    [
+        (
+            torchfit,
+            "Callback History Model NonFiniteError callbacks compare cross_validate losses metrics "
+            "optimizers set_random_seed split",
+        ),
+        (
+            torchfit.callbacks,
+            "BackupAndRestore CSVLogger Callback EarlyStopping History LambdaCallback LearningRateScheduler "
+            "ModelCheckpoint ProgbarLogger ReduceLROnPlateau SwapEMAWeights TensorBoard TerminateOnNaN",
+        ),
+    ],
+)
+def test_public_names_are_frozen(owner, names):
+    assert sorted(owner.__all__) == names.split()
+    assert all(getattr(owner, name) for name in owner.__all__)
+
+
+def test_the_methods_of_model_are_frozen_and_documented():
+    public = {name: member for name, member in vars(torchfit.Model).items() if not name.startswith("_")}
+    assert " ".join(sorted(public)) == (
+        "check_finite_weights compile compute_loss compute_metrics count_params evaluate find_batch_size "
+        "find_learning_rate fit get_weights load load_weights metrics metrics_names optimizer predict "
+        "predict_on_batch predict_proba predict_step report save save_weights set_weights summary "
+        "test_on_batch test_step to train_on_batch train_step weight_average"
+    )
+    assert all(map(inspect.getdoc, public.values()))
