@@ -178,17 +178,14 @@ def align(head: Head, output: Any, target: Any) -> tuple[Tensor, Tensor]:
 
 
 def align_for_function(output: Any, target: Any) -> Any:
-    """The target as a user's function gets it: (N,) and (N, 1) aligned, floats in the output's dtype."""
+    """The target as a user's function gets it: (N,) and (N, 1) aligned, floats and flags in its dtype."""
     prediction = output[0] if isinstance(output, (tuple, list)) and output else output
     if not (isinstance(prediction, Tensor) and isinstance(target, Tensor)):
         return target
     if target.shape != prediction.shape and same_rows(prediction.shape, target.shape):
         target = target.reshape(prediction.shape)
-    return (
-        target.to(prediction.dtype)
-        if target.is_floating_point() and prediction.is_floating_point()
-        else target
-    )
+    is_real = target.is_floating_point() or target.dtype is torch.bool
+    return target.to(prediction.dtype) if is_real and prediction.is_floating_point() else target
 
 
 def is_counted(head: Head, target: Tensor) -> Tensor:

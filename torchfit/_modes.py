@@ -26,7 +26,8 @@ def _restored(modules: Sequence[nn.Module]) -> Iterator[None]:
             if part.training != training:
                 part.train(training)
         for part, training in modes:
-            part.training = training
+            if part.training != training:
+                part.training = training
 
 
 def _is_frozen(module: nn.Module) -> bool:

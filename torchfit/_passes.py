@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from torch import nn
 
 from torchfit._contracts import Logs, Phase, Sink, Step, StepOutput
@@ -16,7 +15,6 @@ from torchfit._data.shrinking import Shrinking
 from torchfit._distributed import replicas
 from torchfit._distributed.passes import agreeing, whole_observer, whole_outputs, whole_scores, with_spares
 from torchfit._distributed.state import copy_weights, same_weights
-from torchfit._head import Head
 from torchfit._loop import Progress, run_pass
 from torchfit._modes import eval_mode
 from torchfit._plan import Choice, Planner
@@ -32,7 +30,6 @@ from torchfit._steps.supervised import Supervised
 from torchfit._update import SharedUpdater, Updater
 from torchfit.callbacks._dispatch import BatchHook, Dispatch
 from torchfit.metrics._adapters import is_keras_style, torchmetrics_preserved
-from torchfit.metrics._base import Scorer
 from torchfit.metrics._coalesced import CoalescedTracker
 from torchfit.metrics._tracker import Tracker
 
@@ -40,14 +37,6 @@ if TYPE_CHECKING:
     from torchfit.model import Model
 
 Observer = Callable[[Any, StepOutput], None]
-
-
-class Observed(NamedTuple):
-    """What an evaluation tells a report, beside the batches that its observer saw."""
-
-    logs: Logs
-    metrics: dict[str, tuple[str, Scorer, Head, bool]]
-    row_order: np.ndarray | None
 
 
 class Scorekeeping:
@@ -207,9 +196,9 @@ class Inference:
         after = [*first_hooks, *after]
         if dispatch.watches_batches(self.phase):
             after += agreeing(model, self.stop_flag)
-        with closing(self.cursor):
+        with closing(self.cursor), closing(self.cursor.epoch()) as batches:
             run_pass(
-                self.cursor.epoch(),
+                batches,
                 step,
                 sink,
                 Progress(),
@@ -256,15 +245,6 @@ class Evaluation(Inference):
             done = observer and (lambda raw, output: observer(keeping.forward.read(raw).x, output))
             step = self._fitting_memory(keeping.step, keeping.tracker, done)
             return self._run(with_spares(step, partial(keeping.rehearse, keeping.step)), keeping.sink, hooks)
-
-    def observed(self, logs: Logs) -> Observed:
-        heads = self.keeping.tracker.heads
-        metrics = {
-            key: (metric.output, metric.scorer, heads[key], metric.weighted)
-            for key, metric in self.keeping.recipe.metrics.items()
-            if key in heads
-        }
-        return Observed(logs, metrics, self.cursor.source.row_order)
 
 
 class Prediction(Inference):

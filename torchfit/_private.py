@@ -184,4 +184,5 @@ def _plain(arguments: Any) -> Any:
 def without_writing(function: Any) -> Any:
     """The operator that gives a new view where `function` would change a tensor's shape in place."""
     name, _, overload = function.__name__.partition(".")
-    return getattr(getattr(torch.ops.aten, name.removesuffix("_")), overload)
+    twin = getattr(torch.ops.aten, name.removesuffix("_"))
+    return twin.int if name == "transpose_" else getattr(twin, overload)

@@ -14,12 +14,13 @@ from torch import Tensor, nn
 from torchfit import _calls, _checkpoint, _weights
 from torchfit._calls import Callbacks, Verbose
 from torchfit._compile import Compiled, Recipe, name_positionals
-from torchfit._contracts import Criterion, Logs
+from torchfit._contracts import Logs
 from torchfit._data import as_batch, open_source, open_validation, split_for_validation
+from torchfit._distributed import replicas
 from torchfit._fit import Validation
 from torchfit._lightning import Lightning, has_lightning_steps
 from torchfit._modes import eval_mode
-from torchfit._passes import Observed, Observer, Scorekeeping
+from torchfit._passes import Observer, Scorekeeping
 from torchfit._plan import Plan, Planner
 from torchfit._predictions import Predictions
 from torchfit._rng import preserved_random_state
@@ -398,7 +399,8 @@ class Model:
             batch = batch._replace(x=map_tensors(partial(torch.ones_like, device=self.device), batch.x))
         with preserved_random_state(self.device), eval_mode([self.module]):
             table = summarize(self.module, None if batch is None else partial(forward, batch), **layout)
-        (print_fn or print)(table)
+        if print_fn or replicas().is_first:
+            (print_fn or print)(table)
 
     def count_params(self) -> int:
         """The number of weights, as `summary` totals them."""
@@ -448,10 +450,6 @@ class Model:
                 "The model has no loss yet. Call `compile` first, as in model.compile(loss='mse')."
             )
         return self._settings
-
-    @property
-    def _criteria(self) -> dict[str, Criterion | None]:
-        return self._compiled().recipe.criteria
 
     def _modules(self) -> list[nn.Module]:
         return [self.module, *(self._settings.recipe.loss_modules if self._settings else ())]
@@ -504,6 +502,6 @@ class Model:
             )
         return self._scorekeeping.custom
 
-    def _observe(self, x: Any, y: Any, observer: Observer, batch_size: int | None = None) -> Observed:
-        evaluation, logs = _calls.evaluate(self, x, y, None, batch_size, None, None, 0, observer)
-        return evaluation.observed(logs)
+    def _observe(self, x: Any, y: Any, observer: Observer, batch_size: int | None = None) -> Logs:
+        _, logs = _calls.evaluate(self, x, y, None, batch_size, None, None, 0, observer)
+        return logs

@@ -1,5 +1,7 @@
 """The captured step trains as the reference step does, and steps aside for the user's code."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -39,12 +41,12 @@ class Convolutional(nn.Module):
 
 
 class Recurrent(nn.Module):
-    def __init__(self):
+    def __init__(self, kind):
         super().__init__()
-        self.embed, self.lstm = nn.Embedding(2, 4), nn.LSTM(4, 3, batch_first=True)
+        self.embed, self.cell = nn.Embedding(2, 4), kind(4, 3, batch_first=True)
 
     def forward(self, x):
-        return self.lstm(self.embed((x > 0).long()))[0][:, -1]
+        return self.cell(self.embed((x > 0).long()))[0][:, -1]
 
 
 class Attending(nn.Module):
@@ -73,7 +75,9 @@ def train_both(build, settings=None, arguments=None, prepare=lambda model: []):
 
 
 @pytest.mark.parametrize(
-    "build", [lambda: mlp(dropout=0.3, norm=True), Residual, Convolutional, Recurrent, Attending]
+    "build",
+    [lambda: mlp(dropout=0.3, norm=True), Residual, Convolutional, Attending]
+    + [partial(Recurrent, kind) for kind in (nn.LSTM, nn.GRU, nn.RNN)],
 )
 def test_modules_train_as_in_the_reference(build):
     assert train_both(build) == (True, "")

@@ -245,3 +245,17 @@ def test_evaluate_equals_a_float64_calculation(seed, rows, batch_size, task, eag
         expected = [np.abs(y - wide).mean(), math.sqrt(((y - wide) ** 2).mean()), sk.r2_score(y, wide)]
     model = compiled(Echo(), loss, metrics, run_eagerly=eagerly)
     assert model.evaluate(x, y, batch_size, verbose=0) == pytest.approx(expected, rel=1e-5, abs=1e-7)
+
+
+@pytest.mark.parametrize(
+    "head", [lambda x: (x.tanh() + 1) / 2, lambda x: torch.exp(-x.abs()), lambda x: x.clamp(0, 1)]
+)
+def test_an_output_built_to_lie_in_the_unit_interval_is_a_probability(head):
+    x, y = torch.tensor([0.1, 0.9, 0.4]), [0, 1, 1]
+    model = compiled(Headed(head), "binary_crossentropy")
+    assert model.evaluate(x, y, verbose=0) == pytest.approx(sk.log_loss(y, head(x)))
+
+
+def test_a_function_can_compute_with_boolean_labels():
+    model = compiled(Echo(), loss=lambda prediction, target: prediction * (1 - target))
+    assert model.evaluate([2.0, 6.0], [True, False], verbose=0) == 3

@@ -221,3 +221,12 @@ def test_a_quiet_run_leaves_no_trace(tmp_path, monkeypatch, capfd):
     assert (list(tmp_path.iterdir()), tuple(capfd.readouterr())) == ([], ("", ""))
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert twin.evaluate(*table(), verbose=0) == pytest.approx(value)
+
+
+def test_a_moving_average_passes_over_an_expanded_buffer():
+    module = mlp()
+    module.register_buffer("shared", torch.ones(1).expand(4))
+    model = torchfit.Model(module, "cpu")
+    model.compile("sparse_categorical_crossentropy", use_ema=True)
+    model.fit(*table(), verbose=0)
+    assert module.shared.tolist() == [1, 1, 1, 1]

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchfit._capture.recorder import NotCapturable
 from torchfit._capture.recording import form_of, prefers_channels_last, record
 from torchfit._tree import map_tensors
 
@@ -24,6 +23,6 @@ def captured_forward(module: nn.Module, example: Any, device: torch.device) -> C
             lambda x, _: map_tensors(Tensor.contiguous, module(x)), example, module, device
         )
         replay, form = recorder.function(returned), form_of(inputs)
-    except (NotCapturable, RuntimeError) as obstacle:
+    except Exception as obstacle:  # if it is real, the module itself will raise it
         return str(obstacle).partition("\n")[0]
     return lambda x: replay(x) if form_of([x]) == form else module(x)

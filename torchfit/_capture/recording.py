@@ -17,6 +17,7 @@ from torchfit._tree import map_tensors, tensors
 
 # Past this many bytes of results in one step, the kernels' own time leaves little to gain.
 _BUDGETS = {"cpu": 256 << 20, "cuda": 2 << 30}
+_LARGEST_REUSED_BLOCK = (32 << 20) - (64 << 10)
 
 
 @contextmanager
@@ -47,6 +48,9 @@ def record(
             return recorder, call(copy, recorder), tensors(copy)
 
     if prefers_channels_last(module, device) and all(one.is_contiguous() for one in tensors(example)):
+        # Once glibc has freed a block this large, it keeps activations for reuse instead of mapping and
+        # page-faulting them anew at each step. The block is never touched, so it costs no memory.
+        torch.empty(_LARGEST_REUSED_BLOCK, dtype=torch.uint8, device=device)
         with suppress(NotCapturable, RuntimeError):
             return attempt(channels_last=True)
     return attempt(channels_last=False)

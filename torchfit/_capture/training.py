@@ -78,7 +78,7 @@ class CapturedStep:
                 self.task(raw)  # settles the outputs, and raises what the reference step would
             try:
                 replay = self._record(raw)
-            except (NotCapturable, RuntimeError) as obstacle:
+            except Exception as obstacle:  # if it is real, the reference step will raise it
                 self.report(str(obstacle).partition("\n")[0])
         self.nested = not isinstance(raw, (tuple, list)) or list(map(id, raw)) != list(map(id, items))
         self.replays.append((form_of(items), replay))

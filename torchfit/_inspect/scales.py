@@ -31,6 +31,9 @@ _PROBABILITY = _Fact("probability")
 _MIXTURE = _Fact("probability", weighted=True, unsure=True)
 _SOURCES = {
     **dict.fromkeys(["softmax", "safe_softmax", "sigmoid", "special_expit", "hardsigmoid"], _PROBABILITY),
+    # Not probabilities, but one is built from them, as in (tanh(x) + 1) / 2 and exp(-distance).
+    "tanh": _Fact("probability", -1, 1),
+    **dict.fromkeys(["abs", "linalg_vector_norm", "norm"], _Fact("probability", 0, inf)),
     **dict.fromkeys(["log_softmax", "log_sigmoid", "log_sigmoid_forward"], _Fact("log")),
     **dict.fromkeys(["zeros", "zeros_like", "new_zeros", "zero"], _Fact("constant", 0, 0)),
     **dict.fromkeys(["ones", "ones_like", "new_ones"], _Fact("constant", 1, 1)),
@@ -151,16 +154,18 @@ class ScaleTrace:
         first, second = arguments.get("self", arguments.get("input")), arguments.get("other")
         a, b = self._fact(first), self._fact(second)
         if name == "exp":  # of anything else it is positive, which a softmax written out builds on
+            if a is not None and a.source == "probability" and a.high <= 0:
+                return _PROBABILITY
             logs = a is not None and a.source == "log" and _is_scale(a)
             return a._replace(source="probability") if a and logs else _Fact("probability", 0, inf)
         if name == "mul":
             return _product(a, b, second, output) if a else _product(b, a, first, output)
+        if name in ("clamp", "clamp_min", "clamp_max", "clip", "hardtanh"):
+            return self._clamped(a or _Fact("probability", -inf, inf), arguments)
         if a is None:
             return None
         if name in _KEEPS or (name.startswith(_KEEPING_FAMILIES) and "backward" not in name):
             return a if second is None else _join([a, b])
-        if name in ("clamp", "clamp_min", "clamp_max", "clip", "hardtanh"):
-            return self._clamped(a, arguments)
         if name in ("add", "sub"):
             return _plus(a, _times(b, arguments["alpha"] * (1 if name == "add" else -1)))
         if name == "rsub":

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from torchfit._private import CONV_BASE, write_count
+from torchfit._private import CONV_BASE, NORM_BASE, write_count
 from torchfit._steps.layout import STEP_TO_WRITE, TARGET_KEYS, Batch, Layout
 from torchfit._tree import describe, map_leaves, map_tensors, tensors
 
@@ -64,7 +64,7 @@ def _with_copied_inputs(batch: Batch) -> Batch:
 
 
 def _cast_integer_input(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (args[0].to(layer.weight.dtype), *args[1:])
+    return (args[0].to(next(layer.parameters(), torch.empty(0)).dtype), *args[1:])
 
 
 class Forward:
@@ -168,6 +168,6 @@ class Forward:
 
         with ExitStack() as hooks:
             for layer in self.module.modules():
-                if isinstance(layer, (nn.Linear, CONV_BASE)):
+                if isinstance(layer, (nn.Linear, CONV_BASE, NORM_BASE, nn.LayerNorm)):
                     hooks.enter_context(layer.register_forward_pre_hook(note_and_cast))
             return self._call(batch)

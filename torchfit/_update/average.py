@@ -100,9 +100,9 @@ class WeightAverage:
             frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
             if name in self._averages or frozen:
                 continue
-            if tensor.requires_grad or tensor.isfinite().all():
+            if tensor.requires_grad or (0 not in tensor.stride() and tensor.isfinite().all()):
                 self._averages[name] = tensor.detach().to(_average_dtype(tensor), copy=True)
-            else:  # such as an attention mask, whose infinities would average to NaN
+            else:  # an expanded constant, or an attention mask, whose infinities would average to NaN
                 del self._places[name]
 
     @torch.no_grad()

@@ -114,7 +114,8 @@ class Updater:
             self._remove_hooks()
 
     def _zero_grad(self) -> None:
-        if self._fused is None:
+        # The stock method does no more than the loop below, but spends 20 µs on a profiler's mark.
+        if getattr(self._optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad:
             self._optimizer.zero_grad()
             return
         for group in self._optimizer.param_groups:

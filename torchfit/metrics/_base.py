@@ -28,7 +28,10 @@ class Rows:
     @cached_property
     def _aligned(self) -> tuple[Tensor, Tensor]:
         prediction, target = align(self.head, self.scored.output, self.scored.target)
-        if self.head.axis is None or self.head.encoding not in ("sparse", "one_hot"):
+        if self.head.axis in (None, -1, prediction.ndim - 1) or self.head.encoding not in (
+            "sparse",
+            "one_hot",
+        ):
             return prediction, target
         if self.head.encoding == "one_hot":
             target = target.movedim(self.head.axis, -1)

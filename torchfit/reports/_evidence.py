@@ -96,7 +96,7 @@ class Evidence:
         self._held: list[Scored] = []
         self._held_form: Any = None
         self._held_rows = self._held_elements = 0
-        self.logs = model._observe(design.x, design.y, self._observe, batch_size).logs
+        self.logs = model._observe(design.x, design.y, self._observe, batch_size)
         self._release()
 
     def _observe(self, inputs: Any, batch: StepOutput) -> None:
