@@ -59,7 +59,9 @@ SCALES = {
     """,
     None: """
         x
-        x.clamp(0, 1)
+        x.clamp(-5, 5)
+        x.tanh()
+        x.abs()
         x.exp()
         torch.zeros(2)
         5 * s

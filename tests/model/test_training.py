@@ -169,6 +169,7 @@ def test_metrics_see_the_output_from_before_the_update():
 
 def test_nothing_is_kept_per_batch():
     def live_tensors():
+        gc.collect()
         return sum(type(one) is torch.Tensor for one in gc.get_objects())
 
     counts = []
