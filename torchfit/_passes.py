@@ -172,6 +172,8 @@ class Inference:
             obstacle = "`steps` counts batches"
         elif self.dispatch.watches_batches(self.phase):
             obstacle = "a callback watches each batch"
+        elif self.dispatch.of_users().listeners(f"on_{self.phase}_begin"):
+            obstacle = "a callback may change the module as the pass begins"
         fast = self.planner.gathered(self.source, self.model.device)
         fast = self.planner.rebatched(fast, forward, obstacle)
         if fast is not self._planned:

@@ -17,7 +17,6 @@ from torchfit._steps.forward import Forward
 from torchfit._steps.layout import Batch
 from torchfit._steps.supervised import total_loss
 from torchfit._update.binding import needs_closure, parameters_of
-from torchfit.callbacks import LambdaCallback
 from torchfit.callbacks._dispatch import Dispatch
 
 if TYPE_CHECKING:
@@ -27,6 +26,8 @@ if TYPE_CHECKING:
 _BATCHES_WORTH_PROBING = 16
 _STEPS_WORTH_RECORDING = 100
 _ROWS_TO_PROBE = 32
+# "cuda" belongs here once tests/capture, which turns it on, has passed on a real GPU.
+CAPTURING_DEVICES: tuple[str, ...] = ("cpu",)
 
 
 class Choice(NamedTuple):
@@ -76,13 +77,13 @@ class Planner:
         if self._lasting_step is not None:
             return self._lasting_step
         model, source = keeping.model, cursor.source
-        users = [one for one in dispatch.callbacks if _is_users(one)]
+        users = dispatch.of_users()
         # The user's code may change the module between epochs, so a recording then lasts for one.
-        lasts = not users and model._override("test_step") is None
+        lasts = not users.callbacks and model._override("test_step") is None
         epochs = epochs if lasts else 1
         steps = (cursor.num_batches or 0) * epochs
         step = keeping.step
-        if self.allows("captured step", partial(_capture_obstacle, keeping, steps, Dispatch(users))):
+        if self.allows("captured step", partial(_capture_obstacle, keeping, steps, users)):
             assert keeping.updater is not None
             step = CapturedStep(
                 step,
@@ -134,10 +135,6 @@ class Planner:
             forward.call = call
 
 
-def _is_users(callback: object) -> bool:
-    return isinstance(callback, LambdaCallback) or not type(callback).__module__.startswith("torchfit.")
-
-
 def _capture_obstacle(keeping: Scorekeeping, steps: int, users: Dispatch) -> str | None:
     model = keeping.model
     settings, module = model._compiled().optimization.describe(), model.module
@@ -148,8 +145,8 @@ def _capture_obstacle(keeping: Scorekeeping, steps: int, users: Dispatch) -> str
         return "a callback runs between batches"
     if steps < _STEPS_WORTH_RECORDING:
         return "too few steps to gain"
-    if model.device.type not in ("cpu", "cuda") or any(one.device != model.device for one in trainable):
-        return "the module is not on one CPU or CUDA device"
+    if model.device.type not in CAPTURING_DEVICES or any(one.device != model.device for one in trainable):
+        return f"the module is not wholly on {' or '.join(CAPTURING_DEVICES)}"
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return "several processes are training"
     if model._compiled().jit_compile or torch.is_anomaly_enabled():

@@ -15,12 +15,18 @@ SPARSE = "sparse_categorical_crossentropy"
 ROWS = 406  # 101 batches of 4, and a short one
 
 
+@pytest.fixture(autouse=True)
+def _cuda_graphs(monkeypatch):
+    monkeypatch.setattr("torchfit._plan.CAPTURING_DEVICES", ("cpu", "cuda"))
+
+
 class Residual(nn.Module):
     def __init__(self):
         super().__init__()
         self.inner, self.outer, self.idle = nn.Linear(4, 4), nn.Linear(4, 3), nn.Linear(1, 1)
         self.first, self.second = nn.Parameter(torch.zeros(4, 3)), nn.Parameter(torch.ones(4, 3))
         self.scale = 0.5
+        self.register_buffer("expanded", torch.ones(1).expand(3))
 
     def forward(self, x):
         hidden = F.gelu(self.inner(x.mul_(2))) * self.scale
@@ -178,3 +184,12 @@ def test_a_loss_that_is_not_finite_names_its_step():
 def test_it_works_without_python_bindings(monkeypatch):
     monkeypatch.setattr("torchfit._capture.recorder.direct_call", lambda function, args, kwargs: function)
     assert train_both(Residual).used
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+def test_cuda_graphs_give_their_memory_back():
+    model, used = compiled(mlp(), SPARSE), []
+    note = LambdaCallback(on_epoch_end=lambda *_: used.append(torch.cuda.memory_reserved()))
+    model.fit(*table(400), batch_size=4, epochs=30, callbacks=[note], verbose=0)
+    assert model.plan.calls["fit"]["captured step"].used
+    assert used[-1] <= used[4]

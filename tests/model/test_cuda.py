@@ -8,7 +8,6 @@ from sklearn.metrics import f1_score
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-import torchfit
 from tests.model.kit import compiled, mlp, table
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -74,13 +73,3 @@ def test_an_optimizer_built_before_the_move_follows_its_parameters():
     model = compiled(module, torch.optim.Adagrad(module.parameters(), lr=0.1), SPARSE)
     losses = model.fit(*table(), epochs=5, verbose=0).history["loss"]
     assert losses[-1] < losses[0]
-
-
-def test_captured_steps_give_their_memory_back():
-    model, used = compiled(mlp(), SPARSE), []
-    note = torchfit.callbacks.LambdaCallback(
-        on_epoch_end=lambda *_: used.append(torch.cuda.memory_reserved())
-    )
-    model.fit(*table(400), batch_size=4, epochs=30, callbacks=[note], verbose=0)
-    assert model.plan.calls["fit"]["captured step"].used
-    assert used[-1] <= used[4]

@@ -85,3 +85,11 @@ print(*{"torchmetrics", "torchvision", "torch._dynamo", "pandas", "sklearn", "ma
     assert (
         subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout.strip() == b""
     )
+
+
+def test_a_callback_that_changes_the_module_as_a_pass_begins_is_obeyed():
+    x, _ = table(200)
+    model = torchfit.Model(nn.BatchNorm1d(4))
+    switch = torchfit.callbacks.LambdaCallback(on_predict_begin=lambda logs: model.module.train())
+    batch_means = model.predict(x, batch_size=4, callbacks=switch, verbose=0).reshape(50, 4, 4).mean(1)
+    np.testing.assert_allclose(batch_means, 0, atol=1e-5)

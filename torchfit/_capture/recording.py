@@ -23,7 +23,8 @@ _LARGEST_REUSED_BLOCK = (32 << 20) - (64 << 10)
 @contextmanager
 def no_trace(module: nn.Module, device: torch.device) -> Iterator[None]:
     """Put back all that a call of a pure module can change: its buffers and the random state."""
-    saved = [(buffer, buffer.clone()) for buffer in module.buffers()] if module.training else []
+    buffers = [one for one in module.buffers() if module.training and one.layout is torch.strided]
+    saved = [(one, one.clone()) for one in buffers if 0 not in one.stride()]  # expanded ones cannot change
     try:
         with preserved_random_state(device):
             yield

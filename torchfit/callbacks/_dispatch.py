@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchfit._contracts import Direction, Logs, Phase
 from torchfit.callbacks._base import Callback
+from torchfit.callbacks._lambda import LambdaCallback
 
 if TYPE_CHECKING:
     from torchfit.model import Model
@@ -30,6 +31,12 @@ def as_callbacks(callbacks: Any) -> list[Callback]:
 
 def _overrides(callback: Callback, hook: str) -> bool:
     return getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
+
+
+def _is_users(callback: Callback) -> bool:
+    return isinstance(callback, LambdaCallback) or not type(callback).__module__.startswith(
+        "torchfit.callbacks."
+    )
 
 
 class Dispatch:
@@ -54,6 +61,10 @@ class Dispatch:
 
     def call(self, hook: str, *arguments: Any) -> list[Any]:
         return [listener(*arguments) for listener in self.listeners(hook)]
+
+    def of_users(self) -> Dispatch:
+        """The callbacks that run the user's own code, which may change the module."""
+        return Dispatch([one for one in self.callbacks if _is_users(one)])
 
     def watches_batches(self, phase: Phase) -> bool:
         return any(self.listeners(f"on_{phase}_batch_{edge}") for edge in ("begin", "end"))

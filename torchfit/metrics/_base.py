@@ -28,10 +28,8 @@ class Rows:
     @cached_property
     def _aligned(self) -> tuple[Tensor, Tensor]:
         prediction, target = align(self.head, self.scored.output, self.scored.target)
-        if self.head.axis in (None, -1, prediction.ndim - 1) or self.head.encoding not in (
-            "sparse",
-            "one_hot",
-        ):
+        has_class_axis = self.head.encoding in ("sparse", "one_hot")
+        if self.head.axis is None or self.head.axis in (-1, prediction.ndim - 1) or not has_class_axis:
             return prediction, target
         if self.head.encoding == "one_hot":
             target = target.movedim(self.head.axis, -1)
