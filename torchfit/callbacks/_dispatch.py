@@ -86,10 +86,7 @@ class Dispatch:
     def announce_keys(self, keys: Mapping[str, Direction | None], complete: bool) -> None:
         for callback in self.callbacks:
             callback.on_log_keys(keys, complete)
-            adds_keys = not type(callback).__module__.startswith("torchfit.") or "on_epoch_end" in vars(
-                callback
-            )
-            complete = complete and not (adds_keys and _overrides(callback, "on_epoch_end"))
+            complete = complete and not (_is_users(callback) and _overrides(callback, "on_epoch_end"))
 
 
 def _with_empty_logs(hook: Callable[..., Any], batch: int) -> None:
