@@ -132,7 +132,7 @@ class Fit:
                 step = self.planner.training_step(keeping, self.cursor, len(self.epochs), dispatch)
                 should_stop = partial(getattr, model, "stop_training")
                 # Closed here, or a kept traceback would keep the loader's workers alive.
-                with closing(self.cursor.epoch()) as batches:  # type: ignore[type-var]
+                with closing(self.cursor.epoch()) as batches:
                     run_pass(batches, step, keeping.tracker, progress, before, after, should_stop)
             logs = keeping.sink.result()
             keeping.updater.end_pass()

@@ -14,8 +14,8 @@ class Hooks(Callback):
     def __init__(self):
         self.seen = []
 
-    def on_test_begin(self, logs):
-        self.seen.append("begin")
+    def on_test_end(self, logs):
+        self.seen.append("end")
 
     def on_step(self, phase, batch, read_logs):
         self.seen.append(batch)
@@ -48,7 +48,7 @@ def test_our_own_batch_size_shrinks_without_repeating_rows_or_hooks(model, fit_i
     expected = F.cross_entropy(logits, Y).item(), (logits.argmax(1) == Y).double().mean().item()
     fit_in_memory(70)
     assert model.evaluate(X, Y, verbose=0, callbacks=[hooks]) == pytest.approx(expected)
-    assert hooks.seen == ["begin", 0]
+    assert hooks.seen == [0, "end"]
     assert "62 rows, since more ran out of memory" in repr(model.plan)
     np.testing.assert_allclose(model.predict(X, verbose=0), logits, atol=1e-6)
 

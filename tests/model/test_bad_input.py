@@ -27,6 +27,7 @@ def last_changed(array, value):
         (SPARSE, {"x": X, "y": Y[:-1]}, "39"),
         (SPARSE, {"x": X[:0], "y": Y[:0]}, "no rows"),
         (SPARSE, {"x": X}, "needs a target"),
+        (SPARSE, {"x": X[:, 0], "y": Y}, r"x\[:, None\]"),
         (SPARSE, {"x": X, "y": last_changed(Y, 3)}, "label 3.*3 classes"),
         (SPARSE, {"x": X, "y": last_changed(Y, -1)}, "label -1"),
         (SPARSE, {"x": X, "y": last_changed(Y, 0.5)}, "whole numbers"),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from itertools import cycle, islice
 from typing import Any
 
@@ -51,7 +51,7 @@ class Cursor:
             return None if size is None else [size] * epochs
         return list(islice(cycle(min(size, whole - start) for start in range(0, whole, size)), epochs))
 
-    def epoch(self) -> Iterator[Any]:
+    def epoch(self) -> Generator[Any, None, None]:
         if self._interrupted is not None:
             self._seek(self._interrupted)
         else:

@@ -155,7 +155,16 @@ class Forward:
                 f"it got as one argument: {error}\nIf it was meant to get the parts, name or order them as "
                 f"its parameters are. {STEP_TO_WRITE}"
             ) from error
-        except RuntimeError:
+        except RuntimeError as error:
+            if (
+                isinstance(batch.x, Tensor)
+                and batch.x.ndim == 1
+                and "shapes cannot be multiplied" in str(error)
+            ):
+                raise ValueError(
+                    f"`x` has one number per row, but the module wants a column of them: {error}. "
+                    "Pass x[:, None], or frame[['column']]."
+                ) from error
             if all(tensor.is_floating_point() for tensor in tensors(batch.x)):
                 raise
         found = self.integer_layers
