@@ -48,6 +48,9 @@ class ChannelsLast:
                 copy = run(aten.clone.default, args[0], memory_format=torch.contiguous_format)
                 self.detached |= {one.untyped_storage().data_ptr() for one in (args[0], copy)}
                 args = (copy, *args[1:])
+        elif name == "native_group_norm" and not args[0].is_contiguous():
+            # With channels last, this kernel takes the variance as a difference of squares.
+            args = (run(aten.clone.default, args[0], memory_format=torch.contiguous_format), *args[1:])
         elif name == "empty_like" and _has_channels_last(args[0]):
             # Dropout fills its mask in memory order, and must draw the plain loop's.
             kwargs = kwargs | {"memory_format": torch.contiguous_format}

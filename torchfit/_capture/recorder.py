@@ -65,6 +65,11 @@ class Recorder:
         self.alive: list[Any] = list(inputs)
         self.budget = budget
         self.on_host = False  # whether any operation ran on the CPU
+        # What a memory layout can change besides rounding: the order of random numbers, and whether
+        # `reshape` and `contiguous` copy, which decides who sees a write.
+        self.effects: list[Any] = []
+        self.writes = 0
+        self.clones: list[tuple[int, int]] = []  # source and copy
 
     def __call__(
         self, operator: Operator, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -74,12 +79,20 @@ class Recorder:
         for tensor in tensors([given[name] for name in operator.writes]):
             if _storage(tensor) not in self.own | self.writable:
                 raise NotCapturable(f"it changes a parameter or constant in place ({operator.name})")
+            self.writes += 1
+            memory = _storage(tensor)
+            self.effects += [(self.writes, pair.index(memory)) for pair in self.clones if memory in pair]
+        if "nondeterministic_seeded" in operator.tags:
+            self.effects.append([one.is_contiguous() or one.stride() for one in tensors(args)])
         if "inplace_view" in operator.tags:
             self.run(without_writing(function), *args, **kwargs)
             return function(*args, **kwargs)
         if operator.name == "lift_fresh":  # torch.tensor([...]), which later operations may change
             return self.run(torch.ops.aten.clone.default, *args)
-        return self.run(function, *args, writes=bool(operator.writes), **kwargs)
+        result = self.run(function, *args, writes=bool(operator.writes), **kwargs)
+        if operator.name == "clone":
+            self.clones.append((_storage(args[0]), _storage(result)))
+        return result
 
     def run(self, function: Any, *args: Any, writes: bool = False, **kwargs: Any) -> Any:
         """Run one operator and write it down."""

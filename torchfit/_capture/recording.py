@@ -53,7 +53,10 @@ def record(
         # page-faulting them anew at each step. The block is never touched, so it costs no memory.
         torch.empty(_LARGEST_REUSED_BLOCK, dtype=torch.uint8, device=device)
         with suppress(NotCapturable, RuntimeError):
-            return attempt(channels_last=True)
+            fast = attempt(channels_last=True)
+            exposed = fast[0].writes or fast[0].effects
+            if not exposed or fast[0].effects == attempt(channels_last=False)[0].effects:
+                return fast
     return attempt(channels_last=False)
 
 

@@ -156,11 +156,7 @@ class Forward:
                 f"its parameters are. {STEP_TO_WRITE}"
             ) from error
         except RuntimeError as error:
-            if (
-                isinstance(batch.x, Tensor)
-                and batch.x.ndim == 1
-                and "shapes cannot be multiplied" in str(error)
-            ):
+            if getattr(batch.x, "ndim", 0) == 1 and "shapes cannot be multiplied" in str(error):
                 raise ValueError(
                     f"`x` has one number per row, but the module wants a column of them: {error}. "
                     "Pass x[:, None], or frame[['column']]."
