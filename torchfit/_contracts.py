@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
+import torch
 from torch import Tensor, nn
 
 from torchfit._head import Head, Scale
@@ -51,6 +53,21 @@ class StepOutput(NamedTuple):
     terms: Mapping[str, Term]
     scored: Mapping[str, Scored]  # by output name, which is "" for a lone output
     output: Any = None  # set by predict alone
+
+    def total_loss(self) -> Any:
+        """The terms, weighted by their factors and summed."""
+        terms = self.terms.values()
+        shares = [one.value if one.factor == 1 else one.value * one.factor for one in terms if one.factor]
+        shares = shares or [0 * one.value for one in terms]
+        return sum(shares[1:], shares[0])
+
+    def has_diverged(self, total: Tensor) -> bool:
+        """Whether `total`, the total loss, rules out an update. It never waits for an accelerator."""
+        if not total.is_cpu or math.isfinite(total.item()):
+            return False
+        # A mean over nothing is NaN too, but its gradients are zero and do no harm.
+        counted = (term.value for term in self.terms.values() if term.factor and term.size > 0)
+        return not all(torch.as_tensor(value).isfinite() for value in counted)
 
 
 class Criterion(Protocol):

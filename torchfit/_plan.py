@@ -15,7 +15,6 @@ from torchfit._inspect import choose_batch_size, impurity
 from torchfit._private import has_hooks, has_tensor_hooks
 from torchfit._steps.forward import Forward
 from torchfit._steps.layout import Batch
-from torchfit._steps.supervised import total_loss
 from torchfit._update.binding import needs_closure, parameters_of
 from torchfit.callbacks._dispatch import Dispatch
 
@@ -88,7 +87,6 @@ class Planner:
             step = CapturedStep(
                 step,
                 keeping.task,
-                total_loss,
                 keeping.updater.update,
                 model.module,
                 model.device,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchfit._capture.recorder import NotCapturable, Recorder
+from torchfit._capture.recorder import NotCapturable, Recorder, memory_of
 from torchfit._private import Operator
 from torchfit._tree import tensors
 
@@ -32,7 +32,7 @@ class ChannelsLast:
         name, run = operator.name, self.recorder.run
         given = operator.bind(args, kwargs)
         written = tensors([given[key] for key in operator.writes])
-        if any(tensor.untyped_storage().data_ptr() in self.detached for tensor in written):
+        if any(memory_of(tensor) in self.detached for tensor in written):
             raise NotCapturable("it writes through a view")
         if name in ("convolution", "convolution_backward") and args[0].ndim == 4:
             count, self.converted = 1 + (name != "convolution"), True
@@ -46,7 +46,7 @@ class ChannelsLast:
                 function(*args, **kwargs)
             except RuntimeError:
                 copy = run(aten.clone.default, args[0], memory_format=torch.contiguous_format)
-                self.detached |= {one.untyped_storage().data_ptr() for one in (args[0], copy)}
+                self.detached |= {memory_of(one) for one in (args[0], copy)}
                 args = (copy, *args[1:])
         elif name == "native_group_norm" and not args[0].is_contiguous():
             # With channels last, this kernel takes the variance as a difference of squares.

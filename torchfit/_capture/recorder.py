@@ -28,7 +28,7 @@ class Line(NamedTuple):
     names: list[str]  # the variables that it reads or makes
 
 
-def _storage(tensor: Tensor) -> int:
+def memory_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
@@ -37,7 +37,7 @@ def _identity(tensor: Tensor) -> tuple[Any, ...]:
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_complex():
         raise NotCapturable("it uses sparse, nested or complex tensors")
     return (
-        _storage(tensor),
+        memory_of(tensor),
         tensor.storage_offset(),
         tensor.shape,
         tensor.stride(),
@@ -60,8 +60,8 @@ class Recorder:
         self.parameters = list(self.variables.values())
         self.constants: dict[str, Any] = {}
         self.lines: list[Line] = []
-        self.own = {_storage(tensor) for tensor in inputs}
-        self.writable = {_storage(tensor) for tensor in writable}
+        self.own = {memory_of(tensor) for tensor in inputs}
+        self.writable = {memory_of(tensor) for tensor in writable}
         self.alive: list[Any] = list(inputs)
         self.budget = budget
         self.on_host = False  # whether any operation ran on the CPU
@@ -77,10 +77,10 @@ class Recorder:
         given = operator.bind(args, kwargs)
         _refuse_data_dependence(operator, given)
         for tensor in tensors([given[name] for name in operator.writes]):
-            if _storage(tensor) not in self.own | self.writable:
+            if memory_of(tensor) not in self.own | self.writable:
                 raise NotCapturable(f"it changes a parameter or constant in place ({operator.name})")
             self.writes += 1
-            memory = _storage(tensor)
+            memory = memory_of(tensor)
             self.effects += [(self.writes, pair.index(memory)) for pair in self.clones if memory in pair]
         if "nondeterministic_seeded" in operator.tags:
             self.effects.append([one.is_contiguous() or one.stride() for one in tensors(args)])
@@ -91,7 +91,7 @@ class Recorder:
             return self.run(torch.ops.aten.clone.default, *args)
         result = self.run(function, *args, writes=bool(operator.writes), **kwargs)
         if operator.name == "clone":
-            self.clones.append((_storage(args[0]), _storage(result)))
+            self.clones.append((memory_of(args[0]), memory_of(result)))
         return result
 
     def run(self, function: Any, *args: Any, writes: bool = False, **kwargs: Any) -> Any:
@@ -101,7 +101,7 @@ class Recorder:
         arguments = [*map(self.expression, args), *(f"{k}={self.expression(v)}" for k, v in kwargs.items())]
         result = function(*args, **kwargs)
         made = [tensor for tensor in tensors(result) if _identity(tensor) not in self.variables]
-        fresh = {_storage(one): one for one in made if _storage(one) not in map(_storage, read)}
+        fresh = {memory_of(one): one for one in made if memory_of(one) not in map(memory_of, read)}
         if not (made or writes):
             return result
         if not (fresh or writes) and all(name in self.constants for name in names):
@@ -126,7 +126,7 @@ class Recorder:
 
     def owns(self, tensor: Tensor) -> bool:
         """Whether the call made or was given this tensor's memory."""
-        return _storage(tensor) in self.own
+        return memory_of(tensor) in self.own
 
     def expression(self, value: Any) -> str:
         """Source code that gives `value` in a replay."""

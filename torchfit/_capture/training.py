@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchfit._capture.cuda_graph import CudaGraph
-from torchfit._capture.recorder import NotCapturable, Recorder
+from torchfit._capture.recorder import NotCapturable, Recorder, memory_of
 from torchfit._capture.recording import form_of, no_trace, record
 from torchfit._contracts import Step, StepOutput
 from torchfit._private import observe_operators
@@ -27,7 +26,6 @@ class CapturedStep:
 
     Args:
         task: Gives a batch's loss terms.
-        objective: Sums those to what is minimised.
         update: Applies the gradients that the parameters hold.
         rows: Tells whether batches of so many rows come often enough to repay a recording.
         report: Is told why a recording failed.
@@ -37,14 +35,13 @@ class CapturedStep:
         self,
         reference: Step,
         task: Step,
-        objective: Callable[[StepOutput], Tensor],
         update: Callable[[], None],
         module: nn.Module,
         device: torch.device,
         rows: Callable[[int], bool],
         report: Callable[[str], None],
     ) -> None:
-        self.reference, self.task, self.objective, self.update = reference, task, objective, update
+        self.reference, self.task, self.update = reference, task, update
         self.module, self.device, self.rows, self.report = module, device, rows, report
         self.replays: list[tuple[list[Any], _Replay | None]] = []
         self.nested = True
@@ -60,7 +57,7 @@ class CapturedStep:
         if replay is None:
             return self.reference(raw)
         objective, gradients, output = replay.function(*[item for item in items if item is not None])
-        if objective.is_cpu and not math.isfinite(objective.item()) and _has_diverged(output):
+        if output.has_diverged(objective):
             return output
         for parameter, gradient in zip(replay.parameters, gradients, strict=True):
             parameter.grad = gradient
@@ -90,7 +87,7 @@ class CapturedStep:
 
         def call(batch: Any, recorder: Recorder) -> tuple[Tensor, list[Tensor], StepOutput]:
             output = self.task(batch)
-            objective = self.objective(output)
+            objective = output.total_loss()
             found = torch.autograd.grad(objective, trainable, allow_unused=True)
             pairs: list[tuple[Tensor, Tensor]] = [
                 pair for pair in zip(trainable, found, strict=True) if pair[1] is not None
@@ -111,21 +108,16 @@ class CapturedStep:
         return _Replay(function, reached)
 
 
-def _has_diverged(output: StepOutput) -> bool:
-    """A mean over padding alone is NaN too, but its gradients are zero."""
-    return any(term.size > 0 and not term.value.isfinite() for term in output.terms.values())
-
-
 def _as_own_gradients(pairs: list[tuple[Tensor, Tensor]], recorder: Recorder) -> list[Tensor]:
     """As `backward` leaves them: each laid out like its parameter, in memory that nothing else uses."""
     gradients, taken = [], set()
     for parameter, gradient in pairs:
         if gradient.is_sparse:
             raise NotCapturable("it has sparse gradients")
-        shared = gradient.untyped_storage().data_ptr() in taken or not recorder.owns(gradient)
+        shared = memory_of(gradient) in taken or not recorder.owns(gradient)
         if shared or gradient.stride() != parameter.stride():
             gradient = parameter.new_empty_strided(parameter.shape, parameter.stride()).copy_(gradient)
-        taken.add(gradient.untyped_storage().data_ptr())
+        taken.add(memory_of(gradient))
         gradients.append(gradient)
     return gradients
 

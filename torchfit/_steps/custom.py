@@ -14,7 +14,7 @@ from torchfit._contracts import Columns, Logs, Step, StepOutput, Term
 from torchfit._inspect import trace_scales
 from torchfit._steps.forward import Forward, as_tensors, move
 from torchfit._steps.layout import Batch, count_rows
-from torchfit._steps.supervised import Supervised, total_loss
+from torchfit._steps.supervised import Supervised
 from torchfit._tree import describe, tensors
 
 
@@ -53,7 +53,7 @@ class CustomStep:
     def run_default(self, data: Any) -> Logs:
         """`Model.train_step` or `Model.test_step`, when the user's override calls it."""
         result = self.default(self._as_raw(data))
-        self.task.recorded, self.default_loss = result, total_loss(result).detach()
+        self.task.recorded, self.default_loss = result, result.total_loss().detach()
         return {"loss": self.default_loss}
 
     def __call__(self, raw: Any) -> StepOutput:

@@ -132,18 +132,9 @@ class Supervised:
             result = self.score(y_pred, y, weight, rows)
         earlier = self.recorded or result
         self.recorded = earlier._replace(terms=earlier.terms or result.terms)
-        return total_loss(result)
+        return result.total_loss()
 
     def record(self, x: Any, y: Any, y_pred: Any, weight: Any) -> None:
         """`Model.compute_metrics`: what the metrics score, beside any loss that has been recorded."""
         result = self.score(y_pred, y, weight, count_rows(Batch(x, y, weight)), with_loss=False)
         self.recorded = result._replace(terms=self.recorded.terms) if self.recorded else result
-
-
-def total_loss(result: StepOutput) -> Any:
-    shares = [
-        term.value * term.factor if term.factor != 1 else term.value
-        for term in result.terms.values()
-        if term.factor
-    ] or [0 * term.value for term in result.terms.values()]
-    return sum(shares[1:], shares[0])

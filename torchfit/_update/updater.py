@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch import Tensor
 from torch.optim import SGD, Adagrad, Optimizer, SparseAdam
 from torch.utils.hooks import RemovableHandle
 
-from torchfit._contracts import Logs, StepOutput, Term
+from torchfit._contracts import Logs, StepOutput
 from torchfit._private import foreach
 from torchfit._update.average import WeightAverage
 from torchfit._update.binding import is_stock, needs_closure, parameters_of
@@ -76,8 +75,8 @@ class Updater:
             options.average.swap()
         self._zero_grad()
         output = forward()
-        objective = _objective(output.terms)
-        if objective.is_cpu and not math.isfinite(objective.item()) and _has_diverged(output.terms):
+        objective = _objective(output)
+        if output.has_diverged(objective):
             return output
         if options.accumulation_steps > 1:
             last = options.window.batches + 1 >= options.accumulation_steps
@@ -139,7 +138,7 @@ class Updater:
     def _update_by_closure(self, forward: Callable[[], StepOutput], waiting: list[Tensor]) -> None:
         def closure() -> Tensor:
             self._optimizer.zero_grad()
-            objective = waiting.pop() if waiting else _objective(forward().terms)
+            objective = waiting.pop() if waiting else _objective(forward())
             objective.backward()
             return objective.detach()
 
@@ -225,24 +224,14 @@ class Updater:
             self._after_update()
 
 
-def _objective(terms: Mapping[str, Term]) -> Tensor:
-    objective = None
-    for term in terms.values():
-        if term.factor:
-            value = term.value if term.factor == 1 else term.factor * term.value
-            objective = value if objective is None else objective + value
+def _objective(output: StepOutput) -> Tensor:
+    objective = output.total_loss() if any(term.factor for term in output.terms.values()) else None
     if not (isinstance(objective, Tensor) and objective.requires_grad):
         raise RuntimeError(
             "The loss does not depend on any trainable parameter, so it has no gradient. Look for `detach`, "
             "`item`, `argmax`, NumPy or `no_grad` in `forward` and in the loss, and for `loss_weights` of 0."
         )
     return objective
-
-
-def _has_diverged(terms: Mapping[str, Term]) -> bool:
-    """A mean over nothing is NaN too, but its gradients are zero and do no harm."""
-    counted = (term.value for term in terms.values() if term.factor and term.size > 0)
-    return not all(torch.as_tensor(value).isfinite() for value in counted)
 
 
 def _takes_sparse(optimizer: Optimizer, group: dict[str, Any]) -> bool:
