@@ -6,12 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, unpack_sequence
 
 from torchfit._contracts import Logs, StepOutput
-from torchfit._tree import map_leaves
+from torchfit._tree import map_leaves, to_numpy
 
 
 class _Samples(list[Any]):
@@ -21,11 +20,8 @@ class _Samples(list[Any]):
 def _on_host(leaf: Any) -> Any:
     if isinstance(leaf, PackedSequence):
         return _Samples(map(_on_host, unpack_sequence(leaf)))
-    if not isinstance(leaf, Tensor):
-        return leaf
     # A copy, since the output may be the module's own buffer or a view of the user's data.
-    dtype = torch.float32 if leaf.dtype is torch.bfloat16 else None
-    return leaf.detach().to("cpu", dtype, copy=True).numpy()
+    return to_numpy(leaf) if isinstance(leaf, Tensor) else leaf
 
 
 class Predictions:

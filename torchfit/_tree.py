@@ -8,6 +8,7 @@ from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
@@ -82,6 +83,12 @@ def concatenate(trees: list[Any]) -> Any:
     if isinstance(trees[0], Tensor):
         return torch.cat(trees)
     return zip_leaves(lambda parts: None if parts[0] is None else torch.cat(parts), trees)
+
+
+def to_numpy(tensor: Tensor) -> np.ndarray:
+    """A copy on the host. NumPy has no bfloat16, which becomes float32."""
+    dtype = torch.float32 if tensor.dtype is torch.bfloat16 else None
+    return tensor.detach().to("cpu", dtype, copy=True).numpy()
 
 
 def describe(tree: Any) -> str:
