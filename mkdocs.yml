@@ -1,9 +1,40 @@
 site_name: torchfit
 strict: true
-theme: readthedocs
+theme:
+  name: readthedocs
+  highlightjs: false  # it would come from a CDN
+extra_css: [style.css]
+hooks: [docs/hooks.py]
+exclude_docs: |
+  hooks.py
+  __pycache__/
+not_in_nav: examples/
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+markdown_extensions:
+  - pymdownx.highlight:
+      noclasses: true
+  - pymdownx.superfences
 plugins:
   - search
-  - mkdocstrings
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            separate_signature: true
+            merge_init_into_class: true
+            members_order: source
+            group_by_category: false
+            filters: ["!^_"]
+            docstring_section_style: list
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false}  # for "x, y: ..."
 nav:
   - index.md
   - from-keras.md
