@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: quickstart test lint benchmark
+.PHONY: quickstart test lint docs benchmark
 
 quickstart: .venv/installed-all
 	$(BIN)/python examples/quickstart.py
@@ -13,7 +13,10 @@ test: .venv/installed-test
 lint: .venv/installed-all .venv/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy torchfit
+	$(BIN)/mypy
+
+docs: .venv/installed-docs
+	$(BIN)/mkdocs build --strict
 
 benchmark: .venv/peers/installed
 	.venv/peers/bin/python benchmarks/speed.py $(ARGS)

@@ -2,6 +2,8 @@
 
 import ast
 import inspect
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -78,11 +80,48 @@ def test_private_torch_names_stay_in_one_file():
             "BackupAndRestore CSVLogger Callback EarlyStopping History LambdaCallback LearningRateScheduler "
             "ModelCheckpoint ProgbarLogger ReduceLROnPlateau SwapEMAWeights TensorBoard TerminateOnNaN",
         ),
+        (
+            torchfit.losses,
+            "BinaryCrossentropy BinaryFocalCrossentropy CTC CategoricalCrossentropy "
+            "CategoricalFocalCrossentropy CategoricalGeneralizedCrossEntropy CategoricalHinge Circle "
+            "CosineSimilarity Crossentropy Dice Hinge Huber KLDivergence LogCosh Loss MeanAbsoluteError "
+            "MeanAbsolutePercentageError MeanSquaredError MeanSquaredLogarithmicError Poisson "
+            "SparseCategoricalCrossentropy SparseCategoricalFocalCrossentropy SquaredHinge Tversky bce "
+            "binary_crossentropy binary_focal_crossentropy categorical_crossentropy "
+            "categorical_focal_crossentropy categorical_generalized_cross_entropy categorical_hinge ce "
+            "circle cosine_similarity crossentropy ctc dice hinge huber huber_loss kl_divergence kld "
+            "log_cosh mae mape mean_absolute_error mean_absolute_percentage_error mean_squared_error "
+            "mean_squared_logarithmic_error mse msle poisson sparse_categorical_crossentropy "
+            "sparse_categorical_focal_crossentropy squared_hinge tversky",
+        ),
+        (
+            torchfit.metrics,
+            "AUC Accuracy BatchMean BinaryAccuracy BinaryCrossentropy BinaryIoU CategoricalAccuracy "
+            "CategoricalCrossentropy CategoricalHinge ConcordanceCorrelation CosineSimilarity F1Score "
+            "FBetaScore FalseNegatives FalsePositives Hinge IoU KLDivergence LogCoshError Mean "
+            "MeanAbsoluteError MeanAbsolutePercentageError MeanIoU MeanMetricWrapper MeanSquaredError "
+            "MeanSquaredLogarithmicError Metric OneHotIoU OneHotMeanIoU PearsonCorrelation Poisson "
+            "Precision PrecisionAtRecall R2Score Recall RecallAtPrecision RootMeanSquaredError "
+            "SensitivityAtSpecificity SparseCategoricalAccuracy SparseCategoricalCrossentropy "
+            "SparseTopKCategoricalAccuracy SpecificityAtSensitivity SquaredHinge Sum "
+            "TopKCategoricalAccuracy TrueNegatives TruePositives",
+        ),
+        (torchfit.optimizers, "Adadelta Adafactor Adagrad Adam AdamW Adamax Nadam Optimizer RMSprop SGD get"),
     ],
 )
 def test_public_names_are_frozen(owner, names):
     assert sorted(owner.__all__) == names.split()
     assert all(getattr(owner, name) for name in owner.__all__)
+
+
+def test_the_public_modules_need_no_import_of_their_own():
+    script = "import torchfit as t; t.tuning, t.reports.Report, t.model_selection.split, t.sklearn.Regressor"
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=PACKAGE.parent)
+
+
+def test_an_unexpected_warning_of_ours_fails_a_test():
+    with pytest.raises(UserWarning, match="unexpected"):
+        torchfit.errors.warn("unexpected")
 
 
 def test_the_methods_of_model_are_frozen_and_documented():

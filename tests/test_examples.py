@@ -11,6 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 # The MNIST examples need the real data set, so .ci/run runs them.
 EXAMPLES = sorted(path for path in (ROOT / "examples").glob("*.py") if not path.name.startswith("mnist"))
+EXAMPLES.append(ROOT / "tests/typed_script.py")
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)

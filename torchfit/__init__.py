@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torchfit import callbacks, losses, metrics, optimizers
 from torchfit._rng import set_random_seed
 from torchfit.callbacks import Callback, History
 from torchfit.errors import NonFiniteError
 from torchfit.model import Model
-
-if TYPE_CHECKING:
-    from torchfit import sklearn as sklearn
-    from torchfit.model_selection import cross_validate, split
-    from torchfit.reports import compare
 
 __all__ = [
     "Callback",
@@ -32,12 +27,19 @@ __all__ = [
 ]
 
 # These stand on optional packages, so they load on first use.
-_HOMES = {"compare": "reports", "cross_validate": "model_selection", "split": "model_selection"}
+if TYPE_CHECKING:
+    from torchfit import model_selection as model_selection
+    from torchfit import reports as reports
+    from torchfit import sklearn as sklearn
+    from torchfit import tuning as tuning
+    from torchfit.model_selection import cross_validate, split
+    from torchfit.reports import compare
+else:  # a type checker that saw `__getattr__` would accept any misspelt name
+    _HOMES = {"compare": "reports", "cross_validate": "model_selection", "split": "model_selection"}
 
-
-def __getattr__(name: str) -> Any:
-    if name == "sklearn":
-        return importlib.import_module("torchfit.sklearn")
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"torchfit.{_HOMES[name]}"), name)
-    raise AttributeError(f"module 'torchfit' has no attribute {name!r}")
+    def __getattr__(name: str) -> object:
+        if name in ("model_selection", "reports", "sklearn", "tuning"):
+            return importlib.import_module(f"torchfit.{name}")
+        if name in _HOMES:
+            return getattr(importlib.import_module(f"torchfit.{_HOMES[name]}"), name)
+        raise AttributeError(f"module 'torchfit' has no attribute {name!r}")
