@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from torchfit._capture import CapturedStep, captured_forward
+from torchfit._capture import CapturedForward, CapturedStep, gains_from_replay
 from torchfit._contracts import Step
 from torchfit._data import Cursor, Source
 from torchfit._inspect import choose_batch_size, impurity
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 # Below these counts, setting a fast path up costs more than it saves.
 _BATCHES_WORTH_PROBING = 16
+_BATCHES_WORTH_RECORDING = 4
 _STEPS_WORTH_RECORDING = 100
 _ROWS_TO_PROBE = 32
 # "cuda" belongs here once tests/capture, which turns it on, has passed on a real GPU.
@@ -121,16 +122,16 @@ class Planner:
         return fast
 
     def _capture_forward(self, forward: Forward, source: Source) -> None:
-        call: Callable[..., Any] | str = "too few batches to gain"
-        if forward.call is not forward.module or forward.autocast_dtype or forward.integer_layers:
-            call = "the module is compiled or its inputs are cast"
-        elif (source.num_batches or 0) >= _BATCHES_WORTH_PROBING:
-            batch = forward.read(source.sample(source.batch_size or 1))
-            call = captured_forward(forward.module, batch.x, forward.device)
-        if self.allows("captured forward", lambda: call if isinstance(call, str) else None) and callable(
-            call
-        ):
-            forward.call = call
+        def obstacle() -> str | None:
+            if forward.call is not forward.module or forward.autocast_dtype or forward.integer_layers:
+                return "the module is compiled or its inputs are cast"
+            if (source.num_batches or 0) < _BATCHES_WORTH_RECORDING:
+                return "too few batches to gain"
+            return None if gains_from_replay(forward.module, forward.device) else "no kernel would gain"
+
+        if self.allows("captured forward", obstacle):
+            report = partial(self.refuse, "captured forward")
+            forward.call = CapturedForward(forward.module, forward.device, report)
 
 
 def _capture_obstacle(keeping: Scorekeeping, steps: int, users: Dispatch) -> str | None:

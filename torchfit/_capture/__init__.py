@@ -1,6 +1,6 @@
 """Steps that are recorded once as tensor operations, and then replayed without the module or autograd."""
 
-from torchfit._capture.inference import captured_forward
+from torchfit._capture.inference import CapturedForward, gains_from_replay
 from torchfit._capture.training import CapturedStep
 
-__all__ = ["CapturedStep", "captured_forward"]
+__all__ = ["CapturedForward", "CapturedStep", "gains_from_replay"]

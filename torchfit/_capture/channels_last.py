@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchfit._capture.recorder import NotCapturable, Recorder, memory_of
+from torchfit._capture.program import NotCapturable
+from torchfit._capture.recorder import Recorder
 from torchfit._private import Operator
 from torchfit._tree import tensors
-
-aten = torch.ops.aten
 
 
 def _has_channels_last(tensor: Tensor) -> bool:
@@ -29,7 +28,7 @@ class ChannelsLast:
     def __call__(
         self, operator: Operator, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        name, run = operator.name, self.recorder.run
+        name, memory_of = operator.name, self.recorder.memory_of
         given = operator.bind(args, kwargs)
         written = tensors([given[key] for key in operator.writes])
         if any(memory_of(tensor) in self.detached for tensor in written):
@@ -45,12 +44,12 @@ class ChannelsLast:
             try:
                 function(*args, **kwargs)
             except RuntimeError:
-                copy = run(aten.clone.default, args[0], memory_format=torch.contiguous_format)
+                copy = self.recorder.copy(args[0], torch.contiguous_format)
                 self.detached |= {memory_of(one) for one in (args[0], copy)}
                 args = (copy, *args[1:])
         elif name == "native_group_norm" and not args[0].is_contiguous():
             # With channels last, this kernel takes the variance as a difference of squares.
-            args = (run(aten.clone.default, args[0], memory_format=torch.contiguous_format), *args[1:])
+            args = (self.recorder.copy(args[0], torch.contiguous_format), *args[1:])
         elif name == "empty_like" and _has_channels_last(args[0]):
             # Dropout fills its mask in memory order, and must draw the plain loop's.
             kwargs = kwargs | {"memory_format": torch.contiguous_format}
@@ -61,6 +60,4 @@ class ChannelsLast:
         return self.recorder(operator, function, args, kwargs)
 
     def _converted(self, tensor: Tensor) -> Tensor:
-        if _has_channels_last(tensor):
-            return tensor
-        return self.recorder.run(aten.clone.default, tensor, memory_format=torch.channels_last)
+        return tensor if _has_channels_last(tensor) else self.recorder.copy(tensor, torch.channels_last)

@@ -1,4 +1,4 @@
-"""A private, channels-last replay of a convolutional module, for evaluate and predict."""
+"""A private replay of a module's forward pass, for one pass of evaluate or predict."""
 
 from __future__ import annotations
 
@@ -8,21 +8,52 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchfit._capture.kernels import prefers_onednn
 from torchfit._capture.recording import form_of, prefers_channels_last, record
-from torchfit._tree import map_tensors
+from torchfit._tree import leaves, map_tensors
+
+_WEIGHTS_WORTH_REPLAYING = 1 << 15
 
 
-def captured_forward(module: nn.Module, example: Any, device: torch.device) -> Callable[..., Any] | str:
-    """A stand-in for the pure `module` in eval mode, or why there is none. Other shapes go to the module."""
-    if not prefers_channels_last(module, device):
-        return "it gains only for 2D convolutions on the CPU"
-    if type(example) is not Tensor:
-        return "the input is not one tensor"
-    try:
-        recorder, returned, inputs = record(
-            lambda x, _: map_tensors(Tensor.contiguous, module(x)), example, module, device
-        )
-        replay, form = recorder.function(returned), form_of(inputs)
-    except Exception as obstacle:  # if it is real, the module itself will raise it
-        return str(obstacle).partition("\n")[0]
-    return lambda x: replay(x) if form_of([x]) == form else module(x)
+def gains_from_replay(module: nn.Module, device: torch.device) -> bool:
+    """Batches of our own size leave little Python to save, so the gain must come from better kernels."""
+    if device.type == "cpu" and prefers_onednn():
+        weights = sum(part.weight.numel() for part in module.modules() if isinstance(part, nn.Linear))
+        if weights >= _WEIGHTS_WORTH_REPLAYING:
+            return True
+    return prefers_channels_last(module, device)
+
+
+class CapturedForward:
+    """Stands in for a pure module in eval mode, for as long as its weights stay as the first call saw them.
+
+    The first call is recorded as it runs. Batches of another form go to the module.
+    """
+
+    def __init__(self, module: nn.Module, device: torch.device, report: Callable[[str], None]) -> None:
+        self.module, self.device, self.report = module, device, report
+        self.replay: Callable[..., Any] | None = None
+        self.form: list[Any] | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        items = list(leaves((args, kwargs)))
+        form = form_of([*items, *kwargs])
+        if self.replay is not None and form == self.form:
+            return self.replay(*items)
+        if self.form is None:
+            self.form = form
+            try:
+                return self._record(args, kwargs, items)
+            except Exception as obstacle:  # if it is real, the module itself will raise it
+                self.report(str(obstacle).partition("\n")[0])
+        return self.module(*args, **kwargs)
+
+    def _record(self, args: Any, kwargs: Any, items: list[Any]) -> Any:
+        def call(batch: Any, _: Any) -> Any:
+            return map_tensors(Tensor.contiguous, self.module(*batch[0], **batch[1]))
+
+        if not all(type(item) is Tensor for item in items):
+            raise TypeError("an input is not a tensor")
+        program, output = record(call, (args, kwargs), self.module, self.device)
+        self.replay = program.function()
+        return output

@@ -4,20 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from torchfit._capture.channels_last import ChannelsLast
-from torchfit._capture.recorder import NotCapturable, Recorder
+from torchfit._capture.kernels import choose_kernels
+from torchfit._capture.program import NotCapturable, Program
+from torchfit._capture.recorder import Recorder
+from torchfit._capture.rewrites import pool_before_relu, reuse_memory, sum_without_view
 from torchfit._private import observe_operators
 from torchfit._rng import preserved_random_state
 from torchfit._tree import map_tensors, tensors
 
-# Past this many bytes of results in one step, the kernels' own time leaves little to gain.
-_BUDGETS = {"cpu": 256 << 20, "cuda": 2 << 30}
 _LARGEST_REUSED_BLOCK = (32 << 20) - (64 << 10)
+
+
+class Recording(NamedTuple):
+    program: Program
+    returned: Any  # by the call that was recorded
 
 
 @contextmanager
@@ -36,28 +42,37 @@ def no_trace(module: nn.Module, device: torch.device) -> Iterator[None]:
 
 def record(
     call: Callable[[Any, Recorder], Any], example: Any, module: nn.Module, device: torch.device
-) -> tuple[Recorder, Any, Sequence[Tensor]]:
-    """The recording of `call` on a copy of `example`, what it returned, and the tensors of that copy."""
+) -> Recording:
+    """Record `call` on a copy of `example`, and tune the program. Only a module in train mode may change."""
 
-    def attempt(channels_last: bool) -> tuple[Recorder, Any, Sequence[Tensor]]:
+    def attempt(channels_last: bool) -> tuple[Recorder, Any]:
         copy = map_tensors(lambda tensor: tensor.to(device, copy=True), example)
-        recorder = Recorder(tensors(copy), module.buffers(), _BUDGETS[device.type])
-        with (
-            no_trace(module, device),
-            observe_operators(ChannelsLast(recorder) if channels_last else recorder),
-        ):
-            return recorder, call(copy, recorder), tensors(copy)
+        if form_of(tensors(copy)) != form_of(tensors(example)):
+            raise NotCapturable("the batch has an unusual memory layout")
+        recorder = Recorder(tensors(copy), module.buffers() if module.training else ())
+        observer = ChannelsLast(recorder) if channels_last else recorder
+        with no_trace(module, device), observe_operators(observer):
+            return recorder, call(copy, recorder)
 
-    if prefers_channels_last(module, device) and all(one.is_contiguous() for one in tensors(example)):
-        # Once glibc has freed a block this large, it keeps activations for reuse instead of mapping and
-        # page-faulting them anew at each step. The block is never touched, so it costs no memory.
-        torch.empty(_LARGEST_REUSED_BLOCK, dtype=torch.uint8, device=device)
-        with suppress(NotCapturable, RuntimeError):
-            fast = attempt(channels_last=True)
-            exposed = fast[0].writes or fast[0].effects
-            if not exposed or fast[0].effects == attempt(channels_last=False)[0].effects:
-                return fast
-    return attempt(channels_last=False)
+    def best_attempt() -> tuple[Recorder, Any]:
+        if prefers_channels_last(module, device) and all(one.is_contiguous() for one in tensors(example)):
+            with suppress(NotCapturable, RuntimeError):
+                fast = attempt(channels_last=True)
+                exposed = fast[0].writes or fast[0].effects
+                if not exposed or fast[0].effects == attempt(channels_last=False)[0].effects:
+                    return fast
+        return attempt(channels_last=False)
+
+    # Once glibc has freed a block this large, it keeps activations for reuse instead of mapping and
+    # page-faulting them anew at each step. The block is never touched, so it costs no memory.
+    torch.empty(_LARGEST_REUSED_BLOCK, dtype=torch.uint8, device="cpu")
+    recorder, returned = best_attempt()
+    program = recorder.program(returned)
+    pool_before_relu(program)
+    sum_without_view(program)
+    choose_kernels(program, fixed_weights=not module.training)
+    reuse_memory(program)
+    return Recording(program, returned)
 
 
 def prefers_channels_last(module: nn.Module, device: torch.device) -> bool:

@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from torchfit._capture.cuda_graph import CudaGraph
-from torchfit._capture.recorder import NotCapturable, Recorder, memory_of
+from torchfit._capture.kernels import is_small
+from torchfit._capture.program import NotCapturable, values
+from torchfit._capture.recorder import Recorder
 from torchfit._capture.recording import form_of, no_trace, record
 from torchfit._contracts import Step, StepOutput
-from torchfit._private import observe_operators
+from torchfit._private import OneThread, observe_operators, without_autograd
 from torchfit._tree import leaves, map_tensors, tensors
+
+# A CUDA graph keeps its results to itself, and past this many elements it leaves little to gain.
+_ELEMENTS_OF_A_GRAPH = 1 << 29
 
 
 class _Replay(NamedTuple):
     function: Callable[..., Any]  # from the tensors of a batch to the objective, gradients and output
     parameters: list[Tensor]  # those that get a gradient
+    threads: AbstractContextManager[Any]
 
 
 class CapturedStep:
@@ -26,7 +33,7 @@ class CapturedStep:
 
     Args:
         task: Gives a batch's loss terms.
-        update: Applies the gradients that the parameters hold.
+        update: Applies the parameters' gradients. It is told if they are laid out as they were last time.
         rows: Tells whether batches of so many rows come often enough to repay a recording.
         report: Is told why a recording failed.
     """
@@ -35,7 +42,7 @@ class CapturedStep:
         self,
         reference: Step,
         task: Step,
-        update: Callable[[], None],
+        update: Callable[[bool], None],
         module: nn.Module,
         device: torch.device,
         rows: Callable[[int], bool],
@@ -45,6 +52,7 @@ class CapturedStep:
         self.module, self.device, self.rows, self.report = module, device, rows, report
         self.replays: list[tuple[list[Any], _Replay | None]] = []
         self.nested = True
+        self.latest: _Replay | None = None
 
     def __call__(self, raw: Any) -> StepOutput:
         items = list(leaves(raw)) if self.nested else raw
@@ -55,18 +63,21 @@ class CapturedStep:
         else:
             return self._meet(raw)
         if replay is None:
+            self.latest = None
             return self.reference(raw)
-        objective, gradients, output = replay.function(*[item for item in items if item is not None])
-        if output.has_diverged(objective):
-            return output
-        for parameter, gradient in zip(replay.parameters, gradients, strict=True):
-            parameter.grad = gradient
-        self.update()
+        with replay.threads:
+            with without_autograd():
+                objective, gradients, output = replay.function(*[item for item in items if item is not None])
+            if not output.has_diverged(objective):
+                for parameter, gradient in zip(replay.parameters, gradients, strict=True):
+                    parameter.grad = gradient
+                self.update(replay is self.latest)
+                self.latest = replay
         return output
 
     def _meet(self, raw: Any) -> StepOutput:
         """Record a new form of batch, if it is worth it. Nothing of the recording reaches the weights."""
-        items = list(leaves(raw))
+        items, self.latest = list(leaves(raw)), None
         if len(self.replays) >= 4 or not all(item is None or type(item) is Tensor for item in items):
             return self.reference(raw)
         replay = None
@@ -84,28 +95,31 @@ class CapturedStep:
     def _record(self, raw: Any) -> _Replay:
         trainable = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
         reached: list[Tensor] = []
+        seed = torch.ones((), device=self.device)  # made here, or each replay would make it anew
 
         def call(batch: Any, recorder: Recorder) -> tuple[Tensor, list[Tensor], StepOutput]:
             output = self.task(batch)
             objective = output.total_loss()
-            found = torch.autograd.grad(objective, trainable, allow_unused=True)
+            found = torch.autograd.grad(objective, trainable, seed.to(objective), allow_unused=True)
             pairs: list[tuple[Tensor, Tensor]] = [
                 pair for pair in zip(trainable, found, strict=True) if pair[1] is not None
             ]
             reached[:] = [parameter for parameter, _ in pairs]
             return objective, _as_own_gradients(pairs, recorder), output
 
-        recorder, returned, inputs = record(call, raw, self.module, self.device)
-        if form_of(inputs) != form_of(tensors(raw)):
-            raise NotCapturable("the batch has an unusual memory layout")
-        function = recorder.function(returned)
+        program = record(call, raw, self.module, self.device).program
+        function = program.function()
         if self.device.type == "cuda":
-            if recorder.on_host:
+            results = [values(line.results) for line in program.lines]
+            if any(made and all(value.on_cpu for value in made) for made in results):
                 raise NotCapturable("a part of it runs on the CPU")
+            if sum(value.size for made in results for value in made) > _ELEMENTS_OF_A_GRAPH:
+                raise NotCapturable("its tensors are too large to gain")
+            inputs = [tensor.to(self.device) for tensor in tensors(raw)]
             with no_trace(self.module, self.device):
                 function = _with_copied_output(CudaGraph(function, inputs))
         self.module.zero_grad()
-        return _Replay(function, reached)
+        return _Replay(function, reached, OneThread() if is_small(program) else nullcontext())
 
 
 def _as_own_gradients(pairs: list[tuple[Tensor, Tensor]], recorder: Recorder) -> list[Tensor]:
@@ -114,10 +128,10 @@ def _as_own_gradients(pairs: list[tuple[Tensor, Tensor]], recorder: Recorder) ->
     for parameter, gradient in pairs:
         if gradient.is_sparse:
             raise NotCapturable("it has sparse gradients")
-        shared = memory_of(gradient) in taken or not recorder.owns(gradient)
-        if shared or gradient.stride() != parameter.stride():
+        memory = recorder.memory_of(gradient)
+        if memory in taken or memory not in recorder.own or gradient.stride() != parameter.stride():
             gradient = parameter.new_empty_strided(parameter.shape, parameter.stride()).copy_(gradient)
-        taken.add(memory_of(gradient))
+        taken.add(recorder.memory_of(gradient))
         gradients.append(gradient)
     return gradients
 
@@ -126,10 +140,10 @@ def _with_copied_output(graph: CudaGraph) -> Callable[..., Any]:
     """The next replay overwrites a graph's results, but sinks hold on to a step's output."""
     objective, gradients, output = graph.outputs
     results = list({id(tensor): tensor for tensor in tensors(output)}.values())
-    copier = Recorder(results, (), 1 << 62)
+    copier = Recorder(results, ())
     with observe_operators(copier):
         copied = map_tensors(Tensor.clone, output)
-    copy = copier.function(copied)
+    copy = copier.program(copied).function()
 
     def replay(*inputs: Tensor) -> tuple[Tensor, list[Tensor], StepOutput]:
         graph(*inputs)

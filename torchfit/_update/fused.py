@@ -97,10 +97,17 @@ class FusedStep:
         self._one = torch.ones((), dtype=torch.float32, device="cpu")
         self._calls: list[_Call] = []
         self._seen: list[Any] | None = None
+        self._moments: list[tuple[str, ...]] = []
+        self._is_ready = False
 
-    def __call__(self) -> bool:
+    def __call__(self, as_before: bool = False) -> bool:
         """Update the weights, or return False if this step needs `optimizer.step`."""
-        if _is_customised(self._optimizer) or (self._fingerprint() != self._seen and not self._prepare()):
+        if not (as_before and self._is_ready and self._moments == self._moment_names()):
+            self._moments = self._moment_names()  # a schedule may switch momentum on
+            self._is_ready = not _is_customised(self._optimizer) and (
+                self._fingerprint() == self._seen or self._prepare()
+            )
+        if not self._is_ready:
             return False
         for call in self._calls:
             group = self._optimizer.param_groups[call.group]
@@ -144,12 +151,14 @@ class FusedStep:
             is_first_step=False,
         )
 
+    def _moment_names(self) -> list[tuple[str, ...]]:
+        return list(map(_moment_names, self._optimizer.param_groups))
+
     def _fingerprint(self) -> list[Any]:
         """Addresses and ids are safe to compare, because `_calls` keeps their objects alive."""
         state = self._optimizer.state
-        seen: list[Any] = []
+        seen: list[Any] = [self._moments]
         for group in self._optimizer.param_groups:
-            seen.append(_moment_names(group))
             for parameter in group["params"]:
                 if (gradient := parameter.grad) is not None:
                     seen += (

@@ -124,13 +124,13 @@ class Updater:
     def _scale(self, objective: Tensor) -> Tensor:
         return objective if self._options.scaler is None else self._options.scaler.scale(objective)
 
-    def update(self) -> None:
-        """Apply the gradients that the parameters hold."""
+    def update(self, as_before: bool = False) -> None:
+        """Apply the parameters' gradients. `as_before` vouches that only values have changed."""
         scaler = self._options.scaler
         if scaler is not None and not (self._with_gradients() and unscale(scaler, self._optimizer)):
             return
         self._before_update()
-        if self._fused is None or not self._fused():
+        if self._fused is None or not self._fused(as_before):
             self._densify()
             self._optimizer.step()
         self._after_update()

@@ -1,0 +1,88 @@
+"""Changes to a program that keep its results bit for bit, and spare it passes over memory."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from torchfit._capture.program import Line, Program, Value, values
+
+_POOL_BACKWARD = ["max_pool2d_with_indices_backward", "threshold_backward"]
+_IN_PLACE = {"relu": Tensor.relu_, "add": Tensor.add_, "mul": Tensor.mul_, "clone": Tensor.detach}
+
+
+def pool_before_relu(program: Program) -> None:
+    """ReLU and max pooling commute, and after the pooling ReLU has a quarter of the work, in both passes."""
+    for relu in [line for line in program.lines if line.name == "relu"]:
+        readers, before = program.readers(), relu.args[0]
+        after = relu.results or before
+        users = readers.get(after.memory, [])
+        users = users[users.index(relu) + 1 :] if relu.writes else users
+        names = [line.name if line and after in line.args[:2] else None for line in users]
+        if names != ["max_pool2d_with_indices", *_POOL_BACKWARD][: 1 if len(names) == 1 else 3]:
+            continue
+        pool, *backward = [line for line in users if line]
+        pooled, indices = pool.results
+        # Where all of a window is negative, the index changes. Only a gradient of zero may follow it.
+        is_private = readers.get(indices.memory, []) == backward[:1]
+        if backward:
+            unpool, mask = backward
+            is_private &= readers.get(unpool.results.memory) == [mask] and mask.args == (
+                unpool.results,
+                after,
+                0,
+            )
+            is_private &= unpool.results.is_like(mask.results) and unpool.args[1] is after
+        later = program.lines[program.lines.index(relu) + 1 :]
+        is_written = any(line.writes & {before.memory, pooled.memory} for line in later)
+        if is_private and before.bound is None and before.is_like(after) and not is_written:
+            _swap(program, relu, pool, backward)
+
+
+def _swap(program: Program, relu: Line, pool: Line, backward: list[Line]) -> None:
+    before, pooled = relu.args[0], pool.results[0]
+    late_relu = Line("relu", Tensor.relu_, (pooled,), None, writes=frozenset({pooled.memory}))
+    changes = {relu: [], pool: [replace(pool, args=(before, *pool.args[1:])), late_relu]}
+    if backward:
+        unpool, mask = backward
+        masked = copy.copy(unpool.args[0])
+        masked.memory, masked.bound = -mask.results.memory, None  # a number that no other memory has
+        changes[mask] = []
+        changes[unpool] = [
+            replace(mask, args=(unpool.args[0], pooled, 0), results=masked),
+            replace(unpool, args=(masked, before, *unpool.args[2:]), results=mask.results),
+        ]
+    program.lines = [new for line in program.lines for new in changes.get(line, [line])]
+
+
+def sum_without_view(program: Program) -> None:
+    """A bias's gradient is summed with `keepdim`, and then viewed without that axis."""
+    for line in [line for line in program.lines if line.name == "sum" and line.args[1:] == ([0], True)]:
+        total = line.results
+        views = [one for one in program.lines if total in one.reads]
+        is_viewed = len(views) == 1 and views[0].name == "view" and total not in values(program.returned)
+        if (
+            is_viewed
+            and views[0].results.shape == total.shape[1:]
+            and total.is_contiguous
+            and not line.kwargs
+        ):
+            line.function, line.args, line.results = torch.sum, (line.args[0], 0), views[0].results
+            program.lines.remove(views[0])
+
+
+def reuse_memory(program: Program) -> None:
+    """Write a result over an operand that nothing reads later. It comes last, since it makes new aliases."""
+    readers = program.readers()
+    # The first value in each memory, of which the others are views.
+    whole = {value.memory: value for line in reversed(program.lines) for value in values(line.results)}
+    for line in program.lines:
+        if line.name not in _IN_PLACE or line.writes or not isinstance(first := line.args[0], Value):
+            continue
+        is_spent = first.bound is None and readers[first.memory][-1] is line and whole[first.memory] is first
+        is_alone = all(value.memory != first.memory for value in line.reads[1:])
+        if is_spent and is_alone and first.is_like(line.results) and set(line.kwargs) <= {"alpha"}:
+            line.function = _IN_PLACE[line.name]
