@@ -208,3 +208,15 @@ def test_user_code_inside_a_stock_layer_is_inspected():
     with_function.layers[1].activation = remember
     assert impurity(with_layer) == "Counting.forward sets the attribute calls"
     assert impurity(with_function) == "remember uses list.append"
+
+
+def test_functions_are_judged_like_modules():
+    def focal(prediction, target, gamma=2):
+        loss = F.cross_entropy(prediction, target, reduction="none")
+        return ((1 - torch.exp(-loss)) ** gamma * loss).mean()
+
+    for function in (focal, functools.partial(focal, gamma=3), F.l1_loss, nn.MSELoss(), Base().forward):
+        assert impurity(function) is None
+    assert "list" in impurity(lambda prediction, target: remember(prediction) - target)
+    assert impurity(Counting().forward) == "Counting.forward sets the attribute calls"
+    assert impurity(print) == "the function calls print"

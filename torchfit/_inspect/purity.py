@@ -5,7 +5,7 @@ The bytecode is run on sets of possible values, taking every branch, until no se
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
@@ -23,20 +23,19 @@ from torchfit._private import has_hooks
 
 
 class Analysis:
-    """The proof for one module. Making it raises `Impure` if it fails."""
+    """The proof for one module or function. Making it raises `Impure` if it fails."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
         self.deciders: set[str] = set()  # the sizes that Python code branches on, or rounds or divides by
         self._admitted: set[int] = set()
         self._grew = True
         root = Frame(self, impurity.__code__, {}, 0)
         try:
-            self.admit(module)
             while self._grew:
                 self._grew = False
-                calls.call(root, Known(module), Arguments([], {}, FRESH))
+                calls.call(root, Known(function), Arguments([], {}, FRESH))
         except Refusal as refusal:
-            raise Impure(f"the module {refusal}") from None
+            raise Impure(f"{_subject(function)} {refusal}") from None
 
     def admit(self, module: nn.Module) -> None:
         if id(module) in self._admitted:
@@ -55,15 +54,19 @@ class Analysis:
         self._grew |= len(known_so_far) > before
 
 
-def impurity(module: nn.Module) -> str | None:
-    """Why calling `module` may run code with effects or hidden inputs, or None if it cannot.
+def _subject(function: Callable[..., Any]) -> str:
+    return "the module" if isinstance(function, nn.Module) else "the function"
+
+
+def impurity(function: Callable[..., Any]) -> str | None:
+    """Why calling a module or function on tensors may have effects or hidden inputs, or None if it cannot.
 
     Draws from torch's generator do not count, nor does what stock layers do to their own buffers.
     """
     try:
-        Analysis(module)
+        Analysis(function)
     except Impure as refusal:
         return str(refusal)
     except Exception as error:  # no proof is a safe answer, whatever stood in its way
-        return f"the module could not be inspected ({error!r})"
+        return f"{_subject(function)} could not be inspected ({error!r})"
     return None
