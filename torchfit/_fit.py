@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Iterable, Iterator
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+from torch import nn
 from torch.nn.parameter import is_lazy
 
-from torchfit._checkpoint import weights_restored_on_error
+from torchfit._checkpoint import Held
+from torchfit._checkpoint.fingerprint import digest, order_of, settings_of
+from torchfit._checkpoint.matching import weights_restored_on_error
 from torchfit._contracts import Direction, Logs, Stateful, StepOutput
 from torchfit._data import Cursor, Source, check_same_rows, divided
 from torchfit._distributed import replicas
@@ -23,9 +25,8 @@ from torchfit._modes import train_mode
 from torchfit._passes import Evaluation, Scorekeeping
 from torchfit._preflight import check_split, has_one_value_per_channel, try_validation
 from torchfit._rng import preserved_random_state, random_state, set_random_state
-from torchfit._tree import tensors
-from torchfit.callbacks._dispatch import Dispatch
-from torchfit.errors import NonFiniteError
+from torchfit.callbacks._dispatch import BatchHook, Dispatch
+from torchfit.errors import NonFiniteError, warn
 
 if TYPE_CHECKING:
     from torchfit.model import Model
@@ -54,6 +55,7 @@ class Fit:
         self.optimization = model._compiled().optimization
         self.progress = Progress(epochs.start)
         self.logs: Logs = {}
+        self.modes: dict[str, bool] = {}  # of the layers, as callbacks have left them for this epoch
         self.announced: tuple[dict[str, Direction | None], bool] | None = None
         self.planner = planner = model._planner("fit")
         self.keeping = Scorekeeping(model, planner, source, training=True)
@@ -75,41 +77,64 @@ class Fit:
             try_validation(model, self.evaluation.keeping, validation.source)
 
     def run(self, params: dict[str, Any]) -> None:
+        model, dispatch, keeping = self.model, self.dispatch, self.keeping
+        should_stop = partial(getattr, model, "stop_training")
+        with self._set_up(params), self._training():
+            # A run may resume in the middle of the epoch that it was told to stop in.
+            while self.epoch < self.epochs.stop and (self.batch or not model.stop_training):
+                before, after = self._begin_epoch()
+                with train_mode(model._modules()), keeping.active():
+                    if not (self.batch and model.stop_training):
+                        step = self.planner.training_step(keeping, self.cursor, len(self.epochs), dispatch)
+                        # Closed here, or a kept traceback would keep the loader's workers alive.
+                        with closing(self.cursor.epoch()) as batches:
+                            run_pass(
+                                batches, step, keeping.tracker, self.progress, before, after, should_stop
+                            )
+                    logs = keeping.sink.result()
+                    self.updater.end_pass()
+                self._end_epoch(logs)
+
+    @contextmanager
+    def _set_up(self, params: dict[str, Any]) -> Iterator[None]:
+        model, epochs = self.model, len(self.epochs)
+        params["steps"], model.stop_training = self.cursor.num_batches, False
+        held = Held(model).parts.values() if replicas().count > 1 else ()
+        lengths = self.cursor.epoch_lengths(epochs)
         with (
             replicas().together("fit"),
-            same_weights(self.model._modules()),
-            own_randomness(self.model.device),
+            same_weights([*model._modules(), *(one for one in held if isinstance(one, nn.Module))]),
+            own_randomness(model.device),
+            self.dispatch.attached(model, params),
+            self.optimization.updater(
+                steps_per_epoch=lengths, epochs=epochs, fused=self.fused
+            ) as self.updater,
+            train_mode(model._modules(), hold_frozen_norms=False),
+            closing(self),
         ):
-            self._run(params)
+            self.keeping.updater = self.updater
+            yield
 
-    def _run(self, params: dict[str, Any]) -> None:
-        model, dispatch = self.model, self.dispatch
-        params["steps"] = self.cursor.num_batches
-        model.stop_training = False
-        updater = self.optimization.updater(
-            steps_per_epoch=self.cursor.epoch_lengths(len(self.epochs)),
-            epochs=len(self.epochs),
-            fused=self.fused,
-        )
-        modes = train_mode(model._modules(), hold_frozen_norms=False)
-        with dispatch.attached(model, params), updater as self.keeping.updater, modes, closing(self):
-            dispatch.call("on_train_begin", {})
-            dispatch.call("on_run_ready", self)
-            try:
-                with replicas().together("training"):
-                    agree(model, "stop_training")
-                    while self.epoch < self.epochs.stop and (self.batch or not model.stop_training):
-                        self._run_epoch()
-            except NonFiniteError as error:
-                failure = NonFiniteError(f"Training diverged in epoch {self.epoch + 1}. {error}")
-                if not any(dispatch.call("on_non_finite", failure)):
-                    raise failure from None
-            else:
-                if self.optimization.average is not None:
-                    self.optimization.average.overwrite()
-            copy_weights(model._modules())
-            with replicas().together("on_train_end"):
-                dispatch.call("on_train_end", dict(self.logs))
+    @contextmanager
+    def _training(self) -> Iterator[None]:
+        """What comes before the first epoch and after the last."""
+        self.dispatch.call("on_train_begin", {})
+        self.dispatch.call("on_run_ready", self)
+        try:
+            with replicas().together("training"):
+                agree(self.model, "stop_training")
+                yield
+        except NonFiniteError as error:
+            failure = NonFiniteError(f"Training diverged in epoch {self.epoch + 1}. {error}")
+            if not any(self.dispatch.call("on_non_finite", failure)):
+                raise failure from None
+        else:
+            if self.optimization.average is not None:
+                self.optimization.average.overwrite()
+        copy_weights(self.model._modules())
+        with replicas().together("on_train_end"):
+            self.dispatch.call("on_train_end", dict(self.logs))
+        self.dispatch.call("on_run_done")
 
     def close(self) -> None:
         """Let go of the data. Reference cycles would keep it, and persistent workers, until a collection."""
@@ -118,35 +143,33 @@ class Fit:
         if self.evaluation is not None:
             self.evaluation.keeping.source = None
 
-    def _run_epoch(self) -> None:
-        model, dispatch, keeping, progress = self.model, self.dispatch, self.keeping, self.progress
-        assert keeping.updater is not None
-        if not progress.batch:
-            keeping.tracker.reset()
-            dispatch.call("on_epoch_begin", progress.epoch, {})
-        before, after = dispatch.batch_hooks("train", keeping.sink.running)
-        after += agreeing(model, "stop_training")
-        after += [partial(self._at_resume_point, hook) for hook in dispatch.listeners("on_resume_point")]
-        with train_mode(model._modules()), keeping.active():
-            if not (progress.batch and model.stop_training):
-                step = self.planner.training_step(keeping, self.cursor, len(self.epochs), dispatch)
-                should_stop = partial(getattr, model, "stop_training")
-                # Closed here, or a kept traceback would keep the loader's workers alive.
-                with closing(self.cursor.epoch()) as batches:
-                    run_pass(batches, step, keeping.tracker, progress, before, after, should_stop)
-            logs = keeping.sink.result()
-            keeping.updater.end_pass()
-        self._check_finite()
-        if self.evaluation and self.validation and progress.epoch in self.validation.epochs:
-            logs |= {f"val_{key}": value for key, value in self.evaluation.run().items()}
-        keeping.updater.end_epoch(logs)
-        dispatch.call("on_epoch_end", progress.epoch, logs)
-        agree(model, "stop_training")
-        self.logs, progress.epoch, progress.batch = logs, progress.epoch + 1, 0
-        dispatch.call("on_resume_point", self)
+    def _begin_epoch(self) -> tuple[list[BatchHook], list[BatchHook]]:
+        """Returns what to call before and after each batch."""
+        if not self.batch:
+            self.keeping.tracker.reset()
+            self.dispatch.call("on_epoch_begin", self.epoch, {})
+        before, after = self.dispatch.batch_hooks("train", self.keeping.sink.running)
+        after += agreeing(self.model, "stop_training")
+        for hook in self.dispatch.listeners("on_resume_point"):
+            self.modes = self._modes()
+            after.append(partial(self._at_resume_point, hook))
+        return before, after
 
     def _at_resume_point(self, hook: Any, batch: int) -> None:
         hook(self)
+
+    def _end_epoch(self, logs: Logs) -> None:
+        self._check_finite()
+        if self.evaluation and self.validation and self.epoch in self.validation.epochs:
+            logs |= {f"val_{key}": value for key, value in self.evaluation.run().items()}
+        self.updater.end_epoch(logs)
+        self.dispatch.end_epoch(self.epoch, logs)
+        agree(self.model, "stop_training")
+        self.logs, self.progress.epoch, self.progress.batch = logs, self.epoch + 1, 0
+        self.dispatch.call("on_resume_point", self)
+
+    def _modes(self) -> dict[str, bool]:
+        return {name: part.training for name, part in self.model.module.named_modules()}
 
     def _check_finite(self) -> None:
         self.keeping.tracker.terms.result()
@@ -202,26 +225,30 @@ class Fit:
         in_memory = self.source.gathered(torch.device("cpu"))
         first_rows = None if isinstance(in_memory, str) else in_memory.sample(64)
         parameters = model.module.named_parameters()
+        data = getattr(self.source, "loader", getattr(self.source, "data", None))
         return {
             "module": {name: type(part).__name__ for name, part in model.module.named_modules()},
             "module parameter": {name: None if is_lazy(one) else list(one.shape) for name, one in parameters},
             "device": model.device.type,
             "number of processes": replicas().count,
-            "loss": [getattr(criterion, "name", None) for criterion in recipe.criteria.values()],
+            "loss": settings_of(recipe.loss),
             "loss_weights": list(recipe.factors.values()),
             "metrics": list(recipe.metrics),
             "run_eagerly": model._compiled().run_eagerly,
+            "jit_compile": model._compiled().jit_compile,
             **settings,
+            "the model's own": Held(model).describe(),
             "batch size": self.source.batch_size,
             "data length": self.source.rows,
             "steps per epoch": self.cursor.num_batches,
             # A torch scheduler, which is described by a list, runs on for any number of epochs.
             "epochs of the schedule": len(self.epochs) if isinstance(settings["lr_schedule"], str) else None,
             "shuffle": getattr(getattr(self.source, "order", None), "shuffle", None),
+            **order_of(data),
             "validation length": self.validation and self.validation.source.rows,
-            "digest of the targets": _digest(targets or ()),
-            "digest of the first rows": _digest([first_rows]),
-            "class_weight": repr(self.class_weight),
+            "digest of the targets": digest(targets or ()),
+            "digest of the first rows": digest([first_rows]),
+            "class_weight": settings_of(self.class_weight),
             "callbacks": [type(callback).__name__ for callback in self._stateful_callbacks()],
         }
 
@@ -248,7 +275,9 @@ class Fit:
             "weights": weights,
             # A callback may have frozen or unfrozen layers in an epoch that will not run again.
             "trainable": [parameter.requires_grad for parameter in self.model.module.parameters()],
+            "modes": self.modes if self.batch else self._modes(),
             "optimization": optimization,
+            "held": Held(self.model).state_dict(),
             "callbacks": [callback.state_dict() for callback in self._stateful_callbacks()],
             "processes": replicas().gather("the state of the run", own),
         }
@@ -258,6 +287,8 @@ class Fit:
         if announced := state["log keys"]:
             self.announced = announced
             self.dispatch.announce_keys(*announced)
+        if self.validation and self.validation.source.one_shot:
+            warn("Resuming cannot restore the position of `validation_data`, which is a one-shot iterator.")
         with weights_restored_on_error(self.model.module):
             self._load(state)
         if self.batch:
@@ -268,9 +299,12 @@ class Fit:
     def _load(self, state: dict[str, Any]) -> None:
         module, own = self.model.module, state["processes"][replicas().rank]
         module.load_state_dict(state["weights"], strict=not any(map(is_lazy, module.state_dict().values())))
+        Held(self.model).load_state_dict(state["held"])
         self.optimization.load_state_dict(state["optimization"] | {"window": own["window"]})
         for parameter, trainable in zip(module.parameters(), state["trainable"], strict=True):
             parameter.requires_grad = trainable
+        for name, part in module.named_modules():
+            part.training = state["modes"].get(name, part.training)
         self.progress, self.logs = Progress(**state["progress"]), state["logs"]
         self.model.stop_training = state["stopped"]
         self.cursor.load_state_dict(own["cursor"])
@@ -279,12 +313,3 @@ class Fit:
         for callback, saved in zip(self._stateful_callbacks(), state["callbacks"], strict=True):
             callback.load_state_dict(saved)
         set_random_state(own["random"], self.model.device, self.source.generators)
-
-
-def _digest(batches: Iterable[Any]) -> str:
-    digest = hashlib.sha256()
-    for batch in batches:
-        for tensor in tensors(batch):
-            flat = tensor.detach().cpu().to_dense().flatten().contiguous()
-            digest.update(flat.view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:16]

@@ -49,7 +49,7 @@ def try_validation(model: Model, keeping: Scorekeeping, source: Source) -> None:
     with preserved_random_state(model.device), eval_mode([model.module]):
         batch = keeping.forward.read(source.sample(source.batch_size or 2))
         keeping.forward(batch)
-    if batch.y is None and any(one and one.head.encoding for one in keeping.recipe.criteria.values()):
+    if batch.y is None and keeping.recipe.needs_target:
         raise ValueError("`validation_data` has no targets. Pass (x, y), or batches of (inputs, target).")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from torchfit._distributed import join, local_gpu
+from torchfit._tree import to_numpy
 
 
 def devices_of(module: nn.Module) -> list[torch.device]:
@@ -51,10 +53,7 @@ def _state_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def get_weights(module: nn.Module) -> list[np.ndarray]:
-    return [
-        one.to("cpu", torch.float32 if one.dtype is torch.bfloat16 else None, copy=True).numpy()
-        for one in _state_tensors(module).values()
-    ]
+    return [to_numpy(one) for one in _state_tensors(module).values()]
 
 
 def set_weights(module: nn.Module, weights: Sequence[Any]) -> None:
@@ -77,10 +76,14 @@ def set_weights(module: nn.Module, weights: Sequence[Any]) -> None:
 
 
 def non_finite_weights(module: nn.Module) -> set[str]:
-    floats = {name: one for name, one in _state_tensors(module).items() if one.is_floating_point()}
+    floats = {
+        name: torch.view_as_real(one) if one.is_complex() else one
+        for name, one in _state_tensors(module).items()
+        if one.is_floating_point() or one.is_complex()
+    }
     # A sum finds the suspects in one pass, and without a mask as large as the weight.
     sums = [one.sum(dtype=torch.float32) for one in floats.values()]
-    finite = torch.stack([one.to(sums[0].device) for one in sums]).isfinite().tolist() if sums else []
-    return {
-        name for name, fine in zip(floats, finite, strict=True) if not (fine or floats[name].isfinite().all())
-    }
+    if not sums or math.isfinite(torch.stack([one.to(sums[0].device) for one in sums]).sum()):
+        return set()
+    suspects = (name for name, total in zip(floats, sums, strict=True) if not total.isfinite())
+    return {name for name in suspects if not floats[name].isfinite().all()}

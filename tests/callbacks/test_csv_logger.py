@@ -38,6 +38,62 @@ def test_appended_rows_follow_the_existing_header(tmp_path):
     assert read(tmp_path / "log")[1] == {"epoch": "0", "other": "NA", "loss": "1.0"}
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "epoch,loss,val_loss\n0,7,8",
+        "\ufeffepoch,loss,val_loss\r\n0,7,8\r\n",
+        '"epoch","loss","val_loss"\r0,7,8\r',
+        "epoch, loss, val_loss \n0,7,8\n",
+    ],
+)
+def test_appending_to_a_file_that_a_spreadsheet_saved(tmp_path, text):
+    (tmp_path / "log").write_bytes(text.encode())
+    fit(build(), CSVLogger(tmp_path / "log", append=True))
+    assert (tmp_path / "log").read_bytes().startswith(text.encode())
+    table = np.loadtxt(tmp_path / "log", delimiter=",", skiprows=1, encoding="utf-8")
+    np.testing.assert_allclose(table, [[0, 7, 8], [0, 1, 0.64]], rtol=1e-6)
+
+
+def test_appending_to_another_encoding_is_refused(tmp_path):
+    (tmp_path / "log").write_text("epoch,loss\n", encoding="utf-16")
+    with pytest.raises(ValueError, match="not UTF-8"):
+        fit(build(), CSVLogger(tmp_path / "log", append=True))
+
+
+@pytest.mark.parametrize(
+    ("meanwhile", "epochs"),
+    [
+        (
+            lambda path: path.write_bytes(path.read_bytes().replace(b"\r", b"").replace(b"1.0,", b"1,")),
+            "01012",
+        ),
+        (lambda path: fit(build(), CSVLogger(path, append=True), epochs=2), "01010112"),
+        (lambda path: path.unlink(), "012"),
+    ],
+    ids=["saved again", "another run", "deleted"],
+)
+def test_resuming_loses_no_row_of_a_file_that_has_changed(tmp_path, meanwhile, epochs):
+    def run(*more):
+        fit(build(), BackupAndRestore(tmp_path), CSVLogger(tmp_path / "log", append=True), *more, epochs=3)
+
+    fit(build(), CSVLogger(tmp_path / "log"), epochs=2)
+    with pytest.raises(CrashError):
+        run(Crash(1))
+    meanwhile(tmp_path / "log")
+    run()
+    rows = read(tmp_path / "log")
+    assert [row["epoch"] for row in rows] == list(epochs)
+    assert [float(row["loss"]) for row in rows] == pytest.approx([0.64 ** int(epoch) for epoch in epochs])
+
+
+@pytest.mark.parametrize("text", ["=A1", "+1+1", "-1+1", "@SUM(A1)", "\t=A1", "\r=A1", "\uff1dA1"])
+def test_no_text_becomes_a_formula(tmp_path, text):
+    fit(build(), Script(note=[text], numpy=[np.str_(text)]), CSVLogger(tmp_path / "log"))
+    (row,) = read(tmp_path / "log")
+    assert row["note"] == row["numpy"] == "'" + text
+
+
 def test_appending_to_another_kind_of_file_is_refused(tmp_path):
     (tmp_path / "log").write_text("epoch;loss\n")
     with pytest.raises(ValueError, match="separator"):

@@ -2,9 +2,10 @@ import math
 import os
 
 import pytest
+import torch
 
 from tests.callbacks.support import Crash, CrashError, Script, build, fit, saved_weight, weight
-from torchfit.callbacks import BackupAndRestore, ModelCheckpoint, ReduceLROnPlateau
+from torchfit.callbacks import BackupAndRestore, LambdaCallback, ModelCheckpoint, ReduceLROnPlateau
 from torchfit.errors import NonFiniteError
 
 
@@ -20,6 +21,27 @@ def test_names_take_the_epoch_and_the_logs(tmp_path):
     model = build()
     model.load(tmp_path / files[0])
     assert weight(model) == pytest.approx(0.8)
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_file_holds_the_history_of_the_epoch_that_wrote_it(tmp_path, by_hand):
+    model, loaded = build(), build()
+    saving = LambdaCallback(on_epoch_end=lambda epoch, _: model.save(tmp_path / str(epoch + 1)))
+    saving = saving if by_hand else ModelCheckpoint(tmp_path / "{epoch}")
+    history = fit(model, Script(extra=[7, 8, 9]), saving, epochs=3)
+    loaded.load(tmp_path / "2")
+    assert (loaded.history.epoch, loaded.history.history["extra"]) == ([0, 1], [7, 8])
+    assert loaded.history.history["val_loss"] == pytest.approx([0.64, 0.64**2])
+    assert history.epoch == [0, 1, 2]
+
+
+def test_a_complex_weight_that_is_not_finite_never_reaches_the_file(tmp_path):
+    model = build()
+    model.module.register_buffer("phase", torch.ones(2, dtype=torch.complex64))
+    spoil = LambdaCallback(on_epoch_begin=lambda *_: model.module.phase.imag.fill_(math.inf))
+    with pytest.raises(NonFiniteError, match="phase"):
+        fit(model, spoil, ModelCheckpoint(tmp_path / "w"))
+    assert os.listdir(tmp_path) == []
 
 
 def test_the_best_survives_nan_and_another_fit(tmp_path):
@@ -67,6 +89,7 @@ def test_batches_are_counted_across_epochs(tmp_path):
         ("best", {"save_freq": 0}, "save_freq"),
         ("best", {"save_freq": "batch"}, "save_freq"),
         ("", {}, "folder"),
+        ("whole.safetensors", {}, "save_weights_only"),
         ("file/{epoch}", {}, "file"),
     ],
 )

@@ -95,9 +95,23 @@ def test_logs_are_read_only_for_a_redraw_and_an_unknown_length_is_learnt(monkeyp
             logger.on_step("train", batch, lambda: reads.append(1) or {})
         assert pickle.loads(pickle.dumps(logger)).params == logger.params
         logger.on_epoch_end(epoch, {})
-    assert len(reads) == 4
+    assert len(reads) == 5
     assert "Epoch 1/2 - 0/?" in terminal.getvalue()
-    assert "Epoch 2/2 - 0/250 |" in terminal.getvalue()
+    assert re.search(r"Epoch 2/2 - \d+/250 \|", terminal.getvalue())
+
+
+def test_quick_epochs_draw_no_bar_of_their_own(monkeypatch):
+    terminal = open_terminal(monkeypatch, tick=1e-6)
+    fit(build(), epochs=2, batch_size=2, verbose=1)
+    assert "Epoch 1/2 - 0/3 |" in terminal.getvalue()
+    assert "Epoch 2/2 - 0/3 |" not in terminal.getvalue()
+    assert untimed(terminal.screen()) == [*LINES, ""]
+
+
+def test_a_slow_validation_is_shown(monkeypatch):
+    terminal = open_terminal(monkeypatch)
+    fit(build(), batch_size=2, verbose=1)
+    assert re.search(r"Epoch 1/1 - 3/3 \|.* - validating", terminal.getvalue())
 
 
 def test_the_process_is_left_as_it_was():

@@ -257,6 +257,7 @@ def custom_steps():
     own.total = torchmetrics.SumMetric()
     two = compiled(kind=TwoOptimizers)
     two.critic = mlp()
+    next(two.critic.parameters()).data += RANK  # as in a script without a seed
     two.critic_optimizer = torch.optim.SGD(two.critic.parameters(), 0.1)
     runs = [
         trained(model, *rows()) for model in (two, compiled(kind=SetsGradients), compiled(kind=CallsDefault))

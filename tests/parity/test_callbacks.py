@@ -1,6 +1,7 @@
 """The order of hooks, their logs and each callback's decisions, beside real Keras."""
 
 import csv
+import inspect
 import os
 import random
 
@@ -15,6 +16,15 @@ keras = pytest.importorskip("keras")
 X = np.linspace(-1, 1, 12, dtype="float32").reshape(6, 2)
 Y = X.sum(axis=1, keepdims=True) ** 2
 HOOKS = [name for name in vars(keras.callbacks.Callback) if name.startswith("on_")]
+
+
+@pytest.mark.parametrize("name", torchfit.callbacks.__all__)
+def test_arguments_have_the_same_names_order_and_defaults(name):
+    def arguments(library):
+        parameters = inspect.signature(getattr(library.callbacks, name)).parameters.values()
+        return [(one.name, one.default) for one in parameters if one.kind is not one.VAR_KEYWORD]
+
+    assert arguments(torchfit) == arguments(keras)
 
 
 def build(library, **optimizer_arguments):

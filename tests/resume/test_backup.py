@@ -1,10 +1,11 @@
 import os
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, WeightedRandomSampler
 
 import torchfit
 from tests.resume.scenarios import BATCHES, Augmented, Batches, Crash, Cut, Script, X, Y, after_step
@@ -90,6 +91,62 @@ def test_a_backup_of_another_run_is_refused_and_kept(tmp_path, change, fit_optio
     with pytest.raises(ValueError, match=f"(?s)is of another run:.*({named})"):
         replace(script, **change).run(tmp_path, **fit_options)
     assert script.run(tmp_path) == script.unbroken(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("make", "named"),
+    [
+        (lambda other: DataLoader(Augmented(), 8, shuffle=other), "Sequential.*Random"),
+        (lambda other: DataLoader(Augmented(), 8, sampler=[*range(38)][:: 1 - 2 * other]), "sampler"),
+        (
+            lambda other: DataLoader(Augmented(), 8, sampler=SubsetRandomSampler(range(other, 36 + other))),
+            "indices",
+        ),
+        (
+            lambda other: DataLoader(Augmented(), 8, sampler=WeightedRandomSampler(Y + 1 + other, 38)),
+            "weights",
+        ),
+        (lambda other: DataLoader(Augmented(), batch_sampler=[[0, 1], [2, 3 + other]] * 3), "batch_sampler"),
+        (lambda other: DataLoader(Subset(Augmented(), [*range(other, 36 + other)]), 8), "Subset"),
+        (lambda other: Subset(Augmented(), torch.arange(36) + other), "Subset"),
+    ],
+)
+def test_a_backup_that_read_other_rows_is_refused(tmp_path, make, named):
+    script = Script("loader")
+    crash(script, tmp_path, step=3, x=make(False))
+    with pytest.raises(ValueError, match=f"(?s)is of another run:.*{named}"):
+        script.run(tmp_path, x=make(True))
+    assert script.run(tmp_path, x=make(False)) == script.unbroken(tmp_path, x=make(False))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda amount: nn.CrossEntropyLoss(label_smoothing=amount),
+        lambda amount: nn.CrossEntropyLoss(torch.tensor([1, 1, amount])),
+        lambda amount: partial(nn.functional.cross_entropy, label_smoothing=amount),
+        lambda amount: torchfit.losses.SparseCategoricalCrossentropy(ignore_class=round(10 * amount)),
+    ],
+)
+def test_a_backup_with_other_arguments_of_the_loss_is_refused(tmp_path, loss):
+    def fit(amount, cut):
+        model = torchfit.Model(nn.Linear(4, 3), device="cpu")
+        model.compile(loss=loss(amount))
+        model.fit(X, Y, 8, verbose=0, callbacks=[BackupAndRestore(tmp_path, 1), cut])
+        return len(cut.seen)
+
+    with pytest.raises(Crash):
+        fit(0.1, after_step(3))
+    with pytest.raises(ValueError, match="is of another run:\n  loss"):
+        fit(0.2, after_step())
+    assert fit(0.1, after_step()) == BATCHES - 2
+
+
+def test_a_backup_that_is_past_the_last_epoch_is_refused(tmp_path):
+    crash(Script(), tmp_path)
+    with pytest.raises(ValueError, match="reached epoch 2, but epochs=1"):
+        Script(epochs=1).run(tmp_path)
+    assert Script(epochs=2).run(tmp_path) == Script(epochs=2).unbroken(tmp_path)
 
 
 def test_a_backup_without_any_training_binds_nobody(tmp_path):
@@ -216,6 +273,25 @@ def test_layers_that_a_callback_froze_stay_frozen(tmp_path):
     with pytest.raises(Crash):
         Script().run(tmp_path, Freeze(2 * BATCHES + 2, ["train"]))
     assert Script().run(tmp_path, Freeze()) == Script().unbroken(tmp_path, Freeze())
+
+
+@pytest.mark.parametrize("save_freq", ["epoch", 1])
+def test_a_layer_that_a_callback_set_to_eval_stays_so(tmp_path, save_freq):
+    class StopDropping(Cut):
+        def on_epoch_end(self, epoch, logs=None):
+            if epoch == 0:
+                self.model.module[2].eval()
+
+    script = Script(save_freq=save_freq)
+    with pytest.raises(Crash):
+        script.run(tmp_path, StopDropping(BATCHES + 3, ["train"]))
+    assert script.run(tmp_path, StopDropping()) == script.unbroken(tmp_path, StopDropping())
+
+
+def test_resuming_says_that_a_validation_iterator_is_not_restored(tmp_path):
+    crash(Script(), tmp_path, validation_data=iter(Batches()), validation_steps=1)
+    with pytest.warns(UserWarning, match="validation_data"):
+        Script().run(tmp_path, validation_data=iter(Batches()), validation_steps=1)
 
 
 def test_a_fit_inside_an_except_block_deletes_its_backup(tmp_path):

@@ -1,13 +1,13 @@
 """Files that survive a kill or a full disk, and that load without running code."""
 
 from torchfit._checkpoint.archive import read_versioned, write_versioned
-from torchfit._checkpoint.atomic import atomic_write, check_writable, open_locked, remove_written
-from torchfit._checkpoint.matching import weights_restored_on_error
+from torchfit._checkpoint.atomic import as_path, atomic_write, check_writable, open_locked, remove_written
+from torchfit._checkpoint.held import Held
 from torchfit._checkpoint.model import load_model, load_weights, save_model, save_weights
-from torchfit._checkpoint.signals import DeferredSignals
 
 __all__ = [
-    "DeferredSignals",
+    "Held",
+    "as_path",
     "atomic_write",
     "check_writable",
     "load_model",
@@ -17,6 +17,5 @@ __all__ = [
     "remove_written",
     "save_model",
     "save_weights",
-    "weights_restored_on_error",
     "write_versioned",
 ]

@@ -35,6 +35,13 @@ if sys.platform != "win32":
     os.register_at_fork(after_in_child=_drop_inherited_locks)
 
 
+def as_path(path: FilePath, argument: str = "path") -> str:
+    """A path that the user gave, with `~` as the home folder."""
+    if not isinstance(path, (str, os.PathLike)) or not os.fspath(path):
+        raise ValueError(f"`{argument}` must be a path, as text or a pathlib.Path, but is {path!r}.")
+    return os.path.expanduser(path)
+
+
 @contextmanager
 def _where_supported() -> Iterator[None]:
     try:
@@ -83,7 +90,8 @@ def remove_written(path: FilePath) -> None:
 
 
 def _resolve(path: FilePath) -> str:
-    return os.path.realpath(path) if os.path.islink(path) else os.fspath(path)
+    path = as_path(path)
+    return os.path.realpath(path) if os.path.islink(path) else path
 
 
 def _existing_permissions(target: str) -> int | None:
@@ -108,7 +116,7 @@ def _partial_file(target: str) -> Iterator[BinaryIO]:
     partial = _partial_path(target)
     try:
         file = open_locked(partial, wait=True)
-    except OSError as error:
+    except OSError as error:  # it names the hidden file
         raise OSError(error.errno, error.strerror, target) from None
     with file:
         try:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
@@ -16,7 +16,8 @@ from torchfit._checkpoint.archive import (
     write_archive,
     write_versioned,
 )
-from torchfit._checkpoint.atomic import FilePath
+from torchfit._checkpoint.atomic import FilePath, as_path
+from torchfit._checkpoint.held import Held
 from torchfit._checkpoint.matching import fill_module, weights_restored_on_error
 from torchfit._checkpoint.safetensors import is_safetensors, read_safetensors, write_safetensors
 from torchfit._contracts import Stateful
@@ -24,12 +25,8 @@ from torchfit._distributed import replicas
 from torchfit._tree import describe
 
 
-def _names_safetensors(path: FilePath) -> bool:
-    return os.fspath(path).endswith(".safetensors")
-
-
 def save_weights(module: nn.Module, path: FilePath) -> None:
-    write = write_safetensors if _names_safetensors(path) else write_archive
+    write = write_safetensors if as_path(path).endswith(".safetensors") else write_archive
     write(path, module.state_dict())
 
 
@@ -45,24 +42,35 @@ def _read_weights(path: FilePath) -> Mapping[str, Any]:
 
 
 def load_weights(module: nn.Module, path: FilePath, skip_mismatch: bool = False) -> None:
+    path = as_path(path)
     weights = replicas().from_first("load_weights", lambda: _read_weights(path))
     with weights_restored_on_error(module):
-        fill_module(module, weights, os.fspath(path), skip_mismatch)
+        fill_module(module, weights, path, skip_mismatch)
+
+
+def check_model_suffix(path: str) -> None:
+    if path.endswith(".safetensors"):
+        raise ValueError(
+            f"Cannot save a whole model as {path!r}: safetensors holds weights alone. "
+            "Use save_weights or save_weights_only=True, or another suffix such as .pt."
+        )
 
 
 def save_model(
-    path: FilePath, module: nn.Module, optimization: Stateful | None, history: dict[str, Any] | None
+    path: FilePath,
+    module: nn.Module,
+    optimization: Stateful | None,
+    history: dict[str, Any] | None,
+    held: Held | None = None,
 ) -> None:
-    if _names_safetensors(path):
-        raise ValueError(
-            f"Cannot save a whole model as {os.fspath(path)!r}: safetensors holds weights alone. "
-            "Use save_weights, or another suffix such as .pt."
-        )
+    check_model_suffix(as_path(path))
     content = {
         "weights": module.state_dict(),
         "optimization": None if optimization is None else optimization.state_dict(),
         "history": history,
     }
+    if held and held.parts:
+        content["held"] = held.state_dict()
     write_versioned(path, "model", content)
 
 
@@ -73,11 +81,17 @@ def _read_model(path: FilePath) -> dict[str, Any]:
     return read_versioned(path, "model", advice)
 
 
-def load_model(path: FilePath, module: nn.Module, optimization: Stateful | None) -> dict[str, Any] | None:
-    """Fill `module` and `optimization`, and return the history."""
+def load_model(
+    path: FilePath, module: nn.Module, optimization: Stateful, held: Held | None = None
+) -> dict[str, Any] | None:
+    """Fill `module`, `optimization` and `held`, and return the history."""
+    path = as_path(path)
     content = replicas().from_first("load", lambda: _read_model(path))
-    with weights_restored_on_error(module):
-        fill_module(module, content["weights"], os.fspath(path), skip_mismatch=False)
-        if optimization is not None and content["optimization"] is not None:
+    with weights_restored_on_error(module), ExitStack() as undo:
+        fill_module(module, content["weights"], path, skip_mismatch=False)
+        if held and "held" in content:
+            undo.enter_context(held.restored_on_error())
+            held.load_state_dict(content["held"])
+        if content["optimization"] is not None:
             optimization.load_state_dict(content["optimization"])
     return content["history"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import numbers
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,10 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from torchfit._contracts import Logs, Term
+from torchfit._distributed import replicas
 from torchfit._tree import describe
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 _STAGES = ("train", "validation", "test", "predict")
+_STAGE_OF_FLAG = dict(zip(("training", "validating", "testing", "predicting"), _STAGES, strict=True))
 _CALLED = {
     *_STEPS,
     *(
@@ -60,7 +63,6 @@ class Trainer:
     logger = progress_bar_callback = None
     loggers = ()
     sanity_checking = False
-    local_rank = 0
 
     def __init__(self) -> None:
         self.stage = ""
@@ -85,16 +87,11 @@ class Trainer:
         return self.length[1]
 
     def __getattr__(self, name: str) -> Any:
-        stages = dict(zip(("training", "validating", "testing", "predicting"), _STAGES, strict=True))
-        if name in stages:
-            return self.stage == stages[name]
-        group = torch.distributed
-        rank, size = (
-            (group.get_rank(), group.get_world_size())
-            if group.is_available() and group.is_initialized()
-            else (0, 1)
-        )
-        processes = {"global_rank": rank, "is_global_zero": rank == 0, "world_size": size}
+        if name in _STAGE_OF_FLAG:
+            return self.stage == _STAGE_OF_FLAG[name]
+        group = replicas()
+        processes = {"global_rank": group.rank, "is_global_zero": group.is_first, "world_size": group.count}
+        processes["local_rank"] = int(os.environ.get("LOCAL_RANK", group.rank))
         if name in processes:
             return processes[name]
         raise AttributeError(f"There is no Lightning Trainer under torchfit, so no `self.trainer.{name}`.")

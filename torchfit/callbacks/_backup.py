@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import os
-import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
-from torchfit._checkpoint import (
-    DeferredSignals,
-    open_locked,
-    read_versioned,
-    remove_written,
-    write_versioned,
-)
+from torchfit._checkpoint import as_path, open_locked, read_versioned, remove_written, write_versioned
+from torchfit._checkpoint.fingerprint import differences
+from torchfit._checkpoint.signals import DeferredSignals
 from torchfit._contracts import Logs, Run
 from torchfit._distributed import replicas
 from torchfit.callbacks._base import Callback
-from torchfit.errors import check_count, unknown_name, warn
+from torchfit.callbacks._values import check_frequency
+from torchfit.errors import warn
 
 _LATEST, _PREVIOUS, _LOCK = "torchfit-backup.pt", "torchfit-backup-previous.pt", "torchfit-backup.lock"
 
@@ -42,14 +38,9 @@ class BackupAndRestore(Callback):
         double_checkpoint: bool = False,
         delete_checkpoint: bool = True,
     ) -> None:
-        if not isinstance(backup_dir, (str, os.PathLike)) or not os.fspath(backup_dir):
-            raise ValueError(f"`backup_dir` must be the path of a folder, but is {backup_dir!r}.")
-        if save_freq is None or isinstance(save_freq, str):
-            if save_freq != "epoch":
-                raise unknown_name("save_freq", save_freq, ["epoch"])
-        elif save_freq is not False:
-            check_count("save_freq", save_freq)
-        self.backup_dir = backup_dir
+        if save_freq is not False:
+            check_frequency("save_freq", save_freq, "epoch")
+        self.backup_dir = as_path(backup_dir, "backup_dir")
         self.save_freq = save_freq
         self.double_checkpoint = double_checkpoint
         self.delete_checkpoint = delete_checkpoint
@@ -57,13 +48,13 @@ class BackupAndRestore(Callback):
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._folder = Path(self.backup_dir).absolute()
-        self._finished = False
         self._signals = DeferredSignals()
         cleanup = ExitStack()
         cleanup.callback(self._signals.deliver)
         cleanup.callback(self._signals.uninstall)
         if replicas().is_first:  # the others never touch the folder, which their machines may lack
             cleanup.enter_context(self._lock())
+            cleanup.callback(self._remove_lock)
         self._cleanup = cleanup
 
     def _lock(self) -> BinaryIO:
@@ -77,16 +68,22 @@ class BackupAndRestore(Callback):
                 f"Another live run is using `backup_dir` {str(self._folder)!r}. Give each run its own folder."
             ) from None
 
+    def _remove_lock(self) -> None:
+        with suppress(OSError):  # Windows deletes no open file
+            (self._folder / _LOCK).unlink()
+
     def on_run_ready(self, run: Run) -> None:
-        self._fingerprint = run.fingerprint()
+        self._fingerprint = replicas().gather("the fingerprint", run.fingerprint())[0]
         backup = replicas().from_first("reading the backup", self._read)
-        differences = [] if backup is None else _differences(backup["fingerprint"], self._fingerprint)
-        if backup is not None and not differences:
+        changes = [] if backup is None else differences(backup["fingerprint"], self._fingerprint)
+        if backup is not None and backup["epochs"] > self.params["epochs"]:
+            changes.append(f"\n  it has reached epoch {backup['epochs']}, but epochs={self.params['epochs']}")
+        if backup is not None and not changes:
             run.load_state_dict(backup["run"])
         elif backup is not None and backup["steps"]:
             raise ValueError(
-                f"The backup in {str(self._folder)!r} is of another run:{''.join(differences)}\nTo continue "
-                f"it, undo that change. To start afresh, give another `backup_dir` or delete {_LATEST}."
+                f"The backup in {str(self._folder)!r} is of another run:{''.join(changes)}\nTo continue it, "
+                "undo that change. To start afresh, give another `backup_dir` or delete torchfit-backup*.pt."
             )
         elif self.save_freq:
             # Shows now whether the state can be saved, and lets logs rewind after a kill in the first epoch.
@@ -106,24 +103,15 @@ class BackupAndRestore(Callback):
             self._signals.pending = self._signals.pending or signal
             self._signals.deliver()
 
-    def on_train_end(self, logs: Logs | None = None) -> None:
-        self._finished = True
-        self._handled_error = sys.exc_info()[1]  # `fit` may have been called in an `except` block
+    def on_run_done(self) -> None:
+        if self.delete_checkpoint and replicas().is_first and not self._signals.pending:
+            remove_written(self._folder / _PREVIOUS)
+            remove_written(self._folder / _LATEST)
 
     def on_teardown(self) -> None:
-        if self._cleanup is None:
-            return
-        cleanup, self._cleanup = self._cleanup, None
-        with cleanup:
-            if not replicas().is_first:
-                return
-            # A later callback may still have failed in its `on_train_end`.
-            returns = self._finished and sys.exc_info()[1] is self._handled_error
-            if returns and self.delete_checkpoint and not self._signals.pending:
-                remove_written(self._folder / _PREVIOUS)
-                remove_written(self._folder / _LATEST)
-            with suppress(OSError):  # Windows deletes no open file
-                (self._folder / _LOCK).unlink()
+        if self._cleanup is not None:
+            cleanup, self._cleanup = self._cleanup, None
+            cleanup.close()
 
     def _read(self) -> dict[str, Any] | None:
         latest, previous = self._folder / _LATEST, self._folder / _PREVIOUS
@@ -142,19 +130,9 @@ class BackupAndRestore(Callback):
             return backup
 
     def _write(self, run: Run) -> None:
-        content = {"fingerprint": self._fingerprint, "steps": run.steps, "run": run.state_dict()}
+        reached = {"steps": run.steps, "epochs": run.epoch + bool(run.batch)}
+        content = {"fingerprint": self._fingerprint, **reached, "run": run.state_dict()}
         if self.double_checkpoint and replicas().is_first:
             with suppress(FileNotFoundError):
                 os.replace(self._folder / _LATEST, self._folder / _PREVIOUS)
         write_versioned(self._folder / _LATEST, "backup", content)
-
-
-def _differences(saved: dict[str, Any], current: dict[str, Any], within: str = "") -> list[str]:
-    lines = []
-    for name in saved | current:
-        was, now = saved.get(name), current.get(name)
-        if isinstance(was, dict) and isinstance(now, dict):
-            lines += _differences(was, now, f"{within}{name} ")[:5]
-        elif was != now:
-            lines.append(f"\n  {within}{name} was {was!r:.200}, and is now {now!r:.200}")
-    return lines

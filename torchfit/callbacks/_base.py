@@ -98,6 +98,9 @@ class Callback:
     def on_resume_point(self, run: Run) -> None:
         """Called after all hooks of each training batch and of each epoch, where `run` can be saved."""
 
+    def on_run_done(self) -> None:
+        """Called after every callback's `on_train_end`, when nothing is left to resume."""
+
     def on_non_finite(self, error: NonFiniteError) -> bool:
         """Called when training turns NaN or infinite. Return True to have `fit` return and not raise."""
         return False

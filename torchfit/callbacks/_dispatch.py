@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torchfit._contracts import Direction, Logs, Phase
 from torchfit.callbacks._base import Callback
+from torchfit.callbacks._history import History
 from torchfit.callbacks._lambda import LambdaCallback
 
 if TYPE_CHECKING:
@@ -18,9 +18,9 @@ BatchHook = Callable[[int], Any]
 
 
 def as_callbacks(callbacks: Any) -> list[Callback]:
-    listed = (
-        list(callbacks) if isinstance(callbacks, (list, tuple)) else [] if callbacks is None else [callbacks]
-    )
+    if callbacks is None:
+        return []
+    listed = list(callbacks) if isinstance(callbacks, (list, tuple)) else [callbacks]
     for callback in listed:
         if not isinstance(callback, Callback):
             raise TypeError(
@@ -34,9 +34,8 @@ def _overrides(callback: Callback, hook: str) -> bool:
 
 
 def _is_users(callback: Callback) -> bool:
-    return isinstance(callback, LambdaCallback) or not type(callback).__module__.startswith(
-        "torchfit.callbacks."
-    )
+    is_ours = type(callback).__module__.startswith("torchfit.callbacks.")
+    return isinstance(callback, LambdaCallback) or not is_ours
 
 
 class Dispatch:
@@ -62,6 +61,12 @@ class Dispatch:
     def call(self, hook: str, *arguments: Any) -> list[Any]:
         return [listener(*arguments) for listener in self.listeners(hook)]
 
+    def end_epoch(self, epoch: int, logs: Logs) -> None:
+        for callback in self.callbacks:
+            if isinstance(callback, History):
+                callback.expect(epoch, logs)
+        self.call("on_epoch_end", epoch, logs)
+
     def of_users(self) -> Dispatch:
         """The callbacks that run the user's own code, which may change the module."""
         return Dispatch([one for one in self.callbacks if _is_users(one)])
@@ -73,31 +78,23 @@ class Dispatch:
         self, phase: Phase, read_logs: Callable[[], Logs]
     ) -> tuple[list[BatchHook], list[BatchHook]]:
         """What to call with the batch's number before it and after it."""
-        before: list[BatchHook] = [
-            partial(_with_empty_logs, hook) for hook in self.listeners(f"on_{phase}_batch_begin")
-        ]
-        after: list[BatchHook] = [
-            partial(_with_reader, hook, phase, read_logs) for hook in self.listeners("on_step")
-        ]
-        if ends := self.listeners(f"on_{phase}_batch_end"):
-            after.insert(0, partial(_with_logs, ends, read_logs))
-        return before, after
+        begins, ends = self.listeners(f"on_{phase}_batch_begin"), self.listeners(f"on_{phase}_batch_end")
+        steps = self.listeners("on_step")
+
+        def before(batch: int) -> None:
+            for hook in begins:
+                hook(batch, {})
+
+        def after(batch: int) -> None:
+            logs = read_logs() if ends else None
+            for hook in ends:
+                hook(batch, logs)
+            for hook in steps:
+                hook(phase, batch, read_logs)
+
+        return [before] if begins else [], [after] if ends or steps else []
 
     def announce_keys(self, keys: Mapping[str, Direction | None], complete: bool) -> None:
         for callback in self.callbacks:
             callback.on_log_keys(keys, complete)
             complete = complete and not (_is_users(callback) and _overrides(callback, "on_epoch_end"))
-
-
-def _with_empty_logs(hook: Callable[..., Any], batch: int) -> None:
-    hook(batch, {})
-
-
-def _with_reader(hook: Callable[..., Any], phase: Phase, read_logs: Callable[[], Logs], batch: int) -> None:
-    hook(phase, batch, read_logs)
-
-
-def _with_logs(hooks: list[Callable[..., Any]], read_logs: Callable[[], Logs], batch: int) -> None:
-    logs = read_logs()
-    for hook in hooks:
-        hook(batch, logs)

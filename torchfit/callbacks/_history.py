@@ -31,6 +31,7 @@ class History(Callback):
         self.params = {}
         self._rows: dict[str, list[int]] = {}  # each value's position in `epoch`
         self._declared: dict[str, Direction | None] = {}
+        self._ending: tuple[int, Logs] | None = None
 
     def __repr__(self) -> str:
         return f"<History of {len(self.epoch)} epochs: {', '.join(self.history)}>"
@@ -38,13 +39,29 @@ class History(Callback):
     def on_log_keys(self, keys: Mapping[str, Direction | None], complete: bool) -> None:
         self._declared.update(keys)
 
+    def expect(self, epoch: int, logs: Logs) -> None:
+        """The History is the last to hear of an epoch's end, but a file saved before that must hold it."""
+        self._ending = epoch, logs
+
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        self._ending = None
         for key, value in (logs or {}).items():
             self.history.setdefault(key, []).append(on_host(value))
             self._rows.setdefault(key, []).append(len(self.epoch))
         self.epoch.append(epoch)
 
+    def on_teardown(self) -> None:
+        self._ending = None
+
     def state_dict(self) -> dict[str, Any]:
+        if self._ending is None:
+            return self._state()
+        ahead = History()
+        ahead.load_state_dict(self._state())
+        ahead.on_epoch_end(*self._ending)
+        return ahead._state()
+
+    def _state(self) -> dict[str, Any]:
         return {
             "history": {key: to_state(list(values)) for key, values in self.history.items()},
             "epoch": list(self.epoch),

@@ -13,12 +13,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torchfit._checkpoint import atomic_write, check_writable
+from torchfit._checkpoint import as_path, atomic_write, check_writable
+from torchfit._checkpoint.model import check_model_suffix
 from torchfit._contracts import Direction, Logs, Phase
 from torchfit._distributed import replicas
 from torchfit.callbacks._monitor import LEARNING_RATE, MonitorCallback
 from torchfit.callbacks._progress import announce
-from torchfit.errors import check_count, unknown_name
+from torchfit.callbacks._values import check_frequency
 
 
 class ModelCheckpoint(MonitorCallback):
@@ -43,7 +44,10 @@ class ModelCheckpoint(MonitorCallback):
         initial_value_threshold: float | None = None,
     ) -> None:
         super().__init__(monitor, mode)
-        self.filepath = os.fspath(filepath)
+        check_frequency("save_freq", save_freq, "epoch")
+        self.filepath = as_path(filepath, "filepath")
+        if not save_weights_only:
+            check_model_suffix(self.filepath)
         self.verbose = verbose
         self.save_best_only = save_best_only
         self.save_weights_only = save_weights_only
@@ -54,9 +58,6 @@ class ModelCheckpoint(MonitorCallback):
         self._record = _ScoreRecord(self.filepath)
         if save_freq == "epoch":
             return
-        if save_freq is None or isinstance(save_freq, str):
-            raise unknown_name("`save_freq`", save_freq, ["epoch"])
-        check_count("save_freq", save_freq)
         self._fields -= {"batch"}
         for key in [*self._fields, *[monitor] * bool(save_best_only)]:
             if key.startswith("val_"):

@@ -68,7 +68,8 @@ class ProgbarLogger(Callback):
         self._total: int | None = None
         self._title = self._text = ""
         self._done = self._timed = 0  # these differ in an epoch that resumed midway
-        self._started, self._redraw_at = 0.0, _NEVER
+        self._started = 0.0
+        self._redraw_at = _NEVER  # it outlasts an epoch, so that quick epochs pay for no bar of their own
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._fitting = True
@@ -82,8 +83,6 @@ class ProgbarLogger(Callback):
     def on_test_begin(self, logs: Logs | None = None) -> None:
         if not self._fitting:
             self._begin("test")
-        elif self._drawing():
-            self._show(" - validating" + self._text)
 
     def on_test_end(self, logs: Logs | None = None) -> None:
         if self._fitting:
@@ -99,6 +98,8 @@ class ProgbarLogger(Callback):
 
     def on_step(self, phase: Phase, batch: int, read_logs: Callable[[], Logs]) -> None:
         if phase != self._phase:
+            if phase == "test" and self._fitting and perf_counter() >= self._redraw_at:
+                self._show(" - validating" + self._text)
             return
         self._done = batch + 1
         self._timed += 1
@@ -116,18 +117,18 @@ class ProgbarLogger(Callback):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_bar": None}
 
-    def _drawing(self) -> bool:
-        return self.params["verbose"] != 2 and replicas().is_first and _can_redraw()
-
     def _begin(self, phase: Phase, title: str = "") -> None:
         self._erase()
+        if self._phase is None:  # the first pass of a call
+            draws = self.params["verbose"] != 2 and replicas().is_first and _can_redraw()
+            self._redraw_at = 0.0 if draws else _NEVER
         # With no known length, the last epoch's count is the best guess.
         self._total = self.params["steps"] or (self._done if self._phase == phase else None)
         self._phase, self._title, self._text = phase, title, ""
         self._done = self._timed = 0
-        if self._drawing():
-            self._show("")
         self._started = perf_counter()
+        if self._started >= self._redraw_at:
+            self._show("")
 
     def _show(self, text: str) -> None:
         from torchfit.callbacks._bar import Bar
@@ -141,7 +142,7 @@ class ProgbarLogger(Callback):
     def _erase(self) -> None:
         if self._bar is not None:
             self._bar.close()
-        self._bar, self._redraw_at = None, _NEVER
+        self._bar = None
 
     def _end(self, logs: Logs | None) -> None:
         self._erase()

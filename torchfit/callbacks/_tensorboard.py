@@ -11,11 +11,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from torchfit._checkpoint import as_path
 from torchfit._contracts import Logs, Phase
 from torchfit._distributed import replicas
 from torchfit.callbacks._base import Callback
 from torchfit.callbacks._learning_rate import learning_rates
-from torchfit.callbacks._values import as_number
+from torchfit.callbacks._values import as_number, check_frequency
 from torchfit.errors import check_count, require, unknown_name
 
 
@@ -45,17 +46,14 @@ class TensorBoard(Callback):
         embeddings_freq: int = 0,
         embeddings_metadata: str | os.PathLike[str] | Mapping[str, str | os.PathLike[str]] | None = None,
     ) -> None:
-        if not isinstance(update_freq, str):
-            check_count("update_freq", update_freq)
-        elif update_freq not in ("epoch", "batch"):
-            raise unknown_name("`update_freq`", update_freq, ("epoch", "batch"))
+        check_frequency("update_freq", update_freq, "epoch", "batch")
         check_count("histogram_freq", histogram_freq, minimum=0)
         check_count("embeddings_freq", embeddings_freq, minimum=0)
         if profile_batch:
             raise ValueError(
                 f"`profile_batch` must be 0, but is {profile_batch!r}. Run fit under torch.profiler.profile."
             )
-        self.log_dir = os.fspath(log_dir)
+        self.log_dir = as_path(log_dir, "log_dir")
         self.histogram_freq = histogram_freq
         self.write_graph = write_graph
         self.write_images = write_images
@@ -152,7 +150,8 @@ class TensorBoard(Callback):
         for name, file in (files if isinstance(files, Mapping) else dict.fromkeys(sizes, files)).items():
             if name not in sizes:
                 raise unknown_name("embedding layer in `embeddings_metadata`", name, sizes)
-            labels[name] = lines = Path(file).read_text(encoding="utf-8").removesuffix("\n").split("\n")
+            text = Path(as_path(file, "embeddings_metadata")).read_text(encoding="utf-8-sig")
+            labels[name] = lines = text.removesuffix("\n").split("\n")
             if len(lines) != sizes[name]:
                 raise ValueError(
                     f"`embeddings_metadata` needs one line for each of the {sizes[name]} rows of {name!r}, "

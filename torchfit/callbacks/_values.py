@@ -1,14 +1,22 @@
-"""Logged values, which are numbers, arrays or whatever a callback adds, in the forms that callbacks need."""
+"""Logged values, which may be anything, and arguments, in the forms that callbacks need."""
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
 import torch
 
-from torchfit._tree import map_leaves, map_tensors
+from torchfit._tree import map_leaves, map_tensors, to_numpy
+from torchfit.errors import check_count, unknown_name
+
+
+def check_frequency(argument: str, value: Any, *names: str) -> None:
+    """Refuse anything but one of `names` or a number of batches."""
+    if value is not None and not isinstance(value, str):
+        check_count(argument, value)
+    elif value not in names:
+        raise unknown_name(f"`{argument}`", value, names)
 
 
 def on_host(value: Any) -> Any:
@@ -21,7 +29,7 @@ def on_host(value: Any) -> Any:
 def as_number(value: Any) -> float | None:
     """The value as a float, or None unless it is one real number."""
     value = on_host(value)
-    if isinstance(value, np.ndarray) and math.prod(value.shape) == 1:
+    if isinstance(value, np.ndarray) and value.size == 1:
         value = value.item()
     return float(value) if isinstance(value, (int, float)) else None
 
@@ -32,7 +40,7 @@ def to_state(tree: Any) -> Any:
 
 
 def from_state(tree: Any) -> Any:
-    return map_tensors(lambda tensor: tensor.cpu().numpy(), tree)
+    return map_tensors(to_numpy, tree)
 
 
 def _storable(value: Any) -> Any:

@@ -1,0 +1,80 @@
+"""What a subclass of Model trains with beside its module and its compiled optimizer, as a GAN does."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from torchfit._checkpoint.fingerprint import settings_of
+
+
+def _weight_ids(module: nn.Module) -> set[int]:
+    return {id(one) for one in (*module.parameters(), *module.buffers())}
+
+
+class Held:
+    """The model's attributes that training changes, also those in lists, tuples and dicts."""
+
+    def __init__(self, model: Any) -> None:
+        self._known = _weight_ids(model.module)
+        self.parts = dict(part for name, value in vars(model).items() for part in self._find(name, value))
+
+    def _find(self, place: str, value: Any) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, (dict, list, tuple)):
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from self._find(f"{place}[{key!r}]", item)
+        elif isinstance(value, (Optimizer, LRScheduler, GradScaler)) or self._is_another_network(value):
+            yield f"{place} ({type(value).__name__})", value
+        if isinstance(value, Optimizer):
+            for index, weight in enumerate(one for group in value.param_groups for one in group["params"]):
+                if id(weight) not in self._known:
+                    yield f"{place}'s parameter {index}", weight
+
+    def _is_another_network(self, value: Any) -> bool:
+        if not isinstance(value, nn.Module) or hasattr(value, "update_state"):  # a metric restarts each epoch
+            return False
+        return not _weight_ids(value) <= self._known
+
+    def describe(self) -> dict[str, Any]:
+        # Loading a state adds defaults that are False.
+        return {
+            place: settings_of({key: one for key, one in part.defaults.items() if one is not False})
+            for place, part in self.parts.items()
+            if isinstance(part, Optimizer)
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            place: part.detach() if isinstance(part, Tensor) else part.state_dict()
+            for place, part in self.parts.items()
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.keys() != self.parts.keys():
+            raise ValueError(
+                f"The saved model holds {sorted(state)}, but this one holds {sorted(self.parts)}. Create the "
+                "same attributes in `__init__` or `compile`, or use `load_weights`."
+            )
+        for place, part in self.parts.items():
+            if isinstance(part, Tensor):
+                part.detach().copy_(state[place])
+            else:  # an optimizer would keep, and then change, the very tensors that it is given
+                part.load_state_dict(
+                    state[place] if isinstance(part, nn.Module) else copy.deepcopy(state[place])
+                )
+
+    @contextmanager
+    def restored_on_error(self) -> Iterator[None]:
+        before = copy.deepcopy(self.state_dict())
+        try:
+            yield
+        except BaseException:
+            self.load_state_dict(before)
+            raise
