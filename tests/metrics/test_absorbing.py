@@ -6,7 +6,7 @@ import torchmetrics
 
 from torchfit._contracts import Scored
 from torchfit._head import Head
-from torchfit.metrics import Metric
+from torchfit.metrics import Mean, MeanAbsoluteError, Metric
 from torchfit.metrics._adapters import as_scorers
 from torchfit.metrics._base import Rows
 
@@ -32,12 +32,11 @@ class WorstError(Metric):
 
 def in_three_parts(metric):
     scorer, head = as_scorers(metric, None)[0], Head("values")
-    first, *others = (scorer.start(head, torch.device("cpu")) for _ in range(3))
-    for tally, *pair in zip((first, *others), OUTPUT.split(2), TARGET.split(2), strict=True):
+    first, second, third, whole = (scorer.start(head, torch.device("cpu")) for _ in range(4))
+    for tally, *pair in zip((first, second, third), OUTPUT.split(2), TARGET.split(2), strict=True):
         tally.add(Rows(Scored(head, *pair)))
-    for other in others:
-        first.absorb(other.state_dict())
-    return float(first.result())
+        whole.absorb(tally.state_dict())
+    return float(whole.result())
 
 
 def test_stacked_torchmetrics_states():
@@ -53,3 +52,32 @@ def test_the_variables_of_a_keras_metric(monkeypatch):
     monkeypatch.setenv("KERAS_BACKEND", "torch")
     keras = pytest.importorskip("keras")
     assert in_three_parts(keras.metrics.MeanAbsoluteError()) == pytest.approx(8 / 6)
+
+
+class Composed(Metric):
+    """Its state is in other metrics, a dict and a set."""
+
+    def __init__(self):
+        super().__init__()
+        self.absolute, self.others = MeanAbsoluteError(), [Mean()]
+        self.reset_state()
+
+    def reset_state(self):
+        self.counts, self.seen = {"rows": 0}, set()
+        for one in (self.absolute, *self.others):
+            one.reset_state()
+
+    def update_state(self, y_true, y_pred):
+        self.absolute.update_state(y_true, y_pred)
+        self.others[0].update_state(y_pred)
+        self.counts["rows"] += len(y_true)
+        self.seen.update(y_true.flatten().tolist())
+
+    def result(self):
+        return (
+            self.absolute.result() * self.others[0].result() + 10 * self.counts["rows"] + 100 * len(self.seen)
+        )
+
+
+def test_a_metric_that_is_built_from_others():
+    assert in_three_parts(Composed()) == pytest.approx(8 / 6 * 4.5 + 60 + 400)

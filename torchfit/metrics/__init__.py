@@ -7,56 +7,35 @@ from typing import Any
 from torchfit import losses
 from torchfit.losses._arguments import REQUIRED
 from torchfit.metrics import _counts, _curves, _sums
-from torchfit.metrics._adapters import BatchMean
+from torchfit.metrics._functions import BatchMean
 from torchfit.metrics._keras import EqualityMetric, Mean, MeanMetricWrapper, Metric, OverlapMetric, Sum
 from torchfit.metrics._named import CLASSES, built_in
 
 
 def _loss(loss: Any, arguments: dict[str, Any] | None = None, *names: str, title: str = "") -> type[Any]:
-    formula = loss.formula
-    return built_in(
-        title or loss.__name__,
-        _sums.LossAverage,
-        formula.encoding,
-        "min",
-        arguments,
-        names,
-        loss=loss,
-        scaled=formula.scaled,
-    )
+    formula, title = loss.formula, title or loss.__name__
+    traits = {"loss": loss, "scaled": formula.scaled, "margins": formula.signed}
+    return built_in(title, _sums.LossAverage, formula.encoding, "min", arguments, names, **traits)
+
+
+def _of_classes(title: str, tally: type, arguments: Any, direction: Any = "max", **traits: Any) -> type[Any]:
+    return built_in(title, tally, "classes", direction, arguments, scaled=True, **traits)
 
 
 def _pooled(title: str, score: Any, direction: Any = "max", **arguments: Any) -> type[Any]:
-    return built_in(
-        title,
-        _counts.Pooled,
-        "classes",
-        direction,
-        {"thresholds": None, **arguments},
-        score=score,
-        scaled=True,
-    )
+    return _of_classes(title, _counts.Pooled, {"thresholds": None, **arguments}, direction, score=score)
 
 
 def _best_at(wanted: str, held: str) -> type[Any]:
     arguments = {held: REQUIRED, "num_thresholds": None, "class_id": None}
-    return built_in(
-        f"{wanted.title()}At{held.title()}",
-        _curves.BestAt,
-        "classes",
-        "max",
-        arguments,
-        rates=(wanted, held),
-        scaled=True,
-    )
+    return _of_classes(f"{wanted.title()}At{held.title()}", _curves.BestAt, arguments, rates=(wanted, held))
 
 
 def _overlap(title: str, one_hot: bool = False, **ids: Any) -> type[Any]:
     sparse = {"sparse_y_pred": False} if one_hot else {"sparse_y_true": True, "sparse_y_pred": True}
     arguments = {"num_classes": REQUIRED, **ids, **_NAMED, "ignore_class": None, **sparse, "axis": None}
-    return built_in(
-        title, _counts.Overlap, "one_hot" if one_hot else "classes", "max", arguments, base=OverlapMetric
-    )
+    encoding: Any = "one_hot" if one_hot else "classes"
+    return built_in(title, _counts.Overlap, encoding, "max", arguments, base=OverlapMetric)
 
 
 _NAMED: dict[str, Any] = {"name": None, "dtype": None}  # where Keras puts these two first
@@ -79,25 +58,11 @@ TruePositives = _pooled("TruePositives", _counts.true_positives)
 TrueNegatives = _pooled("TrueNegatives", _counts.true_negatives)
 FalsePositives = _pooled("FalsePositives", _counts.false_positives, "min")
 FalseNegatives = _pooled("FalseNegatives", _counts.false_negatives, "min")
-F1Score = built_in(
-    "F1Score",
-    _counts.ClassScores,
-    "classes",
-    "max",
-    {"average": None, "threshold": None},
-    score=_counts.f_score,
-    beta=1.0,
-    scaled=True,
-)
-FBetaScore = built_in(
-    "FBetaScore",
-    _counts.ClassScores,
-    "classes",
-    "max",
-    {"average": None, "beta": 1.0, "threshold": None, "name": "fbeta_score"},
-    score=_counts.f_score,
-    scaled=True,
-)
+
+_F1 = {"average": None, "threshold": None}
+_F_BETA = {"average": None, "beta": 1.0, "threshold": None, "name": "fbeta_score"}
+F1Score = _of_classes("F1Score", _counts.ClassScores, _F1, score=_counts.f_score, beta=1.0)
+FBetaScore = _of_classes("FBetaScore", _counts.ClassScores, _F_BETA, score=_counts.f_score)
 
 _AREA = {"num_thresholds": None, "curve": "ROC", "summation_method": None, **_NAMED, "thresholds": None}
 _LABELS = {"multi_label": False, "num_labels": None, "label_weights": None}
@@ -134,26 +99,14 @@ SparseCategoricalCrossentropy = _loss(
 RootMeanSquaredError = built_in(
     "RootMeanSquaredError", _sums.RootAverage, "values", "min", names=("rmse",), loss=losses.MeanSquaredError
 )
+_ALONG = {**_NAMED, "axis": -1}
 CosineSimilarity = built_in(
-    "CosineSimilarity",
-    _sums.NegatedAverage,
-    "values",
-    "max",
-    {**_NAMED, "axis": -1},
-    loss=losses.CosineSimilarity,
+    "CosineSimilarity", _sums.NegatedAverage, "values", "max", _ALONG, loss=losses.CosineSimilarity
 )
-R2Score = built_in(
-    "R2Score",
-    _sums.R2,
-    "values",
-    "max",
-    {"class_aggregation": "uniform_average", "num_regressors": 0},
-    ("r2",),
-)
-PearsonCorrelation = built_in("PearsonCorrelation", _sums.Pearson, "values", "max", {**_NAMED, "axis": -1})
-ConcordanceCorrelation = built_in(
-    "ConcordanceCorrelation", _sums.Concordance, "values", "max", {**_NAMED, "axis": -1}
-)
+PearsonCorrelation = built_in("PearsonCorrelation", _sums.Pearson, "values", "max", _ALONG)
+ConcordanceCorrelation = built_in("ConcordanceCorrelation", _sums.Concordance, "values", "max", _ALONG)
+_R2 = {"class_aggregation": "uniform_average", "num_regressors": 0}
+R2Score = built_in("R2Score", _sums.R2, "values", "max", _R2, ("r2",))
 
 __all__ = ["BatchMean", "Mean", "MeanMetricWrapper", "Metric", "Sum"]
 __all__ += dict.fromkeys(kind.__name__ for kind in CLASSES.values())

@@ -17,12 +17,14 @@ from torch import Tensor, nn
 
 from torchfit._contracts import Direction
 from torchfit._head import PADDING, Head, align_for_function, probabilities
-from torchfit._tree import map_tensors
+from torchfit._tree import leaves, map_tensors
 from torchfit.losses._function import name_of
 from torchfit.metrics._base import Rows, Scorer, Tally, widest_float
-from torchfit.metrics._functions import BatchMean, FunctionScorer
+from torchfit.metrics._counts import _decide
+from torchfit.metrics._functions import FunctionScorer
+from torchfit.metrics._sklearn import SklearnScorer, scores_classes
 
-__all__ = ["BatchMean", "as_scorers", "is_keras_style", "keras_style_state", "set_keras_style_state"]
+_INNER = "inner metrics"  # a key that no attribute has
 
 
 def as_scorers(metric: Any, lookup: Callable[[str], Scorer]) -> list[Scorer]:
@@ -41,6 +43,8 @@ def as_scorers(metric: Any, lookup: Callable[[str], Scorer]) -> list[Scorer]:
             return [TorchmetricsScorer(metric, name_of(metric))]
     if is_keras_style(metric):
         return [KerasStyleScorer(metric)]
+    if scores_classes(metric):
+        return [SklearnScorer(metric)]
     if callable(metric):
         return [FunctionScorer(metric, name_of(metric))]
     raise TypeError(
@@ -55,14 +59,21 @@ class TorchmetricsScorer(Scorer):
         self.metric, self.name = metric, name
         directions: dict[Any, Direction] = {True: "max", False: "min"}
         self.direction = directions.get(metric.higher_is_better)
-        family = type(metric).__module__.split(".")[:2]
-        self.rowwise = family in (["torchmetrics", "classification"], ["torchmetrics", "regression"])
-        self.task, self.ignore_index = _classification_task(metric)
+        family = _family(type(metric))
+        if family == "aggregation":  # it would take the target for a weight
+            raise TypeError(
+                f"{type(metric).__name__} adds up the values that it is given, so `metrics` cannot hold it. "
+                "Pass a function of (y_true, y_pred) instead."
+            )
+        self.rowwise = family in ("classification", "regression")
+        self.task, self.ignore_index = _task(metric)
         if self.task:
             ignore = PADDING if self.ignore_index is None else self.ignore_index
             self.head = Head("binary" if self.task == "Multilabel" else "classes", ignore=ignore)
-        elif family == ["torchmetrics", "regression"]:
-            self.head = Head("values")
+        elif family == "regression":
+            self.head = Head("values", "probabilities")  # the output as it is
+        elif family == "segmentation" and metric.input_format == "one-hot":
+            self.head = Head("classes")
 
     def start(self, head: Head, device: torch.device) -> Tally:
         metric = copy.deepcopy(self.metric).to(device)
@@ -70,12 +81,19 @@ class TorchmetricsScorer(Scorer):
         return _TorchmetricsTally(metric, self)
 
 
-def _classification_task(metric: Any) -> tuple[str | None, int | None]:
-    """The task and ignored label of a torchmetrics classification metric, also inside a wrapper."""
+def _family(kind: type) -> str | None:
+    package, _, inside = kind.__module__.partition(".")
+    return inside.partition(".")[0] if package == "torchmetrics" else None
+
+
+def _task(metric: Any) -> tuple[str | None, int | None]:
+    """The task and ignored label of a torchmetrics metric that reads classes, also inside a wrapper."""
     for part in metric.modules():
+        if "transform_pred" in vars(part):
+            break  # the user's own code prepares the raw output
         for base in type(part).__mro__:
-            task = re.match("Binary|Multiclass|Multilabel", base.__name__)
-            if task and base.__module__.startswith("torchmetrics.classification"):
+            task = re.match("Binary|Multiclass|Multilabel|Perplexity", base.__name__)
+            if task and _family(base) in ("classification", "text"):
                 return task[0], getattr(part, "ignore_index", None)
     return None, None
 
@@ -98,6 +116,9 @@ class _TorchmetricsTally(Tally):
                 return
         elif rows.head.encoding == "values":
             prediction, target = rows.prediction, rows.target.to(rows.prediction.dtype)
+        elif rows.head.encoding == "binary":  # segmentation metrics would take the argmax of a lone mask
+            [guess] = _decide(rows.head, rows.prediction, None)
+            prediction, target = guess.long(), (rows.target > 0.5).long()
         else:
             output = rows.scored.output
             prediction = output[0] if isinstance(output, tuple) else output
@@ -106,7 +127,7 @@ class _TorchmetricsTally(Tally):
 
     def _probabilities_and_labels(self, rows: Rows) -> tuple[Tensor, Tensor]:
         task, encoding, scores = self.scorer.task, rows.head.encoding, rows.prediction
-        if task != "Multiclass":
+        if task in ("Binary", "Multilabel"):
             scores = scores.to(widest_float(scores))  # a float32 sigmoid ties all logits above 17
         scores = probabilities(rows.head._replace(axis=-1), scores).clamp(0, 1)
         labels = rows.target.argmax(-1) if encoding == "one_hot" else rows.target.round().long()
@@ -123,8 +144,11 @@ class _TorchmetricsTally(Tally):
         if counted is not None:
             counted = counted.reshape(labels.shape)
             if self.scorer.ignore_index is None and task != "Multilabel":
-                return scores[counted], labels[counted]
-            labels = labels.where(counted, self.scorer.head.ignore)
+                scores, labels = scores[counted], labels[counted]
+            else:
+                labels = labels.where(counted, self.scorer.head.ignore)
+        if task == "Perplexity":  # it takes the logits of sequences
+            return scores.log().reshape(1, -1, rows.head.classes), labels.reshape(1, -1)
         return scores.movedim(-1, 1) if task == "Multiclass" else scores, labels
 
     def result(self) -> Any:
@@ -176,14 +200,24 @@ def is_keras_style(metric: Any) -> bool:
     return all(hasattr(metric, method) for method in ("update_state", "result", "reset_state"))
 
 
+def _inner(metric: Any) -> list[Any]:
+    """The metrics that one is built from, as an F1 is from a precision and a recall."""
+    return [leaf for leaf in leaves(vars(metric)) if is_keras_style(leaf)]
+
+
 def keras_style_state(metric: Any) -> dict[str, Any]:
-    """The state of an object with `update_state`: its own `state_dict`, Keras variables or plain numbers."""
+    """The state of an object with `update_state`: Keras variables, its `state_dict`, or its attributes."""
     if hasattr(metric, "variables"):
         return {str(index): variable.value for index, variable in enumerate(metric.variables)}
     if hasattr(metric, "state_dict"):
         return metric.state_dict()
-    plain = (numbers.Number, Tensor, np.ndarray, list)
-    return {name: value for name, value in vars(metric).items() if isinstance(value, plain)}
+    plain = {
+        name: value
+        for name, value in vars(metric).items()
+        if isinstance(value, (numbers.Number, Tensor, np.ndarray, list, dict, set))
+        and not any(callable(leaf) or is_keras_style(leaf) for leaf in leaves(value))
+    }
+    return plain | {_INNER: [keras_style_state(one) for one in _inner(metric)]}
 
 
 def set_keras_style_state(metric: Any, state: Mapping[str, Any]) -> None:
@@ -193,7 +227,9 @@ def set_keras_style_state(metric: Any, state: Mapping[str, Any]) -> None:
     elif hasattr(metric, "state_dict"):
         metric.load_state_dict(state)
     else:
-        vars(metric).update(copy.deepcopy(state))
+        vars(metric).update(copy.deepcopy(_without_inner(state)))
+        for one, saved in zip(_inner(metric), state.get(_INNER, ()), strict=False):
+            set_keras_style_state(one, saved)
 
 
 def merge_keras_style(metric: Any, state: Mapping[str, Any]) -> None:
@@ -202,9 +238,16 @@ def merge_keras_style(metric: Any, state: Mapping[str, Any]) -> None:
     if hasattr(metric, "merge_state"):
         set_keras_style_state(other, state)
         metric.merge_state([other])
-    else:
-        other.reset_state()
-        set_keras_style_state(metric, _added(keras_style_state(metric), state, keras_style_state(other)))
+        return
+    other.reset_state()
+    states = keras_style_state(metric), state, keras_style_state(other)
+    set_keras_style_state(metric, _added(*map(_without_inner, states)))
+    for one, saved in zip(_inner(metric), state.get(_INNER, ()), strict=False):
+        merge_keras_style(one, saved)
+
+
+def _without_inner(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in state.items() if name != _INNER}
 
 
 def _added(own: Any, other: Any, fresh: Any) -> Any:
@@ -213,6 +256,8 @@ def _added(own: Any, other: Any, fresh: Any) -> Any:
         return other if own is None else own
     if isinstance(own, Mapping):
         return {key: _added(own.get(key), other.get(key), (fresh or {}).get(key)) for key in {**own, **other}}
+    if isinstance(own, set):
+        return own | other
     if isinstance(own, list):
         pairs = zip(own, other, fresh or (), strict=False)
         return [*starmap(_added, pairs), *own[len(fresh or ()) :], *other[len(fresh or ()) :]]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchfit._contracts import Direction, Scored
-from torchfit._head import Head, align, is_counted, spread_weight
+from torchfit._head import Head, align, check_labels, is_counted, probabilities, spread_weight
 
 
 def widest_float(tensor: Tensor) -> torch.dtype:
@@ -21,37 +21,23 @@ def widest_float(tensor: Tensor) -> torch.dtype:
 class Rows:
     """One or more batches in the forms that metrics read. Metrics with the same head share each form."""
 
+    prediction: Tensor  # on the head's scale, with any class axis last
+    target: Tensor  # labels, or in the prediction's shape; padding reads as 0 and weighs nothing
+    counted: Tensor | None = None  # False at each padded position
+
     def __init__(self, scored: Scored) -> None:
         self.scored = scored
-        self.head = scored.head
-
-    @cached_property
-    def _aligned(self) -> tuple[Tensor, Tensor]:
-        prediction, target = align(self.head, self.scored.output, self.scored.target)
-        has_class_axis = self.head.encoding in ("sparse", "one_hot")
-        if self.head.axis is None or self.head.axis in (-1, prediction.ndim - 1) or not has_class_axis:
-            return prediction, target
-        if self.head.encoding == "one_hot":
-            target = target.movedim(self.head.axis, -1)
-        return prediction.movedim(self.head.axis, -1), target
-
-    @property
-    def prediction(self) -> Tensor:
-        """The output on the head's scale, with any class axis last."""
-        return self._aligned[0]
-
-    @cached_property
-    def counted(self) -> Tensor | None:
-        """False at each padded position; None when there is no padding."""
-        if self.scored.padded and self.head.encoding in ("sparse", "binary"):
-            return is_counted(self.head, self._aligned[1])
-        return None
-
-    @cached_property
-    def target(self) -> Tensor:
-        """Labels (sparse), or a target in the prediction's shape. Padding reads as 0 and weighs nothing."""
-        target = self._aligned[1]
-        return target if self.counted is None else target * self.counted
+        self.head = head = scored.head
+        if head.encoding is None:
+            return
+        prediction, target = align(head, scored.output, scored.target)
+        if head.axis not in (None, -1) and head.encoding in ("sparse", "one_hot"):
+            prediction = prediction.movedim(head.axis, -1)
+            target = target if head.encoding == "sparse" else target.movedim(head.axis, -1)
+        if scored.padded and head.encoding in ("sparse", "binary"):
+            self.counted = is_counted(head, target)
+            target = target * self.counted
+        self.prediction, self.target = prediction, target
 
     @cached_property
     def weight(self) -> Tensor:
@@ -62,6 +48,26 @@ class Rows:
         if self.scored.weight is not None:
             weight = spread_weight(self.scored.weight, shape).to(weight.dtype)
         return weight.expand(shape) if self.counted is None else weight * self.counted
+
+
+def read_as(head: Head, scored: Scored, weighted: bool) -> Rows:
+    """`scored`, which has the loss's head, for the metrics that read it by `head`."""
+    base, output, target, weight, padded = scored
+    if head == base and (weighted or weight is None):
+        return Rows(scored)
+    weight = weight if weighted else None
+    if head.classifies and head != base:  # the loss has not checked these labels
+        padded = check_labels(head, target)
+    if (base.encoding, head.encoding) in (("binary", "values"), ("one_hot", "values"), ("one_hot", "binary")):
+        # Element by element, a classifier's target can be compared with its probabilities alone.
+        output, target = align(base, output, target)
+        if "probabilities" not in (base.scale, head.scale):
+            output = probabilities(base, output.to(widest_float(output)))
+            head = head._replace(scale="probabilities")
+        if padded and base.encoding == "binary":
+            counted = is_counted(base, target)
+            weight = counted if weight is None else counted * spread_weight(weight, counted.shape)
+    return Rows(Scored(head, output, target, weight, padded))
 
 
 class Tally(ABC):

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Size, Tensor
 
-from torchfit._contracts import KEPT_ELEMENTS, Logs, Scored, StepOutput
+from torchfit._contracts import KEPT_ELEMENTS, Logs, Scored
 from torchfit._head import Head
-from torchfit._tree import concatenate, map_tensors
+from torchfit._tree import map_tensors
 from torchfit.metrics._tracker import Tracker
 
 _HELD_BATCHES = 256
@@ -25,36 +26,31 @@ class CoalescedTracker(Tracker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.held: list[Mapping[str, Scored]] = []
-        self.held_form: list[Any] | None = None
-        self.held_elements = 0
+        self.form: list[Any] = []  # the shapes that the held batches share
+        self.capacity = 0
 
     def reset(self) -> None:
         super().reset()
-        self.held, self.held_elements = [], 0
+        self.held = []
 
-    def add(self, output: StepOutput) -> None:
+    def _take(self, scored: Mapping[str, Scored]) -> None:
         form: list[Any] = []
-        elements = 0
-        for _, prediction, target, weight, _ in output.scored.values():
-            if not (type(prediction) is type(target) is Tensor and target.ndim and prediction.ndim):
-                elements = _HELD_ELEMENTS
-                break
-            elements += prediction.numel() + target.numel()
-            form += prediction.shape[1:], target.shape[1:], None if weight is None else weight.shape[1:]
-        if form != self.held_form or len(self.held) == _HELD_BATCHES or self.held_elements > _HELD_ELEMENTS:
+        for _, output, target, weight, _ in scored.values():
+            if not type(output) is type(target) is Tensor:
+                self._release()
+                return super()._take(scored)
+            form += output.shape, target.shape, None if weight is None else weight.shape
+        if form != self.form:
             self._release()
-            self.held_form = form
-        if not 0 < elements <= KEPT_ELEMENTS:
+            self.form, self.capacity = form, _capacity([*form[0::3], *form[1::3]])
+        self.held.append(scored)
+        if len(self.held) >= self.capacity:
             self._release()
-            return super().add(output)
-        self.add_terms(output)
-        self.held.append(output.scored)
-        self.held_elements += elements
 
     def _release(self) -> None:
-        held, self.held, self.held_elements = self.held, [], 0
+        held, self.held = self.held, []
         if held:
-            self.score({name: _joined([batch[name] for batch in held]) for name in held[0]}, self.tallies)
+            super()._take({name: _joined([batch[name] for batch in held]) for name in held[0]})
 
     def running(self) -> Logs:
         self._release()
@@ -76,12 +72,19 @@ class CoalescedTracker(Tracker):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         for batch in map_tensors(lambda tensor: tensor.to(self.device), state["held"]):
-            self.add(
-                StepOutput(0, {}, {name: Scored(Head(*one[0]), *one[1:]) for name, one in batch.items()})
-            )
-        self.terms.load_state_dict(state["terms"])
+            self._take({name: Scored(Head(*one[0]), *one[1:]) for name, one in batch.items()})
+
+
+def _capacity(shapes: list[Size]) -> int:
+    """How many batches of such outputs and targets to hold. Large ones are not the step's own copies."""
+    elements = sum(shape.numel() for shape in shapes)
+    can_wait = 0 < elements <= KEPT_ELEMENTS and all(shapes)
+    return min(_HELD_BATCHES, _HELD_ELEMENTS // elements) if can_wait else 1
 
 
 def _joined(parts: list[Scored]) -> Scored:
-    heads, outputs, targets, weights, padded = map(list, zip(*parts, strict=True))
-    return Scored(heads[0], concatenate(outputs), concatenate(targets), concatenate(weights), any(padded))
+    if len(parts) == 1:
+        return parts[0]
+    heads, outputs, targets, weights, padded = zip(*parts, strict=True)
+    weight = None if weights[0] is None else torch.cat(weights)
+    return Scored(heads[0], torch.cat(outputs), torch.cat(targets), weight, any(padded))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchfit._head import PADDING, Head, probabilities
 from torchfit.metrics._base import Rows, widest_float
-from torchfit.metrics._sums import Average, Sums, is_unweighted
+from torchfit.metrics._sums import Average, Sums
 
 
 def _top(scores: Tensor) -> Tensor:
@@ -85,17 +85,17 @@ class Hits(Average):
     """Accuracy, for any encoding."""
 
     def hits(self, rows: Rows) -> Tensor:
-        if self.head.encoding == "values":
+        if rows.head.encoding == "values":
             return rows.prediction == rows.target.to(rows.prediction.dtype)
-        if self.head.encoding == "binary":
-            [guess] = _decide(self.head, rows.prediction, getattr(self.metric, "threshold", None))
+        if rows.head.encoding == "binary":
+            [guess] = _decide(rows.head, rows.prediction, getattr(self.metric, "threshold", None))
             return guess == (rows.target > 0.5)
-        return _top(rows.prediction) == labels_of(rows)
+        return _top(rows.prediction).eq(labels_of(rows))
 
     def measure(self, rows: Rows) -> Sequence[Any]:
         hits = self.hits(rows)
-        if is_unweighted(rows):
-            return hits.sum(dtype=widest_float(hits)), hits.numel()
+        if rows.scored.weight is None and rows.counted is None:
+            return hits.count_nonzero(), hits.numel()
         return (hits * rows.weight).sum(), rows.weight.sum()
 
 
@@ -113,19 +113,20 @@ class Decisions(Sums):
     """For each class or label: the weight of the hits, the predicted, the actual and all rows."""
 
     def measure(self, rows: Rows) -> Sequence[Any]:
-        scores, labels, weight = as_table(rows)
-        threshold = getattr(self.metric, "threshold", None)
-        if self.head.encoding == "binary" or threshold is not None:
-            [guess] = _decide(self.head, scores, threshold)
-            return [_count(guess, truth_of(self.head, labels), weight)]
-        guess, labels, weight = _top(scores), labels_of(rows).flatten(), weight[:, 0]
-        if self.head.encoding == "one_hot" and self.head.ignore != PADDING:
-            weight = weight * (labels != self.head.ignore)
-        counts = weight.new_zeros(4, self.head.classes)
-        counts[0].index_add_(0, labels, weight * (guess == labels))
-        counts[1].index_add_(0, guess, weight)
-        counts[2].index_add_(0, labels, weight)
-        counts[3] = weight.sum()
+        head, threshold = rows.head, getattr(self.metric, "threshold", None)
+        if head.encoding == "binary" or threshold is not None:
+            scores, labels, weight = as_table(rows)
+            [guess] = _decide(head, scores, threshold)
+            return [_count(guess, truth_of(head, labels), weight)]
+        guess, labels, weight = (t.flatten() for t in (_top(rows.prediction), labels_of(rows), rows.weight))
+        if head.encoding == "one_hot" and head.ignore != PADDING:
+            weight = weight * (labels != head.ignore)
+        counts = weight.new_zeros(4, head.classes)
+        hits, predicted, actual, total = counts.unbind()
+        hits.index_add_(0, labels, weight * (guess == labels))
+        predicted.index_add_(0, guess, weight)
+        actual.index_add_(0, labels, weight)
+        total += weight.sum()
         return [counts]
 
 
@@ -225,7 +226,7 @@ class Pooled(Sums):
     def measure(self, rows: Rows) -> Sequence[Any]:
         scores, labels, weight = as_table(rows)
         thresholds, top_k = self.metric.thresholds, getattr(self.metric, "top_k", None)
-        guesses = _decide(self.head, scores, thresholds)
+        guesses = _decide(rows.head, scores, thresholds)
         if top_k is not None:
             if top_k > scores.shape[1]:
                 raise ValueError(

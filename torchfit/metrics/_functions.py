@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchfit._contracts import Scored
 from torchfit._head import PADDING, TARGET_NAMES, Head, align_for_function, is_counted, spread_weight
 from torchfit._tree import concatenate, describe, map_tensors, tensors
 from torchfit.losses._function import name_of
@@ -36,6 +38,49 @@ class FunctionScorer(Scorer):
     def start(self, head: Head, device: torch.device) -> Tally:
         return FunctionTally(self, device)
 
+    def probe(self, head: Head, output: Any, target: Any) -> Any:
+        """Call the function for the first time, and learn what it gives."""
+        try:
+            value = self._first_value(head, output, target)
+        except ValueError as error:
+            raise ValueError(
+                f"The metric {self.name!r} failed on the raw output {describe(output)} and the target "
+                f"{describe(target)}: {error}\nIf it needs predicted classes, give it `y_pred.argmax(-1)`, "
+                "or `y_pred > 0` for binary logits. If it needs probabilities, apply softmax or sigmoid."
+            ) from error
+        if value is None or isinstance(value, str):
+            raise TypeError(f"The metric {self.name!r} must return numbers, but returned {value!r:.40}.")
+        self.gives_dict = isinstance(value, dict)
+        self.streams = self._scores_each_row(value, output, target)
+        return value
+
+    def _scores_each_row(self, value: Any, output: Any, target: Any) -> bool:
+        count = _count(output, target)
+        if getattr(value, "shape", ())[:1] != (count,):
+            return False
+        if not (type(output) is type(target) is Tensor and count in (1, 2, *output.shape[1:])):
+            return True
+        # With as many rows as classes, only a longer batch tells a value per row from one per class.
+        return len(self.call(*concatenate([(output, target)] * 2))) == 2 * count
+
+    def _first_value(self, head: Head, output: Any, target: Any) -> Any:
+        try:
+            return self.call(output, target)
+        except TypeError:
+            if self.on_host or all(tensor.is_cpu for tensor in tensors(output)):
+                raise
+            self.on_host = True  # written with NumPy or scikit-learn, which cannot read a GPU's memory
+            return self._first_value(head, output, target)
+        except ValueError:
+            # A score such as ROC AUC is undefined on a batch that lacks a class, but not on the whole pass.
+            classes = max(head.classes, 2)
+            if not isinstance(target, Tensor) or len(target.unique()) >= classes:
+                raise
+            if isinstance(output, Tensor) and target.numel() == len(target) >= classes:
+                every_class = torch.arange(len(target)).remainder(classes).to(target).view_as(target)
+                self._first_value(head, output, every_class)
+            return math.nan
+
 
 class BatchMean(FunctionScorer):
     """The mean of a function's value per batch, weighted by batch size.
@@ -45,7 +90,9 @@ class BatchMean(FunctionScorer):
 
     def __init__(self, fn: Callable[..., Any], name: str | None = None) -> None:
         super().__init__(fn, name or name_of(fn))
-        self.streams = True
+
+    def _scores_each_row(self, value: Any, output: Any, target: Any) -> bool:
+        return True
 
 
 class FunctionTally(Tally):
@@ -62,57 +109,39 @@ class FunctionTally(Tally):
         return bool(self.scorer.streams)
 
     def add(self, rows: Rows) -> None:
-        output = rows.scored.output
+        scorer, output = self.scorer, rows.scored.output
         target = align_for_function(output, rows.scored.target)
-        count = len(target) if isinstance(target, (Tensor, list)) else len(tensors(output)[0])
-        value = None if self.scorer.streams is False else self._value(rows.head, output, target, count)
-        if self.scorer.streams is None:
-            self.scorer.streams = self._scores_each_row(value, output, target, count)
-            self.scorer.gives_dict = isinstance(value, dict)
-        if self.scorer.streams:
-            self._stream(torch.as_tensor(value), rows, target, count)
+        if scorer.streams is None:
+            value = scorer.probe(rows.head, output, target)
+        elif scorer.streams:
+            value = scorer.call(output, target)
+        if scorer.streams:
+            self._stream(torch.as_tensor(value), rows.scored, target)
         elif rows.scored.weight is not None:
-            raise ValueError(f"The weighted metric {self.scorer.name!r} must return one value per sample.")
+            raise ValueError(f"The weighted metric {scorer.name!r} must return one value per sample.")
         else:
-            self.kept.append(map_tensors(lambda tensor: tensor.to("cpu", copy=True), (output, target)))
+            self.kept.append((map_tensors(self._keep, output), map_tensors(self._keep, target)))
             self.turns.append(len(self.turns))
-            self.kept_bytes += sum(tensor.nbytes for tensor in tensors(self.kept[-1]))
             self.check_memory(1)
 
-    def _scores_each_row(self, value: Any, output: Any, target: Any, count: int) -> bool:
-        if getattr(value, "shape", ())[:1] != (count,):
-            return False
-        if not (isinstance(output, Tensor) and count in output.shape[1:]):
-            return True
-        # With as many rows as columns, only a longer batch tells a value per row from one per class.
-        return len(self.scorer.call(*concatenate([(output, target)] * 2))) == 2 * count
+    def _keep(self, tensor: Tensor) -> Tensor:
+        self.kept_bytes += tensor.nbytes
+        return tensor.clone() if tensor.is_cpu else tensor.cpu()
 
-    def _value(self, head: Head, output: Any, target: Any, count: int) -> Any:
-        try:
-            return self.scorer.call(output, target)
-        except TypeError:
-            if self.scorer.on_host or self.device.type == "cpu":
-                raise
-            self.scorer.on_host = True  # written with NumPy or scikit-learn, which cannot read a GPU's memory
-            return self._value(head, output, target, count)
-        except ValueError:
-            # A score such as ROC AUC is undefined on a batch that lacks a class, but not on the whole pass.
-            lacks_class = isinstance(target, Tensor) and len(target.unique()) < max(head.classes, 2)
-            if self.scorer.streams is None and lacks_class:
-                return None
-            raise
-
-    def _stream(self, values: Tensor, rows: Rows, target: Any, count: int) -> None:
-        values = values.cpu().double() if values.is_mps else values.double()
-        values = values.expand(count) if values.ndim == 0 else values
-        weight = torch.ones_like(values)
-        if rows.scored.weight is not None:
-            weight = weight * spread_weight(rows.scored.weight.to(values.device), values.shape)
-        if rows.scored.padded and isinstance(target, Tensor) and target.shape == values.shape:
-            counted = is_counted(rows.head, target).to(values.device)
-            values, weight = values.where(counted, 0), weight * counted
-        self.total = self.total + (values * weight).sum()
-        self.weight = self.weight + weight.sum()
+    def _stream(self, values: Tensor, scored: Scored, target: Any) -> None:
+        values = values.cpu() if values.is_mps else values
+        values = values if values.ndim else values.expand(_count(scored.output, target))
+        weight = scored.weight
+        if weight is not None:
+            weight = spread_weight(weight.to(values.device), values.shape)
+        if scored.padded and isinstance(target, Tensor) and target.shape == values.shape:
+            counted = is_counted(scored.head, target).to(values.device)
+            values, weight = values.where(counted, 0), counted if weight is None else weight * counted
+        if weight is None:
+            total, size = values.sum(dtype=torch.float64), values.numel()
+        else:
+            total, size = (values * weight.double()).sum(), weight.double().expand_as(values).sum()
+        self.total, self.weight = total + self.total, self.weight + size
 
     def check_memory(self, times: int) -> None:
         """Refuse to keep `times` as much as is kept now, if that is past the limit."""
@@ -125,7 +154,7 @@ class FunctionTally(Tally):
 
     def result(self) -> Any:
         if self.scorer.streams:
-            return self.total / self.weight
+            return self.total / self.weight if self.weight else math.nan
         whole = self._joined()
         if not self.scorer.on_host:
             whole = map_tensors(lambda tensor: tensor.to(self.device), whole)
@@ -160,6 +189,10 @@ class FunctionTally(Tally):
         self.total, self.weight = self.total + float(state["total"]), self.weight + float(state["weight"])
         self.kept += state["kept"]
         self.turns += range(len(state["kept"]))
+
+
+def _count(output: Any, target: Any) -> int:
+    return len(target) if isinstance(target, (Tensor, list)) else len(tensors(output)[0])
 
 
 def _padded(parts: list[Any], value: int) -> list[Any]:

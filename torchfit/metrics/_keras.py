@@ -108,6 +108,7 @@ class TallyMetric(Metric):
     tally: ClassVar[type[Any]]  # a Tally that takes the metric, the head and the device
     encoding: ClassVar[Encoding]
     scaled: ClassVar[bool]  # logits and probabilities are read differently
+    margins: ClassVar[bool] = False  # it reads the output as it is, whatever the loss makes of it
     _own: Any = None  # the tally of the calls made outside a Model
 
     @property
@@ -117,7 +118,8 @@ class TallyMetric(Metric):
 
     @property
     def head(self) -> Head:  # type: ignore[override]
-        return stated_head(self, self.encoding) if self.rowwise else Head()
+        head = stated_head(self, self.encoding) if self.rowwise else Head()
+        return head._replace(scale="probabilities") if self.margins else head
 
     def start(self, head: Head, device: torch.device) -> Tally:
         return self.tally(self, head, device) if self.rowwise else super().start(head, device)
@@ -125,11 +127,7 @@ class TallyMetric(Metric):
     def _read(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Scored:
         y_true, y_pred = as_tensor(y_true), as_tensor(y_pred)
         stated = stated_head(self, self.encoding)
-        head = (
-            settle(stated, y_pred, y_true)
-            if self._own is None
-            else self._own.head._replace(scale=stated.scale)
-        )
+        head = self._own.head._replace(scale=stated.scale) if self._own else settle(stated, y_pred, y_true)
         cut = getattr(self, "thresholds", getattr(self, "threshold", None))
         on_logits = isinstance(cut, (int, float)) and cut == 0
         by_argmax = issubclass(self.tally, ClassScores) and head.encoding != "binary"

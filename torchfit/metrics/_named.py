@@ -32,19 +32,16 @@ def built_in(
     """A metric class. Its names are its default `name` and `names`."""
     arguments = arguments or {}
     required = [argument for argument, default in arguments.items() if default is REQUIRED]
-    attributes = {"scaled": "from_logits" in arguments, "required": required, **attributes}
-    if "score" in attributes:
-        attributes["score"] = staticmethod(attributes["score"])
-    kind = define(
-        title,
-        base,
-        "torchfit.metrics",
-        arguments,
-        tally=tally,
-        encoding=encoding,
-        direction=direction,
-        **attributes,
-    )
+    traits: dict[str, Any] = {
+        "tally": tally,
+        "encoding": encoding,
+        "direction": direction,
+        "required": required,
+    }
+    traits |= {"scaled": "from_logits" in arguments, **attributes}
+    if "score" in traits:
+        traits["score"] = staticmethod(attributes["score"])
+    kind = define(title, base, "torchfit.metrics", arguments, **traits)
     CLASSES.update(dict.fromkeys((arguments.get("name") or snake_case(title), *names), kind))
     return kind
 

@@ -11,17 +11,9 @@ import torch
 from torch import Tensor
 
 from torchfit._head import Head, align, spread_weight
-from torchfit._tree import describe
+from torchfit._tree import describe, map_tensors
 from torchfit.losses import as_criterion
 from torchfit.metrics._base import Rows, Tally, widest_float
-
-
-def to_host(value: Tensor) -> Any:
-    return value.item() if value.ndim == 0 else value.cpu().numpy()
-
-
-def is_unweighted(rows: Rows) -> bool:
-    return rows.scored.weight is None and rows.counted is None
 
 
 def check_columns(metric: Any, before: int, now: int) -> None:
@@ -37,7 +29,7 @@ class Sums(Tally):
 
     def __init__(self, metric: Any, head: Head, device: torch.device) -> None:
         self.metric, self.head, self.device = metric, head, device
-        self.sums: list[Any] = []
+        self.sums: Sequence[Any] = ()
 
     @abstractmethod
     def measure(self, rows: Rows) -> Sequence[Any]:
@@ -47,33 +39,36 @@ class Sums(Tally):
     def finish(self, *sums: Any) -> Tensor: ...
 
     def merge(self, first: Sequence[Any], second: Sequence[Any]) -> Sequence[Any]:
+        if first[0].ndim:
+            check_columns(self.metric, first[0].shape[-1], second[0].shape[-1])
         return [a + b for a, b in zip(first, second, strict=True)]
 
     def _include(self, sums: Sequence[Any]) -> None:
-        if self.sums and sums[0].ndim:
-            check_columns(self.metric, self.sums[0].shape[-1], sums[0].shape[-1])
-        self.sums = list(self.merge(self.sums, sums) if self.sums else sums)
+        self.sums = self.merge(self.sums, sums) if self.sums else sums
 
     def add(self, rows: Rows) -> None:
         if rows.prediction.numel():
             self._include(self.measure(rows))
 
     def result(self) -> Any:
-        return to_host(self.finish(*self.sums)) if self.sums else math.nan
+        if not self.sums:
+            return math.nan
+        value = self.finish(*self.sums)
+        return value.cpu().numpy() if value.ndim else value.item()
 
     def state_dict(self) -> dict[str, Any]:
         return {"sums": list(self.sums)}
 
     def absorb(self, state: dict[str, Any]) -> None:
         if state["sums"]:
-            self._include([s.to(self.device) if isinstance(s, Tensor) else s for s in state["sums"]])
+            self._include(map_tensors(lambda tensor: tensor.to(self.device), state["sums"]))
 
 
 class Average(Sums):
     """The weighted mean of a value at each position."""
 
     def finish(self, *sums: Any) -> Tensor:
-        return sums[0] / sums[1]
+        return sums[0].to(widest_float(sums[0])) / sums[1]
 
 
 class LossAverage(Average):

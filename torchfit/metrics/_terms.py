@@ -51,9 +51,13 @@ class TermMeans:
                 )
 
     def _fetch(self) -> None:
+        if not self.pending:
+            return
         pending, self.pending = self.pending, []
         waiting = [n for _, _, term in pending for n in term[:2] if isinstance(n, Tensor)]
-        fetched = iter(torch.stack([n.to(waiting[0].device) for n in waiting]).tolist() if waiting else ())
+        # Beside a value in half precision, a count would be rounded.
+        waiting = [n.to(waiting[0].device, torch.promote_types(n.dtype, torch.float32)) for n in waiting]
+        fetched = iter(torch.stack(waiting).tolist())
         for step, key, term in pending:
             value = next(fetched)
             self._add(step, key, term, value, next(fetched) if isinstance(term.size, Tensor) else term.size)
@@ -80,5 +84,5 @@ class TermMeans:
             sums[1] += size
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.steps = state["steps"]
-        self.sums = {key: list(sums) for key, sums in state["sums"].items()}
+        self.steps, self.sums = state["steps"], {}
+        self.absorb(state)

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchfit._contracts import Direction, Logs, Scored, StepOutput
-from torchfit._head import Head, check_labels, settle
+from torchfit._contracts import Direction, Logs, Scored, StepOutput, Term
+from torchfit._head import Head, settle
 from torchfit.metrics._adapters import keras_style_state, merge_keras_style, set_keras_style_state
-from torchfit.metrics._base import Rows, Scorer, Tally
+from torchfit.metrics._base import Scorer, Tally, read_as
 from torchfit.metrics._functions import FunctionTally
 from torchfit.metrics._terms import TermMeans
 
@@ -45,6 +45,7 @@ class Tracker:
     ) -> None:
         self.declared, self.device, self.training, self.own = declared, device, training, own
         self.heads: dict[str, Head] = {}
+        self.readers: dict[tuple[str, Head, bool], list[str]] = {}  # the keys that share each reading
         self.terms = TermMeans(training)
         self.tallies: dict[str, Tally] = {}
         self.echoes: dict[str, list[str]] = {}  # by returned key, the `own` whose result it has always been
@@ -56,34 +57,38 @@ class Tracker:
             metric.reset_state()
 
     def add(self, output: StepOutput) -> None:
-        self.add_terms(output)
-        if output.scored:
-            self.score(output.scored, self.tallies)
-
-    def add_terms(self, output: StepOutput) -> None:
         self.terms.add(output.terms)
-        # A Keras step returns its trackers' running results, which must not be averaged again.
-        for key in output.terms.keys() - self.own.keys() if self.own else ():
-            value, names = output.terms[key].value, self.echoes.get(key, self.own)
-            self.echoes[key] = [
-                one for one in names if np.array_equal(*_plain([self.own[one].result(), value]))
-            ]
+        if self.own:
+            self._find_echoes(output.terms)
+        if output.scored:
+            self._take(output.scored)
+
+    def _take(self, scored: Mapping[str, Scored]) -> None:
+        self.score(scored, self.tallies)
+
+    def _find_echoes(self, terms: Mapping[str, Term]) -> None:
+        """A Keras step returns its trackers' running results, which must not be averaged again."""
+        for key in terms.keys() - self.own.keys():
+            value, names = _plain(terms[key].value), self.echoes.get(key, self.own)
+            self.echoes[key] = [one for one in names if np.array_equal(_plain(self.own[one].result()), value)]
 
     def score(self, scored: Mapping[str, Scored], tallies: dict[str, Tally]) -> None:
-        shared: dict[tuple[str, Head, bool], Rows] = {}
+        if not (tallies and self.readers):
+            self._start(scored, tallies)
+        for (name, head, weighted), keys in self.readers.items():
+            rows = read_as(head, scored[name], weighted)
+            for key in keys:
+                tallies[key].add(rows)
+
+    def _start(self, scored: Mapping[str, Scored], tallies: dict[str, Tally]) -> None:
+        self.readers = {}
         for key, (name, scorer, weighted) in self.declared().items():
-            base, output, target, weight, padded = scored[name]
             if key not in self.heads:
+                base, output, target, _, _ = scored[name]
                 self.heads[key] = settle(scorer.head.over(base), output, target)
-            head = self.heads[key]
             if key not in tallies:
-                tallies[key] = scorer.start(head, self.device)
-            if (name, head, weighted) not in shared:
-                if head.classifies and head != base:  # the loss has not checked these labels
-                    padded = check_labels(head, target)
-                rows = Rows(Scored(head, output, target, weight if weighted else None, padded))
-                shared[name, head, weighted] = rows
-            tallies[key].add(shared[name, head, weighted])
+                tallies[key] = scorer.start(self.heads[key], self.device)
+            self.readers.setdefault((name, self.heads[key], weighted), []).append(key)
 
     def probe(self, output: StepOutput, num_batches: int | None) -> None:
         """Try the metrics on the first batch, so that a mistake shows before the first update."""
@@ -180,11 +185,13 @@ class Tracker:
 
 def _plain(value: Any) -> Any:
     """A metric's result as a Python float, a NumPy array, or a dict or list of those."""
-    if isinstance(value, Mapping):
+    if isinstance(value, Tensor):
+        value = (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
+    elif isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, Sequence):
+    elif isinstance(value, (list, tuple)):
         return [_plain(item) for item in value]
-    array = value.detach().cpu().numpy().copy() if isinstance(value, Tensor) else np.asarray(value)
+    array = np.array(value)
     return float(array.item()) if array.size == 1 else array
 
 
