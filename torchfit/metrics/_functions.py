@@ -137,11 +137,10 @@ class FunctionTally(Tally):
         if scored.padded and isinstance(target, Tensor) and target.shape == values.shape:
             counted = is_counted(scored.head, target).to(values.device)
             values, weight = values.where(counted, 0), counted if weight is None else weight * counted
-        if weight is None:
-            total, size = values.sum(dtype=torch.float64), values.numel()
-        else:
-            total, size = (values * weight.double()).sum(), weight.double().expand_as(values).sum()
-        self.total, self.weight = total + self.total, self.weight + size
+        weighed = values if weight is None else values * weight.double()
+        self.total = weighed.sum(dtype=torch.float64) + self.total
+        size = values.numel() if weight is None else weight.expand_as(values).sum(dtype=torch.float64)
+        self.weight = self.weight + size
 
     def check_memory(self, times: int) -> None:
         """Refuse to keep `times` as much as is kept now, if that is past the limit."""
