@@ -13,7 +13,7 @@ from torchfit._capture.channels_last import ChannelsLast
 from torchfit._capture.kernels import choose_kernels
 from torchfit._capture.program import NotCapturable, Program
 from torchfit._capture.recorder import Recorder
-from torchfit._capture.rewrites import pool_before_relu, reuse_memory, sum_without_view
+from torchfit._capture.rewrites import lighten_unpooling, pool_before_relu, reuse_memory, sum_without_view
 from torchfit._private import observe_operators
 from torchfit._rng import preserved_random_state
 from torchfit._tree import map_tensors, tensors
@@ -69,6 +69,7 @@ def record(
     recorder, returned = best_attempt()
     program = recorder.program(returned)
     pool_before_relu(program)
+    lighten_unpooling(program)
     sum_without_view(program)
     choose_kernels(program, fixed_weights=not module.training)
     reuse_memory(program)

@@ -1,9 +1,10 @@
-"""Changes to a program that keep its results bit for bit, and spare it passes over memory."""
+"""Changes to a program that keep its results, and spare it passes over memory."""
 
 from __future__ import annotations
 
 import copy
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,6 +57,40 @@ def _swap(program: Program, relu: Line, pool: Line, backward: list[Line]) -> Non
             replace(unpool, args=(masked, before, *unpool.args[2:]), results=mask.results),
         ]
     program.lines = [new for line in program.lines for new in changes.get(line, [line])]
+
+
+def lighten_unpooling(program: Program) -> None:
+    """The backward pass of max pooling needs only the shape of its input, and makes mostly zeros."""
+    readers = program.readers()
+    for line in [line for line in program.lines if line.name == _POOL_BACKWARD[0] and not line.kwargs]:
+        pooled, _, *settings = line.args
+        spread = line.results
+        for user in readers.get(spread.memory, []):
+            if user and _sums_bias(user, spread) and len(readers[spread.memory]) == 1:
+                total = Line("sum", torch.sum, (pooled, (0, 2, 3)), user.results[2])
+                program.lines.insert(program.lines.index(line), total)
+                user.args, user.results = (
+                    (*user.args[:-1], [*user.args[-1][:2], False]),
+                    [*user.results[:2], None],
+                )
+        lighter = replace(line, function=_unpool, args=(spread.shape, spread.stride, pooled, *settings))
+        program.lines[program.lines.index(line)] = lighter
+
+
+def _sums_bias(line: Line, gradient: Value) -> bool:
+    return (
+        line.name == "convolution_backward"
+        and line.args[0] is gradient
+        and len(line.args[2].shape) == 4
+        and line.args[-1][2]
+    )
+
+
+def _unpool(shape: torch.Size, stride: tuple[int, ...], gradient: Tensor, *settings: Any) -> Tensor:
+    spread = gradient.new_empty_strided(shape, stride)
+    return torch.ops.aten.max_pool2d_with_indices_backward.grad_input(
+        gradient, spread, *settings, grad_input=spread
+    )
 
 
 def sum_without_view(program: Program) -> None:

@@ -65,6 +65,8 @@ class CapturedStep:
         if replay is None:
             self.latest = None
             return self.reference(raw)
+        for parameter in replay.parameters:
+            parameter.grad = None  # so that the new gradient takes its place, in memory and in the cache
         with replay.threads:
             with without_autograd():
                 objective, gradients, output = replay.function(*[item for item in items if item is not None])

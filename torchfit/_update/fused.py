@@ -18,6 +18,7 @@ _DTYPES = {
     "cpu": (torch.float32, torch.float64),
     "cuda": (torch.float32, torch.float64, torch.float16, torch.bfloat16),
 }
+_DENORMAL, _EPSILON_HIDING_DENORMALS = 5e-324, 1e-10
 _NO_STATE: dict[str, Any] = {}
 
 
@@ -114,10 +115,21 @@ class FusedStep:
             gradients = [parameter.grad for parameter in call.parameters]
             if call.counts is None:
                 self._sgd(call, gradients, group)
+            elif group["eps"] >= _EPSILON_HIDING_DENORMALS and torch.get_num_threads() == 1:
+                self._adam_without_denormals(call, gradients, group)
             else:
                 self._adam(call, gradients, group)
             increment_version(call.weights)  # the kernels do not, and caches of weights rely on it
         return True
+
+    def _adam_without_denormals(self, call: _Call, gradients: list[Any], group: dict[str, Any]) -> None:
+        """The moments of idle weights decay below 1e-38, which is slow. The switch is per thread."""
+        was_flushing = _DENORMAL + _DENORMAL == 0
+        torch.set_flush_denormal(True)
+        try:
+            self._adam(call, gradients, group)
+        finally:
+            torch.set_flush_denormal(was_flushing)
 
     def _adam(self, call: _Call, gradients: list[Any], group: dict[str, Any]) -> None:
         call.counts.add_(self._one)
