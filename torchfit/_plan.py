@@ -88,7 +88,7 @@ class Planner:
             step = CapturedStep(
                 step,
                 keeping.task,
-                keeping.updater.update,
+                keeping.updater.apply,
                 model.module,
                 model.device,
                 rows=lambda rows: rows == source.batch_size or epochs >= _STEPS_WORTH_RECORDING,

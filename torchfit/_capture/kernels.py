@@ -42,7 +42,7 @@ def _multiplications(line: Line) -> float:
 @cache
 def prefers_onednn() -> bool:
     """On AMD's processors MKL leaves AVX-512 unused, and oneDNN multiplies twice as fast."""
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    name = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
     return "AMD" in name and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 

@@ -12,7 +12,12 @@ from torch import Tensor
 from torchfit._capture.program import Line, Program, Value, values
 
 _POOL_BACKWARD = ["max_pool2d_with_indices_backward", "threshold_backward"]
-_IN_PLACE = {"relu": Tensor.relu_, "add": Tensor.add_, "mul": Tensor.mul_, "clone": Tensor.detach}
+_IN_PLACE: dict[str, Any] = {
+    "relu": Tensor.relu_,
+    "add": Tensor.add_,
+    "mul": Tensor.mul_,
+    "clone": Tensor.detach,
+}
 
 
 def pool_before_relu(program: Program) -> None:

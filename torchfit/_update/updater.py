@@ -124,11 +124,14 @@ class Updater:
     def _scale(self, objective: Tensor) -> Tensor:
         return objective if self._options.scaler is None else self._options.scaler.scale(objective)
 
-    def update(self, as_before: bool = False) -> None:
-        """Apply the parameters' gradients. `as_before` vouches that only values have changed."""
+    def update(self) -> None:
+        """Apply the gradients that a backward pass has left."""
         scaler = self._options.scaler
-        if scaler is not None and not (self._with_gradients() and unscale(scaler, self._optimizer)):
-            return
+        if scaler is None or (self._with_gradients() and unscale(scaler, self._optimizer)):
+            self.apply()
+
+    def apply(self, as_before: bool = False) -> None:
+        """Apply finished gradients. `as_before` vouches that only values have changed since the last call."""
         self._before_update()
         if self._fused is None or not self._fused(as_before):
             self._densify()
