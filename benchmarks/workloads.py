@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
 from torchvision.datasets import MNIST
 from torchvision.models import resnet18
+from torchvision.ops import Conv2dNormActivation, SqueezeExcitation
 from torchvision.transforms import ToTensor
 
 
@@ -75,6 +76,36 @@ class Transformer(nn.Module):
         return self.digit(self.encoder(self.embed(lines) + self.positions).mean(1))
 
 
+def wide():
+    return nn.Sequential(
+        *(nn.Flatten(), nn.Linear(784, 1024), nn.GELU(), nn.LayerNorm(1024)),
+        *(nn.Linear(1024, 512), nn.GELU(), nn.Linear(512, 10)),
+    )
+
+
+class Text(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.topic = nn.Embedding(5000, 32), nn.Linear(64, 10)
+        self.windows = nn.ModuleList(nn.Conv1d(32, 32, width) for width in (3, 5))
+
+    def forward(self, words):
+        vectors = self.embed(words).transpose(1, 2)
+        return self.topic(torch.cat([window(vectors).relu().amax(2) for window in self.windows], 1))
+
+
+def separable():
+    def block(channels, out, stride):
+        return [
+            Conv2dNormActivation(channels, channels, 3, stride, groups=channels, activation_layer=nn.SiLU),
+            SqueezeExcitation(channels, 8),
+            Conv2dNormActivation(channels, out, 1, activation_layer=nn.SiLU),
+        ]
+
+    body = Conv2dNormActivation(1, 16, 3, 2), *block(16, 32, 1), *block(32, 64, 2), *block(64, 64, 2)
+    return nn.Sequential(*body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
+
+
 def resnet():
     # At the usual momentum the running statistics lag behind so short a run, and the accuracy says nothing.
     return resnet18(num_classes=10, norm_layer=partial(nn.BatchNorm2d, momentum=0.5))
@@ -128,6 +159,15 @@ def table(root, train, rows):
     generator = torch.Generator().manual_seed(int(train))
     classes = torch.randint(10, (rows,), generator=generator)
     return [centres[classes] + torch.randn(rows, 50, generator=generator), classes]
+
+
+def documents(root, train, rows):
+    """Random words, of which every fourth is one of five that mark the class."""
+    generator = torch.Generator().manual_seed(int(train))
+    classes = torch.randint(10, (rows,), generator=generator)
+    words = torch.randint(50, 5000, (rows, 64), generator=generator)
+    words[:, ::4] = words[:, ::4] % 5 + 5 * classes[:, None]
+    return [words, classes]
 
 
 def with_weights(root, train, rows):
@@ -318,6 +358,9 @@ WORKLOADS = {
     "lstm": (Job(LSTM, lines, rows=30_000, learning_rate=3e-3), EVERYONE),
     "transformer": (Job(Transformer, lines, rows=5_000, test_rows=5_000, learning_rate=2e-3), ON_TORCH),
     "resnet": (Job(resnet, colour_images, rows=512, test_rows=1_000), ON_TORCH),
+    "wide": (Job(wide, rows=20_000, batch_size=128), PAIR),
+    "text": (Job(Text, documents, rows=20_000, learning_rate=1e-3), PAIR),
+    "separable": (Job(separable, rows=10_000, batch_size=64, learning_rate=3e-3), PAIR),
     "dataset": (Job(dataset=own_dataset), ON_TORCH),
     "100-rows": (Job(rows=100, test_rows=100, learning_rate=1e-2), EVERYONE),
     "no-fast-path": (Job(dataset=own_dataset, run_eagerly=True), PAIR),
