@@ -433,13 +433,14 @@ class Model:
     def save(self, path: FilePath) -> None:
         """Write the weights, the optimizer's state and the history to one file."""
         optimization = self._settings and self._settings.optimization
-        _checkpoint.save_model(
-            path, self.module, optimization, self.history.state_dict() if self.history else None
-        )
+        history = self.history.state_dict() if self.history else None
+        _checkpoint.save_model(path, self.module, optimization, history, _checkpoint.Held(self))
 
     def load(self, path: FilePath) -> None:
         """Fill this compiled model from a file that `save` wrote."""
-        saved = _checkpoint.load_model(path, self.module, self._compiled().optimization)
+        saved = _checkpoint.load_model(
+            path, self.module, self._compiled().optimization, _checkpoint.Held(self)
+        )
         self.history = None if saved is None else History()
         if self.history is not None and saved is not None:
             self.history.load_state_dict(saved)

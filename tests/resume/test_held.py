@@ -6,7 +6,6 @@ from torch import nn
 
 import torchfit
 from tests.resume.scenarios import Crash, X, after_step
-from torchfit._checkpoint import Held, load_model, save_model
 from torchfit.callbacks import BackupAndRestore
 
 
@@ -38,14 +37,6 @@ class Adversarial(torchfit.Model):
         return history, [one.tolist() for one in (self.module.weight, self.critic.weight, self.scale)]
 
 
-def save(model, path):
-    save_model(path, model.module, model._compiled().optimization, None, Held(model))
-
-
-def load(model, path):
-    load_model(path, model.module, model._compiled().optimization, Held(model))
-
-
 @pytest.mark.parametrize("save_freq", ["epoch", 1])
 def test_a_resumed_run_ends_on_the_same_bits(tmp_path, save_freq):
     with pytest.raises(Crash):
@@ -63,8 +54,8 @@ def test_a_backup_with_another_rate_is_refused(tmp_path):
 def test_a_loaded_model_trains_on_as_the_saved_one_does(tmp_path):
     saved, loaded, results = Adversarial(0), Adversarial(1), []
     saved.trained()
-    save(saved, tmp_path / "gan.pt")
-    load(loaded, tmp_path / "gan.pt")
+    saved.save(tmp_path / "gan.pt")
+    loaded.load(tmp_path / "gan.pt")
     for model in (saved, loaded):
         torch.manual_seed(2)
         results.append(model.trained())
@@ -72,9 +63,9 @@ def test_a_loaded_model_trains_on_as_the_saved_one_does(tmp_path):
 
 
 def test_a_file_with_other_optimizers_changes_nothing(tmp_path):
-    save(Adversarial(0), tmp_path / "gan.pt")
+    Adversarial(0).save(tmp_path / "gan.pt")
     other = Adversarial(1, kind=torch.optim.SGD)
     with pytest.raises(ValueError, match=r"\['critic'\] \(Adam\).*\['critic'\] \(SGD\)"):
-        load(other, tmp_path / "gan.pt")
+        other.load(tmp_path / "gan.pt")
     torch.manual_seed(1)
     assert other.module.weight.equal(nn.Linear(4, 4).weight)
