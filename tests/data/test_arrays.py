@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import torch
 
-from torchfit._data import as_arrays, as_batch, open_source
+from torchfit._data import as_batch, memory, open_source
 
 CPU = torch.device("cpu")
 GRID = np.arange(24).reshape(6, 4)
@@ -40,6 +40,7 @@ def field():
         (GRID.astype(np.longdouble), torch.float64),
         (GRID.astype(object), torch.int64),
         (GRID[::-1, ::-2], torch.int64),
+        (GRID[:, :1].copy()[:, ::-1], torch.int64),
         (GRID > 5, torch.bool),
         (np.asfortranarray(GRID), torch.int64),
         (np.broadcast_to(GRID[0], (6, 4)), torch.int64),
@@ -48,12 +49,14 @@ def field():
         (field(), torch.float32),
     ],
 )
-def test_every_numpy_layout_is_read(array, dtype):
+@pytest.mark.parametrize("large", [1, 1 << 30])
+def test_every_numpy_layout_is_read(array, dtype, large, monkeypatch):
+    monkeypatch.setattr(memory, "_LARGE_BYTES", large)
     source = open_source(array, np.arange(6), training=True, shuffle=True, batch_size=4)
     for x, y, _ in [read(array, np.arange(6)), *source.batches(), *source.gathered(CPU).batches()]:
         assert (x.dtype, x.is_contiguous()) == (dtype, True)
         assert x.tolist() == array[y.numpy()].tolist()
-    assert as_arrays(array, "x").tolist() == array.tolist()
+    assert read(array).x.data_ptr() % 64 == 0
 
 
 def test_a_memory_map_is_read_in_place(tmp_path):
@@ -64,15 +67,23 @@ def test_a_memory_map_is_read_in_place(tmp_path):
 
 
 @pytest.mark.parametrize("data", [np.ones((4, 2)), torch.ones(4, 2), pd.DataFrame(np.ones((4, 2)))])
-def test_batches_are_private_copies(data):
+@pytest.mark.parametrize("large", [1, 1 << 30])
+def test_batches_are_private_copies(data, large, monkeypatch):
+    monkeypatch.setattr(memory, "_LARGE_BYTES", large)
     source = open_source(data, training=False)
     for batch in [*source.batches(), *source.gathered(CPU).batches(), source.sample(2)]:
         batch.x.zero_()
     assert np.asarray(data).sum() == 8
 
 
-def test_as_arrays_shares_memory():
-    assert np.shares_memory(as_arrays({"a": GRID}, "x")["a"].numpy(), GRID)
+@pytest.mark.parametrize(("limit", "seen"), [(1 << 20, 0), (100, 7)])
+def test_only_a_small_table_is_copied_for_shuffling(limit, seen, monkeypatch):
+    monkeypatch.setattr(memory, "ROW_MAJOR_BYTES", limit)
+    table = np.asfortranarray(np.arange(2600).reshape(1300, 2))
+    source = open_source(table, np.arange(1300), training=True, shuffle=True, batch_size=1300)
+    table += 7
+    x, y, _ = next(source.batches())
+    assert (x - 2 * y[:, None]).unique(dim=0).tolist() == [[seen, seen + 1]]
 
 
 def test_tensors_are_detached_and_may_hold_nan():
@@ -108,7 +119,7 @@ def test_a_mixed_frame_is_read_by_position():
         },
         index=[9, 4],
     )
-    batch = read(frame, pd.Series([1, 0], index=[4, 9], dtype="category"))
+    batch = read(frame, pd.Series([1, 0], index=[9, 4], dtype="category"))
     assert batch.x.tolist() == [[0.5, 1, 1, 0, 30, 2.5], [1.5, 2, 0, 1, 10, 3]]
     assert (batch.y.tolist(), batch.y.dtype) == ([1, 0], torch.int64)
 
@@ -121,7 +132,7 @@ def test_columns_are_put_in_the_order_of_training(library):
     assert read(swapped, columns=columns).x.tolist() == [[3, 2]]
     assert read(swapped, training=True, columns=columns).x.tolist() == [[3, 2]]
     assert as_batch(swapped, columns=columns).x.tolist() == [[3, 2]]
-    with pytest.warns(UserWarning, match="read by position"):
+    with pytest.raises(ValueError, match=r"lacks \['a'\] and adds \['c'\]"):
         read(frame({"b": [2], "c": [3]}), columns=columns)
 
 
@@ -149,12 +160,13 @@ def test_a_bad_column_is_named(library, values, message):
         (({"age": np.array([[1, 2], [3, np.nan]])},), r"`x\['age'\]`.*row 1, column 1"),
         ((np.ma.masked_equal(GRID, 9),), "missing.*row 2, column 1"),
         (([1, None],), "missing.*row 1"),
+        ((np.array([1.5, pd.NA]),), "missing.*row 1"),
         (([[1, 2], [3]],), "different lengths"),
         ((GRID, np.arange(5)), "`x` has 6, `y` has 5"),
-        (([GRID, GRID[:2]],), "`x` holds 2 arrays with 6, 2"),
+        (([GRID, GRID[:2]],), r"`x\[0\]` has 6, `x\[1\]` has 2"),
         ((GRID[:0], GRID[:0]), "no rows"),
         (([],), "no rows"),
-        (({},), "no rows"),
+        (({}, GRID), "no rows"),
         ((pd.DataFrame({"a": []}),), "no rows"),
         ((np.array(1.0),), "single number"),
         ((GRID, GRID, np.ones(5)), "`sample_weight` has 5"),

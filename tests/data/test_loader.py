@@ -1,7 +1,9 @@
 import copy
+import functools
 import random
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -11,7 +13,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 from torchvision import datasets, transforms
 from torchvision.transforms import v2
 
-from torchfit._data import Cursor, open_source, tables
+from torchfit._data import Cursor, memory, open_source, tables
 
 CPU = torch.device("cpu")
 ROWS = torch.arange(23)
@@ -21,6 +23,7 @@ PAIRS = TensorDataset(ROWS, ROWS * 2)
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     monkeypatch.setattr(tables, "BLOCK_BYTES", 200)
+    monkeypatch.setattr(memory, "_LARGE_BYTES", 50)
 
 
 def vision(kind, transform):
@@ -80,6 +83,11 @@ class Negated(DataLoader):
         return ([-x, y] for x, y in super().__iter__())
 
 
+def resized(loader):
+    loader.batch_sampler.batch_size = 7
+    return loader
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -91,6 +99,7 @@ class Negated(DataLoader):
         lambda: DataLoader(PAIRS, 4, sampler=data.SubsetRandomSampler(ROWS[3:12])),
         lambda: DataLoader(PAIRS, 4, sampler=data.WeightedRandomSampler(ROWS, 9)),
         lambda: DataLoader(PAIRS, 4, sampler=data.DistributedSampler(PAIRS, 2, 1)),
+        lambda: resized(DataLoader(PAIRS, 4, shuffle=True)),
         lambda: DataLoader(PAIRS, 2, sampler=[5, -1, 2]),
         lambda: DataLoader(PAIRS, batch_sampler=data.BatchSampler(data.RandomSampler(PAIRS), 5, True)),
         lambda: DataLoader(Subset(Subset(PAIRS, range(20, 2, -1)), [3, 0, -1, 7, 7]), 2, shuffle=True),
@@ -127,6 +136,12 @@ def patched(item, name):
     return item
 
 
+def relabelled(targets):
+    dataset = vision(datasets.CIFAR10, transforms.ToTensor())
+    dataset.targets = targets
+    return dataset
+
+
 def hooked():
     normalize = transforms.Normalize(0.5, 0.5)
     normalize.register_forward_hook(lambda *arguments: None)
@@ -147,6 +162,14 @@ def hooked():
         DataLoader(PAIRS, batch_sampler=[[0, 1]]),
         DataLoader(PAIRS, batch_size=None),
         DataLoader(PAIRS, shuffle=True, generator=torch.default_generator),
+        DataLoader(Subset(PAIRS, ROWS > 4)),
+        DataLoader(Subset(PAIRS, (ROWS > 4).nonzero())),
+        DataLoader(Subset(PAIRS, pd.Series([5, 6], index=[1, 0]))),
+        DataLoader(PAIRS, sampler=[[0, 1], [2, 3]]),
+        DataLoader(PAIRS, sampler=data.SubsetRandomSampler((ROWS > 4).nonzero())),
+        DataLoader(PAIRS, sampler=patched(data.RandomSampler(PAIRS), "__iter__")),
+        DataLoader(relabelled(["cat"] * 11)),
+        DataLoader(relabelled([[0, 1]] * 11)),
         DataLoader(hooked()),
         DataLoader(vision(datasets.MNIST, None)),
         DataLoader(vision(datasets.MNIST, patched(v2.ToImage(), "forward"))),
@@ -157,9 +180,41 @@ def test_the_users_code_is_never_skipped(loader):
     assert isinstance(open_source(loader, training=True).gathered(CPU), str)
 
 
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        (datasets.MNIST, "__getitem__"),
+        (Subset, "__getitems__"),
+        (v2.ToImage, "transform"),
+        (DataLoader, "__iter__"),
+    ],
+)
+def test_a_method_that_is_wrapped_on_its_class_is_not_skipped(kind, name, monkeypatch):
+    loader, method = DataLoader(Subset(vision(datasets.MNIST, v2.ToImage()), [0])), getattr(kind, name)
+    assert not isinstance(open_source(loader, training=True).gathered(CPU), str)
+    monkeypatch.setattr(kind, name, functools.wraps(method)(lambda *arguments: method(*arguments)))
+    assert isinstance(open_source(loader, training=True).gathered(CPU), str)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda loader: setattr(loader.dataset, "transform", lambda image: torch.rand(())),
+        lambda loader: setattr(loader, "collate_fn", lambda samples: [torch.tensor(len(samples))]),
+        lambda loader: setattr(loader.batch_sampler, "sampler", Backwards(loader.dataset)),
+        resized,
+    ],
+)
+def test_a_loader_that_is_changed_between_passes_is_followed(change):
+    loader = DataLoader(vision(datasets.MNIST, transforms.ToTensor()), 4, shuffle=True, num_workers=1)
+    source = open_source(loader, training=True).gathered(CPU)
+    change(loader)
+    assert trace(source.batches) == trace(loader.__iter__)
+
+
 def test_a_transform_swapped_between_passes_is_run():
     dataset = vision(datasets.MNIST, transforms.ToTensor())
-    source = open_source(DataLoader(dataset, 11), training=True).gathered(CPU)
+    source = open_source(dataset, training=True).gathered(CPU)
     dataset.transform = lambda image: torch.tensor(7)
     assert rows_of(source) == [[7] * 11]
 

@@ -12,7 +12,7 @@ import torch
 from torchfit._data.source import Source
 from torchfit._rng import preserved_random_state, random_state, set_random_state
 from torchfit._tree import leaves, map_leaves
-from torchfit.errors import check_count, warn
+from torchfit.errors import warn
 
 
 class Cursor:
@@ -24,8 +24,7 @@ class Cursor:
     def __init__(
         self, source: Source, device: torch.device, steps: int | None = None, *, carry_on: bool
     ) -> None:
-        self._argument = "steps_per_epoch" if carry_on else "steps"
-        check_count(self._argument, steps)
+        self._training = carry_on
         self.source, self._device, self._steps = source, device, steps
         self._carry_on = carry_on and steps is not None
         self.num_batches = min((n for n in (steps, source.num_batches) if n is not None), default=None)
@@ -41,7 +40,7 @@ class Cursor:
             raise ValueError(
                 f"The data is a one-shot iterator, such as a generator, but {epochs} epochs must read it. "
                 "Pass a list, a DataLoader or another object that can be iterated again, or set "
-                f"`{self._argument if self._argument != 'steps' else 'validation_steps'}`."
+                f"`{'steps_per_epoch' if self._training else 'validation_steps'}`."
             )
 
     def epoch_lengths(self, epochs: int) -> list[int] | None:
@@ -75,7 +74,7 @@ class Cursor:
         if ran_out and self._steps is not None:
             warn(
                 f"The data ran out after {self._step} of the {self._steps} batches that "
-                f"`{self._argument}` asks for, so this pass ends early."
+                f"`{'steps_per_epoch' if self._training else 'steps'}` asks for, so this pass ends early."
             )
         self._step = 0
 
@@ -84,10 +83,9 @@ class Cursor:
         self._batches, self._opening, self._consumed = None, None, 0
 
     def _open(self) -> Iterator[Any]:
-        self._opening = {
-            "random": random_state(self._device, self.source.generators),
-            "workers_started": self.source.workers_started,
-        }
+        if self._training:  # nothing else is resumed
+            random = random_state(self._device, self.source.generators)
+            self._opening = {"random": random, "workers_started": self.source.workers_started}
         self._batches, self._used = self.source.batches(), True
         return self._batches
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Subset, TensorDataset
 
-from torchfit._data.tables import Table, as_indices
+from torchfit._data.memory import as_indices, blank
+from torchfit._data.tables import Table
 from torchfit._private import has_hooks
 
 _GREY = ("MNIST", "FashionMNIST", "KMNIST", "EMNIST")
 _COLOUR = ("CIFAR10", "CIFAR100")
 _FOLDERS = ("ImageFolder", "DatasetFolder")
 _ELEMENTWISE = ("Normalize", "ConvertImageDtype", "ToDtype", "ToPureTensor")
+_METHODS = ("__getitem__", "__getitems__", "__iter__", "__call__", "forward", "transform")
 
 Transform = Callable[[Tensor], Tensor]
 
@@ -30,10 +33,22 @@ def is_stock(item: object, *kinds: type | None) -> bool:
     if kind not in kinds:
         return False
     own = getattr(item, "__dict__", {})
-    methods = [getattr(kind, name, None) for name in ("__getitem__", "__iter__", "__call__", "forward")]
-    homes = {(getattr(method, "__module__", None) or "torch").partition(".")[0] for method in methods}
     patched = "__getitems__" in own or any(callable(getattr(kind, name, None)) for name in own)
-    return not patched and homes <= {"torch", "torchvision"}
+    return not patched and all(_is_torchs(getattr(kind, name, None)) for name in _METHODS)
+
+
+def _is_torchs(method: object) -> bool:
+    # functools.wraps copies `__module__`, but not the globals. Built-in methods have neither.
+    home = getattr(method, "__globals__", {}).get("__name__") or getattr(method, "__module__", None)
+    return home is None or home.partition(".")[0] in ("torch", "torchvision")
+
+
+def lists_rows(indices: Any) -> bool:
+    """Whether `indices` is a plain sequence of row numbers, and not a mask, say, or a column of them."""
+    if not is_stock(indices, range, list, tuple, np.ndarray, Tensor):
+        return False
+    first = indices[0] if len(indices) else 0
+    return type(first.tolist() if hasattr(first, "tolist") else first) is int
 
 
 def _is_vision(item: object, modules: tuple[str, ...], names: tuple[str, ...]) -> bool:
@@ -42,7 +57,7 @@ def _is_vision(item: object, modules: tuple[str, ...], names: tuple[str, ...]) -
     return is_stock(item, *(getattr(module, name, None) for module in loaded for name in names))
 
 
-def _is_dataset(item: object, *names: str) -> bool:
+def _is_image_set(item: object, *names: str) -> bool:
     return _is_vision(item, ("datasets",), names)
 
 
@@ -54,7 +69,7 @@ def _is_transform(item: object, *names: str) -> bool:
 def read_table(dataset: Any, *, inputs: bool = True) -> Table | str:
     """The rows of `dataset` as a table, or the reason why not. Without `inputs`, only its labels count."""
     name = type(dataset).__name__
-    if is_stock(dataset, Subset):
+    if is_stock(dataset, Subset) and lists_rows(dataset.indices):
         table = read_table(dataset.dataset, inputs=inputs)
         if isinstance(table, str):
             return table
@@ -65,14 +80,13 @@ def read_table(dataset: Any, *, inputs: bool = True) -> Table | str:
         if plain and not any(column.requires_grad for column in dataset.tensors):
             return Table(list(dataset.tensors))
         return "the TensorDataset holds tensors that are sparse, subclassed or need gradients"
-    if not _is_dataset(dataset, *_GREY, *_COLOUR, *(() if inputs else _FOLDERS)):
+    if not _is_image_set(dataset, *_GREY, *_COLOUR, *(() if inputs else _FOLDERS)):
         return f"{name} is read sample by sample, by its own code"
-    if dataset.target_transform is not None:
-        return f"{name} has a target_transform"
-    targets = _read_targets(dataset)
+    if dataset.target_transform is not None or (targets := _read_targets(dataset)) is None:
+        return f"the targets of {name} are transformed, or are not numbers"
     if not inputs:
         return Table([torch.empty(len(targets), 0), targets])
-    images, grey = dataset.data, _is_dataset(dataset, *_GREY)
+    images, grey = dataset.data, _is_image_set(dataset, *_GREY)
     kind, dtype, channels = (Tensor, torch.uint8, ()) if grey else (np.ndarray, np.uint8, (3,))
     if not is_stock(images, kind) or images.dtype != dtype or images.ndim < 3 or images.shape[3:] != channels:
         return f"the images of {name} have been replaced"
@@ -83,12 +97,15 @@ def read_table(dataset: Any, *, inputs: bool = True) -> Table | str:
     return Table([channels_first, targets], convert=partial(_transform_images, steps))
 
 
-def _read_targets(dataset: Any) -> Tensor:
-    if _is_dataset(dataset, *_FOLDERS):
-        return torch.from_numpy(np.array([target for _, target in dataset.samples]))
-    targets = dataset.targets
-    targets = targets if isinstance(targets, Tensor) else torch.from_numpy(np.array(targets))
-    return targets.long().flatten() if _is_dataset(dataset, *_GREY) else targets
+def _read_targets(dataset: Any) -> Tensor | None:
+    targets = (
+        [target for _, target in dataset.samples] if _is_image_set(dataset, *_FOLDERS) else dataset.targets
+    )
+    if type(targets) is not Tensor:
+        if not (is_stock(targets, list, tuple, np.ndarray) and isinstance(next(iter(targets), 0), Real)):
+            return None
+        targets = torch.from_numpy(np.array(targets))
+    return targets.long().flatten() if _is_image_set(dataset, *_GREY) else targets
 
 
 def _transform_images(steps: list[Transform], batch: list[Tensor]) -> list[Tensor]:
@@ -129,4 +146,4 @@ def _unknown(transform: object) -> str:
 
 
 def _to_unit_range(images: Tensor) -> Tensor:
-    return images.to(torch.get_default_dtype()).div_(255)
+    return blank(images.shape, torch.get_default_dtype()).copy_(images).div_(255)

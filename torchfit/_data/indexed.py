@@ -4,20 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch.utils.data import default_collate
 
 from torchfit._data.datasets import read_table
+from torchfit._data.memory import Rows
 from torchfit._data.source import ReadTarget, Source
-from torchfit._data.tables import Rows, Table, cut, move
+from torchfit._data.tables import Table, cut
 from torchfit._rng import preserved_random_state
-from torchfit._tree import map_leaves
 
 _BLOCK_BATCHES = 512  # each batch of a block is a live tensor object
+
+
+def permutation(rows: int) -> np.ndarray:
+    """The order that `DataLoader(shuffle=True)` draws, for one number from torch's global generator."""
+    seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+    return torch.randperm(rows, generator=torch.Generator().manual_seed(seed), device="cpu").numpy()
 
 
 class Order(Protocol):
@@ -41,11 +47,7 @@ class Span:
         return len(self.rows)
 
     def draw(self) -> Rows:
-        if not self.shuffle:
-            return self.rows
-        seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
-        order = torch.randperm(len(self.rows), generator=torch.Generator().manual_seed(seed), device="cpu")
-        return order.numpy() + self.rows.start
+        return permutation(len(self.rows)) + self.rows.start if self.shuffle else self.rows
 
     def pool(self) -> Rows:
         return self.rows
@@ -77,21 +79,17 @@ class IndexedSource(Source):
     def read(self, rows: Rows, edges: list[int], start: int) -> Iterator[Any]:
         # Asked anew for each pass, because a callback may have swapped the data set's transform.
         if self.device is not None and isinstance(table := self._table(), Table):
-            return chain.from_iterable(self._blocks(table, rows, edges, start, self.device))
+            return chain.from_iterable(self._blocks(table, rows, edges, start))
         return (self._fetch(rows[low:high]) for low, high in pairwise(edges[start:]))
 
-    def _blocks(
-        self, table: Table, rows: Rows, edges: list[int], start: int, device: torch.device
-    ) -> Iterator[Iterator[Any]]:
+    def _blocks(self, table: Table, rows: Rows, edges: list[int], start: int) -> Iterator[Iterator[Any]]:
         count = min(max(1, table.block_rows() // self.size), _BLOCK_BATCHES)
         # Blocks begin at the same batches after a seek, since alignment in memory can affect rounding.
         for first in range(start - start % count, len(edges) - 1, count):
             bounds = edges[first : first + count + 1]
-            block = map_leaves(partial(move, device=device), table.take(rows[bounds[0] : bounds[-1]]))
+            block = table.take(rows[bounds[0] : bounds[-1]], self.device)
             batches = cut(block, [high - low for low, high in pairwise(bounds)])
-            for _ in range(first, start):
-                next(batches)
-            yield batches
+            yield islice(batches, start - first, None) if first < start else batches
 
     def _table(self, *, inputs: bool = True) -> Table | str:
         return self.data if isinstance(self.data, Table) else read_table(self.data, inputs=inputs)
@@ -106,7 +104,7 @@ class IndexedSource(Source):
     def sample(self, rows: int) -> Any | None:
         chosen = self.order.pool()[:rows]
         if isinstance(table := self._table(), Table):
-            return map_leaves(partial(move, device=self.device), table.take(chosen))
+            return table.take(chosen, self.device)
         with preserved_random_state(torch.device("cpu"), self.generators):
             return self._fetch(chosen)
 

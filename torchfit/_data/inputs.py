@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import numbers
-import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,20 +13,14 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from torchfit._contracts import Columns
-from torchfit._data.arrays import (
-    ColumnNames,
-    check_arrays,
-    check_weights,
-    count_rows,
-    is_array,
-    is_nesting,
-    no_rows,
-)
+from torchfit._data.arrays import is_array, is_nesting, no_rows, read_arrays, wrong_type
+from torchfit._data.frames import ColumnNames
 from torchfit._data.indexed import IndexedSource, Span
 from torchfit._data.loader import LoaderSource
+from torchfit._data.memory import row_major
 from torchfit._data.source import IterableSource, Source, StreamSource, length
 from torchfit._data.tables import Table
-from torchfit._tree import leaves
+from torchfit._tree import leaves, map_leaves
 from torchfit.errors import check_count
 
 DEFAULT_BATCH_SIZE = 32
@@ -51,16 +45,17 @@ def open_source(
     if _has_rows(x):
         data, rows = _read_rows(x, y, sample_weight, columns, training, within)
         return _indexed(data, range(rows), batch_size, training and shuffle, steps)
+    if not isinstance(x, Iterable) or isinstance(x, (str, bytes)):
+        raise wrong_type(within + "x", x, "arrays, a Dataset, a DataLoader or an iterable of batches")
     _refuse_beside(x, y=y, sample_weight=sample_weight)
     if isinstance(x, IterableDataset):
         return StreamSource(x, int(batch_size or DEFAULT_BATCH_SIZE))
-    if not isinstance(x, Iterable) or isinstance(x, (str, bytes, os.PathLike)):
-        raise TypeError(
-            f"`{within.strip(': ') or 'x'}` must be arrays, a Dataset, a DataLoader or an iterable of "
-            f"batches, but is of type {type(x).__name__}."
-        )
     _refuse_beside(x, batch_size=batch_size)
-    return LoaderSource(x, training=training) if isinstance(x, DataLoader) else IterableSource(x)
+    return (
+        LoaderSource(x, training=training)
+        if isinstance(x, DataLoader)
+        else IterableSource(x, columns, training)
+    )
 
 
 def open_validation(validation_data: Any, *, batch_size: int | None, columns: ColumnNames | None) -> Source:
@@ -95,15 +90,15 @@ def split_for_validation(
     """Sources for training and validation. The last `fraction` of the rows validate."""
     if not (isinstance(fraction, numbers.Real) and 0 < fraction < 1):
         raise ValueError(f"`validation_split` must be a number between 0 and 1, but is {fraction!r}.")
-    if not _has_rows(x):
+    check_count("batch_size", batch_size)
+    check_count("validation_batch_size", validation_batch_size)
+    whole = open_source(x, y, sample_weight, training=True, steps=steps, columns=columns)
+    if not isinstance(whole, IndexedSource):
         raise ValueError(
             f"`validation_split` needs arrays or a Dataset with a length, but `x` is a {type(x).__name__}. "
             "Split the data with torchfit.split and pass `validation_data`."
         )
-    check_count("batch_size", batch_size)
-    check_count("validation_batch_size", validation_batch_size)
-    check_count("steps_per_epoch", steps)
-    data, rows = _read_rows(x, y, sample_weight, columns, True, "")
+    data, rows = whole.data, len(whole.order)
     kept = math.floor(round(rows * (1 - float(fraction)), 6))  # 10 * (1 - 0.8) is just below 2
     if not 0 < kept < rows:
         raise ValueError(
@@ -173,15 +168,8 @@ def _read_rows(
         if rows == 0:
             raise no_rows(within + "x")
         return x, rows
-    given = {"x": x, "y": y, "sample_weight": sample_weight}
-    arrays = {
-        name: check_arrays(tree, name, columns, record=training, within=within)
-        for name, tree in given.items()
-        if tree is not None
-    }
-    rows = count_rows({within + name: tree for name, tree in arrays.items()})
-    check_weights(arrays.get("sample_weight"), within + "sample_weight")
-    return Table(Columns(*map(arrays.get, given))), rows
+    arrays, rows = read_arrays(Columns(x, y, sample_weight), columns, training, within)
+    return Table(arrays), rows
 
 
 def _indexed(data: Any, rows: range, batch_size: int | None, shuffle: bool, steps: int | None) -> Source:
@@ -189,6 +177,8 @@ def _indexed(data: Any, rows: range, batch_size: int | None, shuffle: bool, step
         raise ValueError(f"`shuffle` must be True or False, but is {shuffle!r}.")
     if batch_size is None:
         batch_size = -(-len(rows) // steps) if steps and isinstance(data, Table) else DEFAULT_BATCH_SIZE
+    if shuffle and isinstance(data, Table):
+        data = replace(data, columns=map_leaves(row_major, data.columns))
     return IndexedSource(data, Span(rows, bool(shuffle)), int(batch_size))
 
 

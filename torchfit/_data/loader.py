@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -12,33 +13,16 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, default_collate
 
-from torchfit._contracts import Stateful
 from torchfit._data import samplers
 from torchfit._data.datasets import is_stock, read_table
 from torchfit._data.indexed import IndexedSource
+from torchfit._data.memory import Rows
 from torchfit._data.samplers import Loader
 from torchfit._data.source import ReadTarget, Source, is_one_shot, length, skip
-from torchfit._data.tables import Rows
 from torchfit.errors import warn
 
 # Loaders whose persistent workers would be running by now, had their batches not been gathered.
 _SEEDED: WeakSet[Loader] = WeakSet()
-
-
-def _is_persistent(loader: Loader) -> bool:
-    return loader.persistent_workers and loader.num_workers > 0
-
-
-def _has_live_workers(loader: Loader) -> bool:
-    return _is_persistent(loader) and any(isinstance(value, Iterator) for value in vars(loader).values())
-
-
-def _lone_row_error(source: Source) -> ValueError:
-    return ValueError(
-        f"The DataLoader's last batch has one row ({source.rows} rows in batches of {source.batch_size}), "
-        "and BatchNorm cannot train on one value per channel. Pass drop_last=True to the DataLoader, "
-        "or choose another batch size."
-    )
 
 
 class LoaderSource(Source):
@@ -49,13 +33,10 @@ class LoaderSource(Source):
         if not training:
             loader, self._drawn = samplers.in_data_set_order(loader, self.generators)
         self.loader = loader
-        self.one_shot = is_one_shot(loader.dataset) and loader.num_workers == 0
-        if isinstance(loader, Stateful):
-            self.stateful, self.hidden_state = loader, None
-        if _is_persistent(loader):
+        self.device: torch.device | None = None  # where its rows are gathered; None iterates the loader
+        self._note_position(loader, is_one_shot(loader.dataset) and loader.num_workers == 0)
+        if loader.persistent_workers:
             self.hidden_state = "the random state inside persistent workers"
-        elif self.one_shot and self.stateful is None:
-            self.hidden_state = "the position of a one-shot iterator"
         if (rule := samplers.batching(loader)) is not None:
             self._count_rows(rule, training)
         self.num_batches = length(loader)
@@ -72,14 +53,16 @@ class LoaderSource(Source):
 
     def batches(self, start: int = 0) -> Iterator[Any]:
         loader = self.loader
+        # Asked anew for each pass, because a callback may have changed the loader or its data set.
+        if self.device is not None and isinstance(source := self.stand_in(), Source):
+            return source.batches(start)
         if self._drawn is not None:
             return skip(self._counted(), start)
         indexed = type(loader) is DataLoader and not isinstance(loader.dataset, IterableDataset)
         if not (start and indexed and loader.num_workers == 0):
             return skip(iter(loader), start)
-        slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        picks = iter(getattr(loader, slot))
-        batches = iter(samplers.with_samplers(loader, **{slot: picks}))
+        picks = iter(getattr(loader, samplers.slot(loader)))
+        batches = iter(samplers.with_samplers(loader, **{samplers.slot(loader): picks}))
         skip(picks, start)
         return batches
 
@@ -95,8 +78,8 @@ class LoaderSource(Source):
             return None
         return np.argsort(list(chain.from_iterable(self._drawn[: self._yielded])), kind="stable")
 
-    def _stand_in(self) -> _Gathered | str:
-        """A source that picks the same rows without the loader, if none of its parts is the user's code."""
+    def stand_in(self, *, inputs: bool = True) -> IndexedSource | str:
+        """A source of the same rows without the loader, if none of its parts is the user's code."""
         loader, rule = self.loader, samplers.batching(self.loader)
         if not is_stock(loader, DataLoader):
             return f"{type(loader).__name__} is not a plain DataLoader"
@@ -108,44 +91,56 @@ class LoaderSource(Source):
             return f"the sampler {type(rule.sampler).__name__} is custom"
         if loader.collate_fn is not default_collate or loader.worker_init_fn is not None:
             return "the DataLoader has its own collate_fn or worker_init_fn"
-        return _Gathered(loader.dataset, LoaderOrder(loader, rule), rule.batch_size)
+        if isinstance(table := read_table(loader.dataset, inputs=inputs), str):
+            return table
+        return IndexedSource(table, _LoaderOrder(loader, rule), rule.batch_size, self.device)
 
     def sample(self, rows: int) -> Any | None:
-        source = self._stand_in()
-        # Reading the user's own data set could advance a generator of its own, and so change training.
-        if isinstance(source, str) or isinstance(read_table(source.data), str):
-            return None
-        return source.sample(rows)
+        source = self.stand_in()
+        return None if isinstance(source, str) else source.sample(rows)
 
     def labels(self, read_target: ReadTarget) -> Iterator[Any] | None:
-        source = self._stand_in()
+        source = self.stand_in(inputs=False)
         return None if isinstance(source, str) else source.labels(read_target)
 
     def gathered(self, device: torch.device) -> Source | str:
-        source = self._stand_in()
-        if isinstance(source, str):
+        if isinstance(source := self.stand_in(), str):
             return source
-        sampler = source.order.rule.sampler
+        sampler = self.loader.batch_sampler.sampler  # type: ignore[union-attr]
         if isinstance(sampler, RandomSampler) and sampler.generator is torch.default_generator:
             return "the sampler draws from the global generator between steps"
-        return source.gathered(device)
+        gathered = copy.copy(self)
+        gathered.device, gathered.hidden_state = device, None
+        return gathered
+
+    def rebatched(self, rows: int) -> Source | str:
+        source = self.stand_in()
+        return source if isinstance(source, str) else source.rebatched(rows)
 
     def without_lone_row(self) -> Source:
         if self.has_lone_row:
-            raise _lone_row_error(self)
+            raise ValueError(
+                f"The DataLoader's last batch has one row ({self.rows} rows in batches of "
+                f"{self.batch_size}), and BatchNorm cannot train on one value per channel. "
+                "Pass drop_last=True to the DataLoader, or choose another batch size."
+            )
         return self
 
     @property
     def workers_started(self) -> bool:
-        return _has_live_workers(self.loader)
+        return bool(samplers.live_iterators(self.loader)) or (
+            self.device is not None and self.loader in _SEEDED
+        )
 
     def restore_workers(self, started: bool) -> None:
-        if started and self.stateful is None and not self.workers_started:
+        if self.device is not None:
+            (_SEEDED.add if started else _SEEDED.discard)(self.loader)
+        elif started and self.stateful is None and not self.workers_started:
             iter(self.loader)
 
 
 @dataclass(frozen=True)
-class LoaderOrder:
+class _LoaderOrder:
     """The rows that a stock loader picks, at the cost of the same random numbers."""
 
     loader: Loader
@@ -155,38 +150,14 @@ class LoaderOrder:
         rows = len(self.rule.sampler)  # type: ignore[arg-type]
         return rows - rows % self.rule.batch_size * self.rule.drop_last
 
-    @property
-    def seeded(self) -> bool:
-        return self.loader in _SEEDED or _has_live_workers(self.loader)
-
     def draw(self) -> Rows:
-        if not self.seeded:  # every new iterator of a loader draws a seed for its workers, even with none
+        # Every new iterator of a loader draws a seed for its workers, even with none.
+        if self.loader not in _SEEDED and not samplers.live_iterators(self.loader):
             torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator)
-        if _is_persistent(self.loader):
+        if self.loader.persistent_workers:
             _SEEDED.add(self.loader)
         return samplers.draw(self.rule.sampler)[: len(self)]
 
     def pool(self) -> Rows:
-        if not samplers.is_fixed(self.rule.sampler):
-            return samplers.pool(self.rule.sampler)
-        return samplers.draw(self.rule.sampler)[: len(self)]
-
-
-class _Gathered(IndexedSource):
-    order: LoaderOrder
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._note_generators(self.order.loader)
-
-    def without_lone_row(self) -> Source:
-        if self.has_lone_row:
-            raise _lone_row_error(self)
-        return self
-
-    @property
-    def workers_started(self) -> bool:
-        return self.order.seeded
-
-    def restore_workers(self, started: bool) -> None:
-        (_SEEDED.add if started else _SEEDED.discard)(self.order.loader)
+        rows = samplers.pool(self.rule.sampler)
+        return rows[: len(self)] if samplers.is_fixed(self.rule.sampler) else rows

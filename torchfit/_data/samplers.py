@@ -22,9 +22,10 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from torchfit._data.datasets import is_stock
+from torchfit._data.datasets import is_stock, lists_rows
+from torchfit._data.indexed import permutation
+from torchfit._data.memory import Rows, as_indices
 from torchfit._data.source import length
-from torchfit._data.tables import Rows, as_indices
 from torchfit._distributed import replicas
 from torchfit._rng import preserved_random_state
 
@@ -39,15 +40,31 @@ def is_fixed(sampler: Any) -> bool:
 
 
 def is_known(sampler: Any) -> bool:
-    return is_stock(sampler, *_FIXED, *_SHUFFLING, DistributedSampler)
+    """Whether `sampler` picks row numbers with none of the user's code."""
+    if is_stock(sampler, SubsetRandomSampler):
+        return lists_rows(sampler.indices)
+    return is_stock(sampler, SequentialSampler, *_SHUFFLING, DistributedSampler) or lists_rows(sampler)
+
+
+def _permutes(sampler: Any) -> bool:
+    return (
+        is_stock(sampler, RandomSampler)
+        and not sampler.replacement
+        and len(sampler) == len(sampler.data_source)
+    )
 
 
 def batching(loader: Loader) -> BatchSampler | None:
     """The rule by which `loader` cuts one sequence of rows into equal batches, if it does."""
-    if loader.batch_size is not None and loader.batch_sampler is not None:
-        return BatchSampler(loader.sampler, loader.batch_size, loader.drop_last)
     rule: Any = loader.batch_sampler
-    return rule if is_stock(rule, BatchSampler) else None
+    if rule is None or is_stock(rule, BatchSampler):
+        return rule  # type: ignore[no-any-return]
+    return BatchSampler(loader.sampler, loader.batch_size, loader.drop_last) if loader.batch_size else None
+
+
+def slot(loader: Loader) -> str:
+    """The attribute of `loader` that picks the rows of each batch."""
+    return "sampler" if loader.batch_sampler is None else "batch_sampler"
 
 
 def draw(sampler: Any) -> Rows:
@@ -56,11 +73,15 @@ def draw(sampler: Any) -> Rows:
         return range(len(sampler))
     if isinstance(sampler, range):
         return sampler
+    if _permutes(sampler) and sampler.generator is None:
+        return permutation(len(sampler))
     return as_indices(sampler if is_fixed(sampler) else list(sampler))
 
 
 def pool(sampler: Any) -> Rows:
-    """The rows that a known shuffling sampler may pick, in data set order."""
+    """The rows that a known sampler may pick: in its own order if that is fixed, else in the data set's."""
+    if is_fixed(sampler):
+        return draw(sampler)
     if isinstance(sampler, SubsetRandomSampler):
         return np.sort(as_indices(sampler.indices))
     if isinstance(sampler, WeightedRandomSampler):
@@ -68,22 +89,18 @@ def pool(sampler: Any) -> Rows:
     return range(len(sampler.data_source if isinstance(sampler, RandomSampler) else sampler.dataset))
 
 
-def with_samplers(loader: Loader, **samplers: Any) -> Loader:
+def with_samplers(loader: Loader, **settings: Any) -> Loader:
     """A shallow copy of `loader` with other samplers, which a DataLoader refuses to have assigned."""
     changed = copy.copy(loader)
     # Persistent workers belong to the original, and go on reading its sampler.
-    vars(changed).update(samplers, persistent_workers=False)
+    vars(changed).update(dict.fromkeys(live_iterators(loader)) | {"persistent_workers": False} | settings)
     return changed
 
 
-def with_own_workers(loader: Loader, **samplers: Any) -> Loader:
-    """Like `with_samplers`, for a copy that is read many times and so may keep its workers."""
-    changed = with_samplers(loader, **samplers)
-    running = [name for name, value in vars(loader).items() if isinstance(value, Iterator)]
-    vars(changed).update(
-        dict.fromkeys(set(running) - set(samplers)), persistent_workers=loader.persistent_workers
-    )
-    return changed
+def live_iterators(loader: Loader) -> list[str]:
+    """The attributes in which `loader` keeps persistent workers that are running."""
+    held = vars(loader).items() if loader.persistent_workers else ()
+    return [name for name, value in held if isinstance(value, Iterator) and "sampler" not in name]
 
 
 def distributed_sampler(loader: Loader) -> DistributedSampler[Any] | None:
@@ -118,13 +135,12 @@ def in_data_set_order(
         return loader, None
     loader = _undivided(loader)
     rule = batching(loader)
-    slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
-    picks = _shuffled_picks(getattr(loader, slot) if rule is None else rule.sampler, generators)
+    picks = _shuffled_picks(getattr(loader, slot(loader)) if rule is None else rule.sampler, generators)
     picks = replicas().gather("the rows to read", picks)[0]
     if picks is None or not len(picks):
         return loader, None
     if isinstance(picks[0], list):
-        return with_samplers(loader, **{slot: picks}), picks if rule is None else None
+        return with_samplers(loader, **{slot(loader): picks}), picks if rule is None else None
     rows = picks if isinstance(picks, range) else sorted(picks)
     batches = None if rule is None else BatchSampler(rows, rule.batch_size, rule.drop_last)
     return with_samplers(loader, sampler=rows, batch_sampler=batches), None
@@ -135,7 +151,7 @@ def _shuffled_picks(sampler: Any, generators: tuple[torch.Generator, ...]) -> An
     count = length(sampler)
     if is_fixed(sampler) or count is None or isinstance(sampler, Iterator):
         return None
-    if is_stock(sampler, RandomSampler) and not sampler.replacement and count == len(sampler.data_source):
+    if _permutes(sampler):
         return range(count)
     with preserved_random_state(torch.device("cpu"), generators):
         picks = _one_pass(sampler, count)

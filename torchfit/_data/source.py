@@ -20,6 +20,8 @@ from torch.utils.data import (
 )
 
 from torchfit._contracts import Stateful
+from torchfit._data.arrays import as_batch
+from torchfit._data.frames import ColumnNames, library
 
 ReadTarget = Callable[[Any], Any]
 
@@ -83,6 +85,14 @@ class Source:
             if isinstance(value, (random.Random, np.random.Generator, np.random.RandomState)):
                 self.hidden_state = f"the random generator inside {type(owner).__name__}"
 
+    def _note_position(self, reader: object, one_shot: bool) -> None:
+        """Note whether `reader` keeps its own position, or has one that nothing can restore."""
+        self.one_shot = one_shot
+        if isinstance(reader, Stateful):
+            self.stateful, self.hidden_state = reader, None
+        elif one_shot:
+            self.hidden_state = "the position of a one-shot iterator"
+
     def _count(self, rows: int, batch_size: int, *, joined: bool = False) -> None:
         lone = rows > batch_size and rows % batch_size == 1
         self.rows, self.batch_size = rows, batch_size
@@ -127,18 +137,23 @@ def is_one_shot(items: object) -> bool:
 class IterableSource(Source):
     """Ready batches, as the user's iterable gives them."""
 
-    def __init__(self, iterable: Iterable[Any]) -> None:
-        self._iterable = iterable
+    def __init__(self, iterable: Iterable[Any], columns: ColumnNames | None, training: bool) -> None:
+        self._iterable, self._columns, self._record = iterable, columns, training
         self.num_batches = length(iterable)
-        self.one_shot = is_one_shot(iterable)
         self._note_generators(iterable)
-        if isinstance(iterable, Stateful):
-            self.stateful, self.hidden_state = iterable, None
-        elif self.one_shot:
-            self.hidden_state = "the position of a one-shot iterator"
+        self._note_position(iterable, is_one_shot(iterable))
 
     def batches(self, start: int = 0) -> Iterator[Any]:
-        return skip(iter(self._iterable), start)
+        return map(self._read_frames, skip(iter(self._iterable), start))
+
+    def _read_frames(self, batch: Any) -> Any:
+        """A chunk of a table, alone or with its targets, is checked and ordered as a whole table is."""
+        parts = batch if type(batch) in (tuple, list) else (batch,)
+        if len(parts) > 2 or not any(map(library, parts)):
+            return batch
+        x, y = (*parts, None)[:2]
+        record, self._record = self._record, False  # later chunks must match the first
+        return as_batch(x, y, None, self._columns, record)[: len(parts)]
 
 
 class StreamSource(Source):
@@ -147,10 +162,8 @@ class StreamSource(Source):
     def __init__(self, dataset: IterableDataset[Any], batch_size: int, *, joined: bool = False) -> None:
         self._dataset, self._size, self._joined = dataset, batch_size, joined
         self.batch_size, self.has_lone_row = batch_size, batch_size > 1 and not joined
-        self.one_shot = is_one_shot(dataset)
         self._note_generators(dataset)
-        if self.one_shot:
-            self.hidden_state = "the position of a one-shot iterator"
+        self._note_position(None, is_one_shot(dataset))
         if (rows := length(dataset)) is not None:
             self._count(rows, batch_size, joined=joined)
 

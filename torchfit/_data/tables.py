@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import repeat
 from typing import Any
 
@@ -12,13 +13,11 @@ import torch
 from torch import Tensor
 
 from torchfit._contracts import Columns
-from torchfit._data.arrays import Array, to_tensor
+from torchfit._data.memory import Rows, as_indices, take
 from torchfit._data.source import ReadTarget
-from torchfit._tree import leaves, map_leaves
+from torchfit._tree import map_leaves, map_tensors, tensors
 
 BLOCK_BYTES = 2 << 20
-
-Rows = range | np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,17 +26,18 @@ class Table:
     subset: np.ndarray | None = None  # where each row lies in the columns
     convert: Callable[[Any], Any] | None = None  # applied to the gathered rows
 
-    def take(self, rows: Rows) -> Any:
+    def take(self, rows: Rows, device: torch.device | None = None) -> Any:
         """A private copy of `rows`, as one batch."""
         if self.subset is not None:
             rows = self.subset[as_indices(rows)]
-        batch = map_leaves(lambda column: None if column is None else _take(column, rows), self.columns)
-        return self.convert(batch) if self.convert else batch
+        batch = map_leaves(partial(take, rows), self.columns)
+        batch = self.convert(batch) if self.convert else batch
+        return batch if device is None or device.type == "cpu" else map_tensors(partial(_move, device), batch)
 
     def block_rows(self) -> int:
         """How many rows fill one block."""
-        row = [column for column in leaves(self.take(range(1))) if column is not None]
-        return max(1, BLOCK_BYTES // max(1, sum(column.nbytes for column in row)))
+        row = sum(column.nbytes for column in tensors(self.take(range(1))))
+        return max(1, BLOCK_BYTES // max(1, row))
 
     def labels(self, rows: Rows, read_target: ReadTarget) -> Iterator[Any]:
         table = self._without_inputs()
@@ -53,32 +53,9 @@ class Table:
         return replace(self, columns=columns, convert=None)
 
 
-def as_indices(rows: Any) -> np.ndarray:
-    if isinstance(rows, range):
-        return np.arange(rows.start, rows.stop, rows.step)
-    return np.asarray(rows.cpu() if isinstance(rows, Tensor) else rows, dtype=np.int64)
-
-
-def _take(column: Array, rows: Rows) -> Tensor:
-    if isinstance(rows, range) and rows.step == 1 and 0 <= rows.start <= rows.stop <= len(column):
-        part = column[rows.start : rows.stop]
-        if isinstance(part, Tensor):
-            return part.clone(memory_format=torch.contiguous_format)
-        return to_tensor(part, copy=True)
-    indices = as_indices(rows)
-    if isinstance(column, np.ndarray):
-        return to_tensor(column[indices], copy=False)
-    # Unlike indexing, index_select does not count negative rows from the end.
-    indices = np.where(indices < 0, indices + len(column), indices)
-    return column.index_select(0, torch.from_numpy(indices).to(column.device))
-
-
-def move(column: Tensor | None, device: torch.device | None) -> Tensor | None:
-    if column is None or device is None:
-        return column
-    if device.type == "mps" and column.dtype == torch.float64:
-        column = column.float()
-    return column.to(device)
+def _move(device: torch.device, column: Tensor) -> Tensor:
+    lacks_dtype = device.type == "mps" and column.dtype == torch.float64
+    return (column.float() if lacks_dtype else column).to(device)
 
 
 def cut(block: Any, sizes: list[int]) -> Iterator[Any]:
@@ -90,4 +67,5 @@ def cut(block: Any, sizes: list[int]) -> Iterator[Any]:
     if isinstance(block, dict):
         return (dict(zip(block, parts, strict=True)) for parts in cut(tuple(block.values()), sizes))
     parts = zip(*(cut(column, sizes) for column in block), strict=True)
-    return map(getattr(block, "_make", type(block)), parts)
+    # A named tuple's own constructor is Python code, which would run for each batch.
+    return map(partial(tuple.__new__, type(block)) if isinstance(block, tuple) else list, parts)

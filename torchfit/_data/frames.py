@@ -1,0 +1,70 @@
+"""The labels of pandas and Polars objects. Values are read by position, so their labels must agree."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from torchfit.errors import warn
+
+ColumnNames = dict[str, list[str]]  # by argument, as training saw them
+
+
+@lru_cache
+def _library(kind: type) -> str | None:
+    packages = {base.__module__.partition(".")[0] for base in kind.__mro__}
+    return next(iter(packages & {"pandas", "polars"}), None) if hasattr(kind, "__array__") else None
+
+
+def library(value: object) -> str | None:
+    """Which of "pandas" and "polars" made this frame or series. It imports neither."""
+    return _library(type(value))  # type: ignore[arg-type]
+
+
+def in_known_order(value: Any, name: str, columns: ColumnNames | None, training: bool) -> Any:
+    """A frame with its columns in the order in which training saw them. Training may bring new ones."""
+    if columns is None or not library(value) or len(value.shape) != 2:
+        return value
+    labels = list(value.columns)
+    names, known = list(map(str, labels)), columns.get(name, [])
+    by_name = dict(zip(names, labels, strict=True))
+    if names == known:
+        return value
+    if len(by_name) == len(names) and sorted(names) == sorted(known):
+        return value[[by_name[column] for column in known]]
+    if training:
+        columns[name] = names
+    elif set(labels) & set(known):  # numbered or wholly renamed columns go by position
+        lacking, new = sorted(set(known) - set(names)), sorted(set(names) - set(known))
+        raise ValueError(
+            f"`{name}` has other columns than training saw: it lacks {lacking[:10]} and adds {new[:10]}. "
+            f"Give it each of training's columns once, or pass {name}.to_numpy() to read them by position."
+        )
+    return value
+
+
+def check_row_labels(arrays: dict[str, Any]) -> None:
+    """Refuse pandas objects whose indexes hold the same labels in different orders."""
+    indexes = {
+        name: value.index
+        for name, value in arrays.items()
+        if library(value) == "pandas" and hasattr(value, "index")
+    }
+    for (name, index), (other_name, other) in combinations(indexes.items(), 2):
+        if index.nlevels != other.nlevels or index.equals(other):
+            continue
+        if not (index.isin(other).all() and other.isin(index).all()):
+            continue
+        message = (
+            f"`{name}` and `{other_name}` have the same index labels in different orders "
+            f"({index[:3].tolist()}... and {other[:3].tolist()}...), but rows are paired by position. "
+            f"To pair them by label, pass {other_name}.loc[{name}.index]; "
+            f"if the positions are right, pass {other_name}.to_numpy()."
+        )
+        # An index of 0, 1, 2... may have been reset after the shuffle, and then the positions are right.
+        if not any(np.array_equal(one, np.arange(len(one))) for one in (index, other)):
+            raise ValueError(message)
+        warn(message)

@@ -1,0 +1,93 @@
+"""Copies of rows, made as cheaply as the layout of their array allows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Array = np.ndarray | Tensor
+Rows = range | np.ndarray
+
+ROW_MAJOR_BYTES = 256 << 20  # the largest array that is copied for speed
+_LARGE_BYTES = 128 << 10
+_ALIGNMENT = 64  # torch's own. It can affect rounding, so it must not differ between runs.
+
+
+def blank(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """`torch.empty` on the host. Large tensors of torch's own are page-faulted anew, and NumPy's are not."""
+    count = math.prod(shape)
+    if count * dtype.itemsize < _LARGE_BYTES:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    raw = np.empty(count * dtype.itemsize + _ALIGNMENT, np.uint8)
+    return torch.frombuffer(raw, dtype=dtype, count=count, offset=-raw.ctypes.data % _ALIGNMENT).view(shape)
+
+
+def to_tensor(array: Any) -> Tensor:
+    """A contiguous copy of a NumPy array."""
+    tensor = blank(array.shape, _torch_dtype(array.dtype))
+    tensor.numpy()[...] = array
+    return tensor
+
+
+@cache
+def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    if dtype.kind == "u" and dtype.itemsize > 1:
+        return torch.int64  # torch has few operations on wide unsigned integers
+    return (
+        torch.float64 if dtype.char == "g" else torch.from_numpy(np.empty(0, dtype.newbyteorder("="))).dtype
+    )
+
+
+def as_indices(rows: Any) -> np.ndarray:
+    if isinstance(rows, range):
+        return np.arange(rows.start, rows.stop, rows.step)
+    return np.asarray(rows.cpu() if isinstance(rows, Tensor) else rows, dtype=np.int64)
+
+
+def take(rows: Rows, column: Array | None) -> Tensor | None:
+    """A contiguous copy of `rows`."""
+    if column is None:
+        return None
+    is_run = isinstance(rows, range) and rows.step == 1 and 0 <= rows.start <= rows.stop <= len(column)
+    key: Any = slice(rows.start, rows.stop) if is_run else as_indices(rows)  # type: ignore[union-attr]
+    if isinstance(column, np.ndarray):
+        # Torch copies on several threads, which repays a view where there is much to copy.
+        if column[: len(rows)].nbytes < _LARGE_BYTES or not _is_viewable(column):
+            return to_tensor(column[key])
+        column = _view(column)
+    shape = (len(rows), *column.shape[1:])
+    taken = blank(shape, column.dtype) if column.is_cpu else column.new_empty(shape)
+    if is_run:
+        return taken.copy_(column[key])
+    # Unlike indexing, index_select does not count negative rows from the end.
+    key = np.where(key < 0, key + column.shape[0], key)
+    return torch.index_select(column, 0, torch.from_numpy(key).to(column.device), out=taken)
+
+
+def _is_viewable(array: np.ndarray) -> bool:
+    regular = array.flags.forc and array.flags.aligned and min(array.strides) > 0
+    return regular and array.dtype in (np.float32, np.float64, np.float16, np.uint8, np.int32, np.int64)
+
+
+def _view(array: np.ndarray) -> Tensor:
+    """A tensor over `array`, only to be read. Torch would warn about an array that is marked read-only."""
+    unmarked = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+    return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=unmarked, owner=array)))
+
+
+def row_major(column: Any) -> Any:
+    """A matrix that is stored by column, as a data frame is, in a form whose rows are quick to shuffle."""
+    by_column = isinstance(column, np.ndarray) and column.ndim == 2 and np.isfortran(column)
+    if not by_column or column.nbytes > ROW_MAJOR_BYTES:
+        return column
+    rows = np.empty(column.shape, column.dtype)
+    for start in range(0, len(rows), 512):  # in strips, which stay in the cache
+        rows[start : start + 512] = column[start : start + 512]
+    return rows
