@@ -46,15 +46,8 @@ class Head(NamedTuple):
         )
 
 
-def scale_from_logits(from_logits: bool | None) -> Scale | None:
-    """Keras's `from_logits` argument as a scale."""
-    return None if from_logits is None else "logits" if from_logits else "probabilities"
-
-
 def main_tensor(output: Any) -> Tensor:
     """What built-in losses and metrics read: the output, a tuple's first item, or a mapping's main one."""
-    if type(output) is Tensor:
-        return output
     item = output[0] if isinstance(output, (tuple, list)) and output else output
     if isinstance(output, Mapping):
         item = next((output[key] for key in output if key in _MAIN_KEYS or len(output) == 1), None)
@@ -74,17 +67,19 @@ def same_rows(first: Sequence[int], second: Sequence[int]) -> bool:
 
 
 def _without(shape: Sequence[int], axis: int) -> tuple[int, ...]:
-    return tuple(n for position, n in enumerate(shape) if position != axis % len(shape))
+    lengths = list(shape)
+    del lengths[axis]
+    return tuple(lengths)
 
 
 def _label_axes(prediction: Tensor, target: Tensor) -> list[int]:
     """The axes that could hold the classes if `target` holds labels."""
     axes = [-1, 1][: max(prediction.ndim - 1, 0)]
     wide = [axis for axis in axes if prediction.shape[axis] > 1]
-    return [axis for axis in wide if same_rows(_without(prediction.shape, axis), tuple(target.shape))]
+    return [axis for axis in wide if same_rows(_without(prediction.shape, axis), target.shape)]
 
 
-def _unsigned(head: Head, target: Tensor) -> Tensor:
+def unsigned(head: Head, target: Tensor) -> Tensor:
     """`target` with a hinge loss's label -1 as 0, for a metric that reads classes."""
     is_signed = head.signed and head.classifies and target.dtype.is_signed
     return target.where(target != -1, 0) if is_signed else target
@@ -96,7 +91,7 @@ def _infer_encoding(head: Head, prediction: Tensor, target: Tensor) -> Encoding:
     axis = _one_hot_axis(head)
     if prediction.ndim < 2 or prediction.shape[axis] == 1 or prediction.shape[1] == 1:
         return "binary"
-    totals = _unsigned(head, target).reshape(prediction.shape).sum(axis, dtype=torch.float32)
+    totals = unsigned(head, target).reshape(prediction.shape).sum(axis, dtype=torch.float32)
     return "one_hot" if bool(((totals - 1).abs() < 1e-3).all()) else "binary"
 
 
@@ -128,7 +123,8 @@ def settle(head: Head, output: Any, target: Any) -> Head:
 def _tensor_target(target: Any) -> Tensor:
     if target is None:
         raise ValueError(
-            "A built-in loss or metric needs a target: pass `y`, or batches of (inputs, target)."
+            "A built-in loss or metric needs a target: pass `y`, or batches of (inputs, target). An "
+            "autoencoder's target is its input, as in fit(x, x)."
         )
     if not isinstance(target, Tensor):
         raise TypeError(
@@ -147,8 +143,12 @@ def _mismatch(encoding: Encoding | None, prediction: Tensor, target: Tensor) -> 
         fix = "It needs one class index per row or position; one-hot targets take 'categorical_crossentropy'."
     elif encoding != "values" and _label_axes(prediction, target):
         fix = "Class indices take 'sparse_categorical_crossentropy'."
+    elif prediction.ndim == 3 and same_rows(_without(prediction.shape, 1), target.shape):
+        fix = "If the module returns every time step, keep the last one, as in output[:, -1]."
     else:
         fix = "They would broadcast or fail: give both the same shape."
+        if target.ndim == 1 and not target.is_floating_point():
+            fix += " Class labels take 'sparse_categorical_crossentropy'; an autoencoder needs (x, x)."
     return ValueError(f"The target {describe(target)} does not fit the output {describe(prediction)}. {fix}")
 
 
@@ -157,7 +157,9 @@ def align(head: Head, output: Any, target: Any) -> tuple[Tensor, Tensor]:
 
     A "values" target keeps its dtype, so that float64 targets can be scored without rounding.
     """
-    prediction, target = main_tensor(output), _unsigned(head, _tensor_target(target))
+    prediction = output
+    if type(output) is not Tensor or type(target) is not Tensor or head.signed:
+        prediction, target = main_tensor(output), unsigned(head, _tensor_target(target))
     if prediction.dtype not in (torch.float32, torch.float64):
         prediction = prediction.float()
     shape: Sequence[int] = prediction.shape
@@ -168,9 +170,9 @@ def align(head: Head, output: Any, target: Any) -> tuple[Tensor, Tensor]:
                 f"{head.axis}, as the first batch had. Name the class axis with the loss's `axis=`."
             )
         if head.encoding == "sparse":
-            shape = shape[:-1] if head.axis == -1 else _without(shape, head.axis)
+            shape = _without(shape, head.axis)
     if target.shape != shape:
-        if not same_rows(tuple(shape), tuple(target.shape)):
+        if not same_rows(shape, target.shape):
             raise _mismatch(head.encoding, prediction, target)
         target = target.reshape(shape)
     dtype = torch.int64 if head.encoding == "sparse" else prediction.dtype
@@ -195,22 +197,30 @@ def is_counted(head: Head, target: Tensor) -> Tensor:
     return counted if head.ignore == PADDING else counted & (labels != head.ignore)
 
 
+def _extent(target: Tensor) -> tuple[float, float]:
+    if target.ndim == 1 and target.numel() <= 128 and not target.is_floating_point():
+        labels = target.tolist()  # quicker than a kernel
+        return min(labels), max(labels)
+    low, high = target.aminmax()
+    return low.item(), high.item()
+
+
 def check_labels(head: Head, target: Any) -> bool:
     """Refuse labels that `head` cannot hold, and tell whether any are padding. Reads `target` on the host."""
-    if not isinstance(target, Tensor) or target.numel() == 0 or target.is_complex():
+    if head.encoding == "values" or not isinstance(target, Tensor) or not target.numel():
         return False
-    if not head.classifies:
-        return head.encoding is None and not target.is_floating_point() and not is_counted(head, target).all()
-    top, target = head.classes - 1 if head.encoding == "sparse" else 1, _unsigned(head, target)
+    if head.encoding is None:
+        return not target.is_floating_point() and not is_counted(head, target).all()
+    top, target = head.classes - 1 if head.encoding == "sparse" else 1, unsigned(head, target)
     if head.encoding == "sparse" and target.is_floating_point() and (fractions := target.frac() != 0).any():
         raise ValueError(
             f"Class labels must be whole numbers, but the target holds {target[fractions][0].item():g}. Use "
             "a regression loss such as 'mse', or 'categorical_crossentropy' for class probabilities."
         )
-    low, high = target.aminmax()
-    if low.item() >= 0 and high.item() <= top and not 0 <= head.ignore <= top:
+    low, high = _extent(target)
+    if low >= 0 and high <= top and not 0 <= head.ignore <= top:
         return False
-    counted = is_counted(head, target)
+    counted = is_counted(head, target) | (head.encoding == "one_hot")  # only a label can be padding
     wrong = target[counted & ~((target >= 0) & (target.long() <= top if top > 1 else target <= top))]
     if len(wrong) and head.encoding == "sparse":
         raise ValueError(
@@ -239,7 +249,7 @@ def spread_weight(weight: Tensor, shape: Sequence[int]) -> Tensor:
     while weight.ndim > 1 and weight.shape[-1] == 1:
         weight = weight.squeeze(-1)
     if weight.ndim > len(shape) or tuple(shape[: weight.ndim]) != weight.shape:
-        if same_rows(tuple(shape), tuple(weight.shape)):
+        if same_rows(shape, weight.shape):
             return weight.reshape(shape)
         raise ValueError(
             f"`sample_weight` of shape {list(weight.shape)} does not fit values of shape {list(shape)}. "

@@ -18,10 +18,9 @@ class _Samples(list[Any]):
 
 
 def _on_host(leaf: Any) -> Any:
-    if isinstance(leaf, PackedSequence):
-        return _Samples(map(_on_host, unpack_sequence(leaf)))
-    # A copy, since the output may be the module's own buffer or a view of the user's data.
-    return to_numpy(leaf) if isinstance(leaf, Tensor) else leaf
+    if isinstance(leaf, Tensor):
+        return to_numpy(leaf)  # a copy, since it may be the module's own buffer or a view of the user's data
+    return _Samples(map(to_numpy, unpack_sequence(leaf))) if isinstance(leaf, PackedSequence) else leaf
 
 
 class Predictions:

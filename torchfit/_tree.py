@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import operator
 from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -15,7 +16,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 
 def _children(tree: Any) -> Mapping[Any, Any] | None:
-    if isinstance(tree, (Tensor, PackedSequence)):
+    if tree is None or isinstance(tree, (Tensor, np.ndarray, PackedSequence)):
         return None
     if isinstance(tree, (tuple, list)):
         return dict(enumerate(tree))
@@ -43,26 +44,16 @@ def _rebuild(tree: Any, children: dict[Any, Any]) -> Any:
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """Apply `function` to each leaf. Containers keep their type, and an unchanged one is not copied."""
-    children = _children(tree)
-    if children is None:
+    if type(tree) is Tensor or (children := _children(tree)) is None:
         return function(tree)
     mapped = {key: map_leaves(function, child) for key, child in children.items()}
-    return tree if all(mapped[key] is child for key, child in children.items()) else _rebuild(tree, mapped)
+    return tree if all(map(operator.is_, mapped.values(), children.values())) else _rebuild(tree, mapped)
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     if isinstance(tree, Tensor):
         return function(tree)
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, tree)
-
-
-def zip_leaves(function: Callable[[list[Any]], Any], trees: list[Any]) -> Any:
-    """One tree whose leaves are `function` of the matching leaves of `trees`."""
-    branches: list[Any] = [_children(tree) for tree in trees]
-    if branches[0] is None:
-        return function(trees)
-    joined = {key: zip_leaves(function, [branch[key] for branch in branches]) for key in branches[0]}
-    return _rebuild(trees[0], joined)
 
 
 def leaves(tree: Any) -> Iterator[Any]:
@@ -82,13 +73,17 @@ def concatenate(trees: list[Any]) -> Any:
     """Join trees of one structure along the rows."""
     if isinstance(trees[0], Tensor):
         return torch.cat(trees)
-    return zip_leaves(lambda parts: None if parts[0] is None else torch.cat(parts), trees)
+    if trees[0] is None:
+        return None
+    branches: list[Any] = [_children(tree) for tree in trees]
+    if branches[0] is None:
+        raise TypeError(f"Only tensors can be joined along their rows, not {describe(trees[0])}.")
+    return _rebuild(trees[0], {key: concatenate([one[key] for one in branches]) for key in branches[0]})
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
     """A copy on the host. NumPy has no bfloat16, which becomes float32."""
-    dtype = torch.float32 if tensor.dtype is torch.bfloat16 else None
-    return tensor.detach().to("cpu", dtype, copy=True).numpy()
+    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True).copy()
 
 
 def describe(tree: Any) -> str:

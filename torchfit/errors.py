@@ -8,6 +8,7 @@ import importlib
 import inspect
 import numbers
 import os
+import reprlib
 import warnings
 from collections.abc import Callable, Iterable
 from types import ModuleType
@@ -50,7 +51,8 @@ def check_count(argument: str, value: object, minimum: int = 1) -> None:
     """Refuse anything but None or a whole number of at least `minimum`."""
     whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if value is not None and not (whole and value >= minimum):  # type: ignore[operator]
-        raise ValueError(f"`{argument}` must be a whole number of at least {minimum}, but is {value!r}.")
+        shown = reprlib.repr(value)  # it may be a whole array, passed in the wrong place
+        raise ValueError(f"`{argument}` must be a whole number of at least {minimum}, but is {shown}.")
 
 
 def require(module: str, purpose: str, package: str | None = None) -> ModuleType:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchfit._head import PADDING, Head, align, settle
+from torchfit._head import PADDING, Encoding, Head, align, settle, unsigned
 from torchfit._tree import describe
 
 
@@ -47,8 +47,13 @@ class ClassWeights:
         weights = self.given
         if weights is None:
             counts = self.counts[head.axis if head.encoding == "one_hot" else None]
-            counts = Counter({label: n for label, n in counts.items() if label not in (PADDING, head.ignore)})
-            weights = {label: counts.total() / (len(counts) * n) for label, n in counts.items() if label >= 0}
+            present: Counter[int] = Counter()
+            for label, n in counts.items():
+                if label not in (PADDING, head.ignore):
+                    present[0 if head.signed and label == -1 else label] += n
+            weights = {
+                label: present.total() / (len(present) * n) for label, n in present.items() if label >= 0
+            }
         elif checked and (wrong := [label for label in weights if label >= head.classes]):
             raise ValueError(
                 f"`class_weight` names class {wrong[0]}, but the classes are 0 to {head.classes - 1}."
@@ -65,12 +70,10 @@ class ClassWeights:
                     f"{describe(target)}. Pass `sample_weight`."
                 )
             head = _classes(loss_head, output, target)
-            self.settled = (
-                head,
-                self._table(head, loss_head.classifies and output is not None).to(target.device),
-            )
+            checked = loss_head.classifies and output is not None
+            self.settled = head, self._table(head, checked).to(target.device)
         head, table = self.settled
-        target = target.float() if output is None else align(head, output, target)[1]
+        target = unsigned(head, target).float() if output is None else align(head, output, target)[1]
         labels = target.argmax(head.axis) if head.encoding == "one_hot" else target.round().long()
         return table[labels.clamp(-1, len(table) - 1)]
 
@@ -84,11 +87,8 @@ def _classes(loss_head: Head, output: Any, target: Tensor) -> Head:
         return head
     if loss_head.encoding in ("sparse", "binary"):
         return loss_head
-    return settle(
-        loss_head._replace(encoding="one_hot" if loss_head.encoding == "one_hot" else "classes"),
-        target,
-        target,
-    )
+    encoding: Encoding = "one_hot" if loss_head.encoding == "one_hot" else "classes"
+    return settle(loss_head._replace(encoding=encoding), target, target)
 
 
 def _is_weighted_class(item: tuple[Any, Any]) -> bool:

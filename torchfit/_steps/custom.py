@@ -13,24 +13,26 @@ from torch import Tensor
 from torchfit._contracts import Columns, Logs, Step, StepOutput, Term
 from torchfit._inspect import trace_scales
 from torchfit._steps.forward import Forward, as_tensors, move
-from torchfit._steps.layout import Batch, count_rows
-from torchfit._steps.supervised import Supervised
-from torchfit._tree import describe, tensors
+from torchfit._steps.layout import count_rows
+from torchfit._steps.supervised import Supervised, with_total
+from torchfit._tree import describe, map_tensors, tensors
 
 
 def as_data(raw: Any, forward: Forward) -> Any:
     """A batch as Keras hands it to a step: `x`, `(x, y)` or `(x, y, sample_weight)`, on the device."""
     if type(raw) is Columns:
         raw = tuple(raw) if raw.weight is not None else (raw.x, raw.y) if raw.y is not None else raw.x
+    else:
+        raw = map_tensors(Tensor.clone, raw)  # a ready batch is the user's data, and a step may write to it
     return move(as_tensors(raw), forward.device, forward.dtype)
 
 
 def rows_of(data: Any) -> int:
     if not isinstance(data, (tuple, list)):
-        return count_rows(Batch(data, None, None))
+        return count_rows(data)
     # A list in first place may hold samples or several inputs, which a target beside it tells apart.
     listed = isinstance(data[0], list) and len(data) > 1
-    return count_rows(Batch(data, data[1] if listed else None, None, "positional"))
+    return count_rows(data, data[1] if listed else None, "positional")
 
 
 class CustomStep:
@@ -69,7 +71,7 @@ class CustomStep:
                 self.columns = None
             data = self.data = as_data(raw, forward)
             if task.on_first is not None:
-                task.scale_of = stack.enter_context(trace_scales()).scale_of
+                task.scoring.scale_of = stack.enter_context(trace_scales()).scale_of
             if task.scoring.keep_pairs:
                 hook = forward.module.register_forward_hook(lambda _, args, output: outputs.append(output))
                 stack.enter_context(hook)
@@ -119,5 +121,5 @@ class CustomStep:
             if key != "loss":
                 terms[key] = terms.get(key, Term(number, result.rows, factor=0.0))._replace(value=number)
             elif value is not self.default_loss:
-                terms = Supervised.with_total(result._replace(terms=terms), number, result.rows)
+                terms = with_total(terms, number, result.rows)
         return terms

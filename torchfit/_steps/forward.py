@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 import numbers
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from torchfit._modes import buffers_restored_on_error
 from torchfit._private import CONV_BASE, NORM_BASE, write_count
+from torchfit._rng import random_state, set_random_state
 from torchfit._steps.layout import STEP_TO_WRITE, TARGET_KEYS, Batch, Layout
+from torchfit._steps.mistakes import EMBEDDINGS, explain_arguments, explain_layer
 from torchfit._tree import describe, map_leaves, map_tensors, tensors
 
 AUTOCAST_DTYPES = {"mixed_bfloat16": torch.bfloat16, "mixed_float16": torch.float16}
+_FLOAT_LAYERS = (nn.Linear, CONV_BASE, NORM_BASE, nn.LayerNorm, nn.RNNBase)
 
 
 def as_tensors(tree: Any) -> Any:
@@ -38,8 +43,8 @@ def _array_as_tensor(leaf: Any) -> Any:
 
 def move(tree: Any, device: torch.device, dtype: torch.dtype | None = None) -> Any:
     """`tree` on `device`, with its floats in `dtype` if one is given."""
-    if type(tree) is Tensor:
-        return _move_leaf(device, dtype, tree)
+    if type(tree) is Tensor and tree.device == device and (dtype is None or tree.dtype is dtype):
+        return tree
     return None if tree is None else map_leaves(partial(_move_leaf, device, dtype), tree)
 
 
@@ -59,12 +64,28 @@ def _move_leaf(device: torch.device, dtype: torch.dtype | None, leaf: Any) -> An
     return copy.copy(leaf).to(device) if hasattr(leaf, "to") else leaf
 
 
-def _with_copied_inputs(batch: Batch) -> Batch:
-    return batch._replace(x=map_tensors(Tensor.clone, batch.x))
+def _as_ids(layer: Any, ids: Tensor) -> Tensor:
+    if ids.is_floating_point():
+        if layer.num_embeddings > 2 / torch.finfo(ids.dtype).eps:
+            raise ValueError(f"{layer} has more ids than {ids.dtype} tells apart. Pass them as integers.")
+        if (fractions := ids.frac() != 0).any():
+            raise ValueError(
+                f"{layer} needs whole numbers as ids, but got {ids[fractions][0].item():g}. Do not scale "
+                "ids, and give continuous features to nn.Linear."
+            )
+    return ids.long()
 
 
-def _cast_integer_input(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (args[0].to(next(layer.parameters(), torch.empty(0)).dtype), *args[1:])
+@contextmanager
+def _undone_on_error(module: nn.Module, device: torch.device) -> Iterator[None]:
+    """A failed attempt must not count, or a resumed run, which repeats it, would differ."""
+    state = random_state(device)
+    try:
+        with buffers_restored_on_error(module):
+            yield
+    except Exception:
+        set_random_state(state, device)
+        raise
 
 
 class Forward:
@@ -86,93 +107,95 @@ class Forward:
         self.call = call or module
         self.own_loss, self.predicting, self.needs_target = own_loss, predicting, needs_target
         self.autocast_dtype = AUTOCAST_DTYPES.get(precision)
-        floats = (one.dtype for one in (*module.parameters(), *module.buffers()) if one.is_floating_point())
-        self.dtype = next(floats, torch.get_default_dtype())
-        self.integer_layers: list[nn.Module] | None = None  # layers that integer inputs go straight into
+        weights = chain(module.parameters(), module.buffers())
+        self.dtype = next(
+            (one.dtype for one in weights if one.is_floating_point()), torch.get_default_dtype()
+        )
+        self.is_fresh = True  # until the first call has settled the next two
+        self.integer_layers: list[nn.Module] = []  # those whose input must be cast, from integers or to ids
         self.writes_inputs = False  # then it gets copies, since ready batches are the user's own tensors
-
-    @property
-    def is_fresh(self) -> bool:
-        return self.integer_layers is None
+        self._were_cast: set[nn.Module] = set()
 
     def read(self, raw: Any) -> Batch:
         """Split a raw batch. Its target stays where it is, so that labels are checked on the host."""
-        x, y, weight, spread, key = self.layout.read(raw, own_loss=self.own_loss, predicting=self.predicting)
+        x, y, weight, spread, key = batch = self.layout.read(raw, self.own_loss, self.predicting)
+        moved = move(x if type(x) is Tensor else as_tensors(x), self.device, self.dtype)
+        if moved is x and weight is None and (type(y) is Tensor or self.predicting):
+            return batch
         if y is None and self.needs_target and isinstance(raw, Mapping):
             raise ValueError(
                 f"The loss needs a target, but the batch {describe(raw)} has none of the keys "
                 f"{', '.join(TARGET_KEYS)}. Rename its target. {STEP_TO_WRITE}"
             )
-        x = move(as_tensors(x), self.device, self.dtype)
         if type(y) is PackedSequence and not self.own_loss:
             y = y.data  # in the order of a packed output's
-        return Batch(x, as_tensors(y), as_tensors(weight), spread, key)
-
-    def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, self.autocast_dtype) if self.autocast_dtype else nullcontext()
+        return Batch(moved, as_tensors(y), as_tensors(weight), spread, key)
 
     def __call__(self, batch: Batch) -> Any:
-        if self.integer_layers is None:
-            self.layout.remember(batch)
-            batch = _with_copied_inputs(batch)
-            writes = [write_count(tensor) for tensor in tensors(batch.x)]
-            output = self._first_call(batch)
-            self.writes_inputs = None in writes or writes != [write_count(one) for one in tensors(batch.x)]
-            return output
+        if self.is_fresh:
+            return self._first_call(batch)
         if self.writes_inputs:
-            batch = _with_copied_inputs(batch)
-        if not self.integer_layers:
-            return self._call(batch)
-        with ExitStack() as hooks:
-            for layer in self.integer_layers:
-                hooks.enter_context(layer.register_forward_pre_hook(_cast_integer_input))
-            return self._call(batch)
-
-    def _call(self, batch: Batch) -> Any:
-        if self.own_loss:
-            batch = batch._replace(y=move(batch.y, self.device, self.dtype))
-        elif batch.spread == "whole" and self.autocast_dtype is None:
-            return self.call(batch.x)
-        args, kwargs = self.layout.arguments(batch, with_target=self.own_loss)
-        with self.autocast():
-            output = self.call(*args, **kwargs)
+            batch = self._copied(batch)
+        target = move(batch.y, self.device, self.dtype) if self.own_loss else None
+        args, kwargs = self.layout.arguments(batch, target)
+        try:
+            if not (self.integer_layers or self.autocast_dtype):
+                return self.call(*args, **kwargs)
+            with ExitStack() as stack:
+                for layer in self.integer_layers:
+                    stack.enter_context(layer.register_forward_pre_hook(self._cast_input))
+                if self.autocast_dtype:
+                    stack.enter_context(torch.autocast(self.device.type, self.autocast_dtype))
+                output = self.call(*args, **kwargs)
+        except Exception as error:
+            explain_layer(error, self.module)
+            raise
         return map_tensors(self._widen, output) if self.autocast_dtype else output
 
     def _widen(self, tensor: Tensor) -> Tensor:
         return tensor.float() if tensor.dtype is self.autocast_dtype else tensor
 
+    def _copied(self, batch: Batch) -> Batch:
+        y = map_tensors(Tensor.clone, batch.y) if self.own_loss else batch.y
+        return Batch(map_tensors(Tensor.clone, batch.x), y, *batch[2:])
+
+    def _cast_input(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """Floats for a layer that computes with its input, and ids for one that looks it up."""
+        if not args or not isinstance(x := args[0], Tensor):
+            return None
+        if isinstance(layer, EMBEDDINGS):
+            cast = x if x.dtype is torch.int32 else _as_ids(layer, x)
+        else:
+            cast = x if x.is_floating_point() or x.is_complex() else x.to(self.dtype)
+        if cast.dtype is not x.dtype:
+            self._were_cast.add(layer)
+        return (cast, *args[1:])
+
     def _first_call(self, batch: Batch) -> Any:
-        """Call the module as it is. If that fails on integer inputs, find the layers that need floats."""
-        is_opaque = not isinstance(batch.x, Tensor) and batch.spread == "whole"
-        self.integer_layers = []
+        """Call the module as it is. If that fails, find the layers that need their input cast."""
+        self.layout.remember(batch)
         try:
-            return self._call(batch)
-        except (TypeError, AttributeError) as error:
-            if not is_opaque:
+            with _undone_on_error(self.module, self.device) if self.module.training else nullcontext():
+                return self._attempt(batch, [])
+        except (RuntimeError, ValueError) as error:
+            has_integers = not all(tensor.is_floating_point() for tensor in tensors(batch.x))
+            kinds = (*EMBEDDINGS, *_FLOAT_LAYERS) if has_integers else EMBEDDINGS
+            layers: list[nn.Module] = [layer for layer in self.module.modules() if isinstance(layer, kinds)]
+            if not layers or isinstance(error, torch.OutOfMemoryError):
                 raise
-            raise TypeError(
-                f"`forward({', '.join(self.layout.names)})` failed on the input {describe(batch.x)}, which "
-                f"it got as one argument: {error}\nIf it was meant to get the parts, name or order them as "
-                f"its parameters are. {STEP_TO_WRITE}"
-            ) from error
-        except RuntimeError as error:
-            if getattr(batch.x, "ndim", 0) == 1 and "shapes cannot be multiplied" in str(error):
-                raise ValueError(
-                    f"`x` has one number per row, but the module wants a column of them: {error}. "
-                    "Pass x[:, None], or frame[['column']]."
-                ) from error
-            if all(tensor.is_floating_point() for tensor in tensors(batch.x)):
-                raise
-        found = self.integer_layers
+        return self._attempt(batch, layers)
 
-        def note_and_cast(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-            if not args or args[0].is_floating_point() or args[0].is_complex():
-                return None
-            found.append(layer)
-            return _cast_integer_input(layer, args)
-
-        with ExitStack() as hooks:
-            for layer in self.module.modules():
-                if isinstance(layer, (nn.Linear, CONV_BASE, NORM_BASE, nn.LayerNorm)):
-                    hooks.enter_context(layer.register_forward_pre_hook(note_and_cast))
-            return self._call(batch)
+    def _attempt(self, batch: Batch, layers: list[nn.Module]) -> Any:
+        batch = self._copied(batch)
+        given = tensors(batch[:2] if self.own_loss else batch.x)
+        writes = list(map(write_count, given))
+        self.is_fresh, self.integer_layers = False, layers
+        try:
+            output = self(batch)
+        except BaseException as error:
+            self.is_fresh = True
+            explain_arguments(error, self.layout, batch)
+            raise
+        self.integer_layers = [layer for layer in layers if layer in self._were_cast]
+        self.writes_inputs = None in writes or writes != list(map(write_count, given))
+        return output

@@ -70,16 +70,16 @@ class Layout:
         if all(isinstance(leaf, Tensor) for leaf in leaves(batch.x)):
             self.last_shapes = Batch(map_tensors(lambda x: x.to("meta"), batch.x), None, None, batch.spread)
 
-    def read(self, raw: Any, *, own_loss: bool = False, predicting: bool = False) -> Batch:
+    def read(self, raw: Any, own_loss: bool = False, predicting: bool = False) -> Batch:
         """Split `raw`. With `own_loss` the target is going to `forward` too, as one more argument."""
         if type(raw) is Columns:
             x, y, weight = raw
-            if y is None and isinstance(x, Mapping):
+            if y is None and type(x) is not Tensor and isinstance(x, Mapping):
                 return self._read_mapping(x, weight, predicting)
             if type(x) is list and len(x) == 1 and not self.lists_images(x):
                 x = x[0]
         elif isinstance(raw, (tuple, list)) and not isinstance(raw, PackedSequence):
-            x, y, weight = self._read_inputs(raw) if predicting else self._read_sequence(raw)
+            x, y, weight = self._read_inputs(raw) if predicting else self._read_sequence(raw, own_loss)
         elif isinstance(raw, Mapping):
             return self._read_mapping(raw, None, predicting)
         else:
@@ -112,10 +112,12 @@ class Layout:
                 return Batch(parts, y, None, "keywords", key)
         return Batch(raw, y, None, target_key=key)
 
-    def _read_sequence(self, raw: Any) -> tuple[Any, Any, Any]:
+    def _read_sequence(self, raw: Any, own_loss: bool) -> tuple[Any, Any, Any]:
         count = len(raw)
         if count <= 2:
             return raw[0], raw[1] if count == 2 else None, None
+        if count == self.required and not own_loss:  # as an anchor, a positive and a negative are
+            return tuple(raw), None, None
         if count - 1 <= self.accepted:
             return tuple(raw[:-1]), raw[-1], None
         if count == 3 and all(_is_floating(leaf) for leaf in leaves(raw[2])):
@@ -182,12 +184,12 @@ class Layout:
                 )
         return Batch(named, y, weight, "keywords", key)
 
-    def arguments(self, batch: Batch, *, with_target: bool) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
-        """What `forward` is called with."""
-        x, y, _, spread, key = batch
-        args = tuple(x) if spread == "positional" else (x,) if spread == "whole" else ()
+    def arguments(self, batch: Batch, y: Any) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
+        """What `forward` is called with. `y` is the target, if the module computes its own loss."""
+        x, _, _, spread, key = batch
+        args = (x,) if spread == "whole" else tuple(x) if spread == "positional" else ()
         kwargs = x if spread == "keywords" else {}
-        if not with_target or y is None:
+        if y is None:
             return args, kwargs
         free = [name for name in self.names[len(args) :] if name not in kwargs]
         if name := next((name for name in (key, *TARGET_KEYS) if name in free), None):
@@ -218,17 +220,15 @@ def _is_floating(leaf: Any) -> bool:
     return "float" in str(getattr(leaf, "dtype", type(leaf)))
 
 
-def count_rows(batch: Batch) -> int:
+def count_rows(x: Any, y: Any = None, spread: Spread = "whole") -> int:
     """The number of samples in a batch."""
-    if isinstance(batch.y, Tensor) and batch.y.ndim:
-        return batch.y.shape[0]
-    item = batch.x if batch.spread != "positional" else batch.x[0]
-    is_listed = isinstance(item, list) or (
-        isinstance(item, tuple) and _has_target_per_sample(item, batch.x[-1])
-    )
-    if is_listed and not isinstance(batch.y, (tuple, Mapping)):
+    if isinstance(leader := x if y is None else y, Tensor) and leader.ndim:
+        return leader.shape[0]
+    item = x[0] if spread == "positional" else x
+    is_listed = isinstance(item, list) or (isinstance(item, tuple) and _has_target_per_sample(item, x[-1]))
+    if is_listed and not isinstance(y, (tuple, Mapping)):
         return len(item)
-    for leaf in leaves((batch.y, item)):
+    for leaf in leaves((y, item)):
         if isinstance(leaf, PackedSequence):
             return int(leaf.batch_sizes[0])
         if isinstance(leaf, Tensor) and leaf.ndim:

@@ -31,10 +31,11 @@ class Predicting:
             return StepOutput(rows_of(data), {}, {}, self.user_step(data))
         batch = self.forward.read(raw)
         output = self.forward(batch)
-        logits, self.class_axis = unwrap_logits(output), known_class_axis(output)
-        if logits is not output and sum(tensor.ndim > 0 for tensor in tensors(output)) == 1:
-            output = logits
-        return StepOutput(count_rows(batch._replace(y=None)), {}, {}, output)
+        if type(output) is not Tensor:
+            logits, self.class_axis = unwrap_logits(output), known_class_axis(output)
+            if logits is not output and sum(tensor.ndim > 0 for tensor in tensors(output)) == 1:
+                output = logits
+        return StepOutput(count_rows(batch.x, None, batch.spread), {}, {}, output)
 
 
 class Probabilities(Predicting):

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from torchfit._contracts import KEPT_ELEMENTS, Criterion, Scored, StepOutput, Term
-from torchfit._head import Head, Scale, align, check_labels, is_counted, main_tensor, settle, spread_weight
+from torchfit._head import Head, Scale, check_labels, is_counted, main_tensor, settle, spread_weight
 from torchfit._steps.class_weights import ClassWeights
 from torchfit._steps.forward import move
+from torchfit._steps.mistakes import warn_of_loss
 from torchfit._steps.outputs import (
     is_next_token_output,
     known_class_axis,
@@ -22,9 +23,8 @@ from torchfit._steps.outputs import (
     pick_target,
 )
 from torchfit._tree import describe, map_tensors, tensors
-from torchfit.errors import warn
-
-ScaleOf = Callable[[Tensor], Scale | None]
+from torchfit.errors import unknown_name
+from torchfit.losses._criterion import for_loss
 
 
 class Losses(Protocol):
@@ -38,9 +38,22 @@ class Losses(Protocol):
     def fit_to(self, target: Any) -> None: ...
 
 
-def _kept(tensor: Tensor) -> Tensor:
+class _Output(NamedTuple):
+    """What the first batch has settled about one output."""
+
+    name: str
+    head: Head
+    ndim: int
+    criterion: Criterion | None
+    key: str  # of its loss in the logs
+    factor: float
+
+
+def _kept(tree: Any) -> Any:
     # The output may be a view of a parameter, and the target a buffer that a generator fills again.
-    tensor = tensor.detach() if tensor.requires_grad else tensor
+    if not isinstance(tree, Tensor):
+        return None if tree is None else map_tensors(_kept, tree)
+    tensor = tree.detach() if tree.requires_grad else tree
     return tensor.clone() if tensor.numel() <= KEPT_ELEMENTS else tensor
 
 
@@ -67,37 +80,48 @@ class Scoring:
     ) -> None:
         self.losses, self.training, self.keep_pairs = losses, training, keep_pairs
         self.shift_labels, self.class_weights = shift_labels, class_weights
-        self.heads: dict[str, Head] = {}
+        self.scale_of: Callable[[Tensor], Scale | None] = lambda tensor: None  # knows the first batch
+        self.outputs: list[_Output] = []
         self.order: list[str] = []
         self.padding: dict[str, bool] = {}  # for outputs whose labels have all been checked already
 
-    def settle(self, output: Any, target: Any, scale_of: ScaleOf) -> None:
+    @property
+    def heads(self) -> dict[str, Head]:
+        return {output.name: output.head for output in self.outputs}
+
+    def _settle(self, output: Any, target: Any, weight: Any) -> None:
+        for name in weight if isinstance(weight, Mapping) else ():
+            if name not in part_names(output):
+                raise unknown_name("output in `sample_weight`:", name, part_names(output))
         self.losses.fit_to(target)
         self.shift_labels |= self.losses.own_loss and is_next_token_output(output)
         known_axis = -1 if self.shift_labels else known_class_axis(output)
-        names = list(self.losses.criteria)
-        predictions = {name: pick_output(output, name) for name in names}
-        self.order = part_names(output) if set(names) <= set(part_names(output)) else names
-        if self.class_weights and len(names) > 1:
+        predictions = {name: pick_output(output, name) for name in self.losses.criteria}
+        self.order = part_names(output if predictions.keys() <= set(part_names(output)) else predictions)
+        if self.class_weights and len(predictions) > 1:
             raise ValueError("`class_weight` needs a single output. With several, pass `sample_weight`.")
-        for name, criterion in self.losses.criteria.items():
-            prediction = predictions[name]
-            traced = next(map(scale_of, tensors(prediction)), None)
-            if criterion and criterion.expects == "logits" and traced == "probabilities":
-                warn(
-                    "The loss expects logits, but the module ends in a softmax or sigmoid, so it is applied "
-                    "twice. Remove that layer, or use a Keras loss name, which suits both."
-                )
-            wish = scaled(criterion, traced)
-            part = pick_target(target, name, self.order)
-            if isinstance(prediction, Mapping) and wish.classifies:
-                prediction = main_tensor(prediction)
-            if isinstance(prediction, Tensor) and isinstance(part, Tensor):
-                prediction = _with_row_axis(prediction, part)
-                if wish.axis is None and prediction.ndim > 2 and prediction.shape[1] == prediction.shape[-1]:
-                    axis = known_axis if part.ndim < prediction.ndim else None
-                    wish = wish._replace(axis=axis or self.losses.heads.get(name, wish).axis)
-            self.heads[name] = settle(wish, prediction, part)
+        self.outputs = [
+            self._settle_one(name, prediction, pick_target(target, name, self.order), known_axis)
+            for name, prediction in predictions.items()
+        ]
+
+    def _settle_one(self, name: str, prediction: Any, target: Any, known_axis: int | None) -> _Output:
+        criterion, earlier = self.losses.criteria[name], self.losses.heads.get(name, Head())
+        traced = next(map(self.scale_of, tensors(prediction)), None)
+        head = scaled(criterion, traced)
+        if criterion and head.scale != earlier.scale:  # once, and not again for each call
+            warn_of_loss(criterion, traced, target)
+        if isinstance(prediction, Mapping) and head.classifies:
+            prediction = main_tensor(prediction)
+        if isinstance(prediction, Tensor) and isinstance(target, Tensor):
+            if prediction.ndim <= target.ndim:
+                prediction = _with_row_axis(prediction, target)
+            if head.axis is None and prediction.ndim > 2 and prediction.shape[1] == prediction.shape[-1]:
+                axis = known_axis if target.ndim < prediction.ndim else None
+                head = head._replace(axis=axis or earlier.axis)
+        head, ndim = settle(head, prediction, target), getattr(prediction, "ndim", 0)
+        key = f"{name}_loss" if len(self.losses.criteria) > 1 else "loss"
+        return _Output(name, head, ndim, criterion, key, self.losses.factors[name])
 
     def check_all_labels(self, targets: Iterable[Any], heads: list[tuple[str, Head]], *, own: bool) -> None:
         """Check a whole data set's labels at once. If they are this call's `own`, that is enough."""
@@ -112,27 +136,27 @@ class Scoring:
     def score(
         self, output: Any, target: Any, weight: Any, rows: int, *, with_loss: bool = True
     ) -> StepOutput:
+        if not self.outputs:
+            self._settle(output, target, weight)
         terms: dict[str, Term] = {}
-        pairs: dict[str, Scored] = {}
-        for name, criterion in self.losses.criteria.items():
-            pair = self._pair(name, output, target, weight)
-            if criterion is not None and with_loss:
-                term = criterion.term(self._for_loss(pair))
-                if (factor := self.losses.factors[name]) != 1:
-                    term = term._replace(factor=factor)
-                terms[f"{name}_loss" if len(self.heads) > 1 else "loss"] = term
+        kept: dict[str, Scored] = {}
+        for name, head, ndim, criterion, key, factor in self.outputs:
+            pair = self._pair(name, head, ndim, output, target, weight)
             if self.keep_pairs:
-                head, prediction, part, part_weight, padded = pair
-                kept_weight = None if part_weight is None else _kept(part_weight)
-                pairs[name] = Scored(
-                    head, map_tensors(_kept, prediction), map_tensors(_kept, part), kept_weight, padded
+                kept[name] = Scored(
+                    head, _kept(pair.output), _kept(pair.target), _kept(pair.weight), pair.padded
                 )
-        return StepOutput(rows, terms, pairs)
+            if criterion is not None and with_loss:
+                term = criterion.term(for_loss(pair, exact=not self.training))
+                terms[key] = term if factor == 1 else term._replace(factor=factor)
+        return StepOutput(rows, terms, kept)
 
     def score_own_loss(
         self, with_losses: Any, output: Any, target: Any, weight: Any, rows: int
     ) -> StepOutput:
         """For a module that computes its loss. `output` is what metrics read, which may be the same thing."""
+        if not self.outputs:
+            self._settle(output, target, None)
         losses = own_losses(with_losses)
         if not losses:
             raise ValueError(
@@ -163,9 +187,9 @@ class Scoring:
             return target.numel()
         return is_counted(self.heads.get("", Head()), target[:, 1:] if self.shift_labels else target).sum()
 
-    def _pair(self, name: str, output: Any, target: Any, weight: Any) -> Scored:
-        head, prediction = self.heads[name], pick_output(output, name)
-        if name:
+    def _pair(self, name: str, head: Head, ndim: int, output: Any, target: Any, weight: Any) -> Scored:
+        if name or type(output) is not Tensor:
+            output = pick_output(output, name)
             target, weight = pick_target(target, name, self.order), pick_target(weight, name, self.order)
         if self.shift_labels and isinstance(target, Tensor):
             target = next_tokens(target)
@@ -173,33 +197,22 @@ class Scoring:
         if padded is None:
             on_device = head.encoding is None and isinstance(target, Tensor) and not target.is_cpu
             padded = on_device or check_labels(head, target)
-        if type(prediction) is Tensor:
-            device = prediction.device
-            prediction = _with_row_axis(prediction, target) if type(target) is Tensor else prediction
+        if type(output) is Tensor:
+            device = output.device
+            if output.ndim < ndim and type(target) is Tensor:
+                output = _with_row_axis(output, target)
         else:
-            device = next((tensor.device for tensor in tensors(prediction)), torch.device("cpu"))
+            device = next((tensor.device for tensor in tensors(output)), torch.device("cpu"))
         target = move(target, device)
         if weight is not None:
             weight = move(weight, device)
         if self.class_weights:
-            by_class = self.class_weights.weigh(head, prediction, target)
+            by_class = self.class_weights.weigh(head, output, target)
             weight = by_class if weight is None else by_class * spread_weight(weight, by_class.shape)
-        return Scored(head, prediction, target, weight, padded)
-
-    def _for_loss(self, pair: Scored) -> Scored:
-        head = pair.head
-        if head.encoding is None:
-            return pair
-        prediction, target = align(head, pair.output, pair.target)
-        if head.encoding == "values" and target.dtype != prediction.dtype:
-            # Rounding large targets to float32 would show in the reported error.
-            exact = not (self.training or prediction.is_mps)
-            dtype = torch.float64 if exact else prediction.dtype
-            prediction, target = prediction.to(dtype), target.to(dtype)
-        return Scored(head, prediction, target, pair.weight, pair.padded)
+        return Scored(head, output, target, weight, padded)
 
 
 def _with_row_axis(prediction: Tensor, target: Tensor) -> Tensor:
     """Give back the row axis that `squeeze()` takes from a batch of one."""
-    lost = target.ndim and target.shape[0] == 1 and (prediction.ndim == 0 or prediction.shape[0] != 1)
+    lost = target.shape[:1] == (1,) and prediction.shape[:1] != (1,)
     return prediction.unsqueeze(0) if lost else prediction

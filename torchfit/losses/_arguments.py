@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchfit._contracts import Scored
-from torchfit._head import PADDING, Head, check_labels, scale_from_logits, settle
+from torchfit._head import PADDING, Head, check_labels, settle
 
 REQUIRED = Parameter.empty
 
@@ -96,10 +96,10 @@ def define(title: str, base: type, module: str, arguments: dict[str, Any], **att
 
 def stated_head(owner: Any, encoding: Any) -> Head:
     """What the arguments of a loss or metric say about its output."""
-    ignore = getattr(owner, "ignore_class", None)
+    ignore, from_logits = getattr(owner, "ignore_class", None), getattr(owner, "from_logits", None)
     return Head(
         encoding,
-        scale_from_logits(getattr(owner, "from_logits", None)),
+        None if from_logits is None else "logits" if from_logits else "probabilities",
         getattr(owner, "axis", None) if encoding not in (None, "values") else None,
         PADDING if ignore is None else ignore,
     )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchfit._contracts import Scored, Term
-from torchfit._head import Head, Scale, is_counted, spread_weight
+from torchfit._head import Head, Scale, align, is_counted, spread_weight
 from torchfit._tree import tensors
 
 
@@ -19,6 +19,19 @@ class Unreduced(NamedTuple):
     values: Tensor
     counted: Tensor | None = None  # False at padding
     size: Any = None  # the denominator of the mean, where it is not the number of counted values
+
+
+def for_loss(scored: Scored, exact: bool = False) -> Scored:
+    """`scored` as a criterion reads it. With `exact`, a float64 target is not rounded to float32."""
+    head, output, given, weight, padded = scored
+    if head.encoding is None:
+        return scored
+    prediction, target = align(head, output, given)
+    if head.encoding == "values" and target.dtype != prediction.dtype:
+        prediction = prediction.double() if exact and not prediction.is_mps else prediction
+        target = target.to(prediction.dtype)
+    is_same = prediction is output and target is given
+    return scored if is_same else Scored(head, prediction, target, weight, padded)
 
 
 def without_padding(scored: Scored) -> tuple[Tensor, Tensor | None]:

@@ -15,8 +15,12 @@ from torchfit._tree import describe
 EPSILON = 1e-7  # Keras's floor under logarithms and divisors
 
 
-def _reduce(values: Tensor, reduction: str) -> Tensor:
-    return values.mean() if reduction == "mean" else values
+def _negated(values: Tensor, reduction: str) -> Tensor:
+    return values.sum() / -values.numel() if reduction == "mean" else -values
+
+
+def _log(p: Tensor) -> Tensor:
+    return torch.threshold(p, EPSILON, EPSILON).log()  # a clamp takes three kernels to go backward
 
 
 def squared_error(p: Tensor, y: Tensor, head: Head, reduction: str = "none") -> Tensor:
@@ -70,7 +74,7 @@ def categorical_hinge(p: Tensor, y: Tensor, head: Head) -> Tensor:
 
 def _log_probabilities(p: Tensor, head: Head, rescale: bool = True) -> Tensor:
     if head.scale == "probabilities":
-        return (p / p.sum(-1, keepdim=True) if rescale else p).clamp(min=EPSILON).log()
+        return _log(p / p.sum(-1, keepdim=True) if rescale else p)
     return p.log_softmax(-1)
 
 
@@ -82,9 +86,9 @@ def _pick(values: Tensor, labels: Tensor) -> Tensor:
     return values.gather(-1, labels.unsqueeze(-1)).squeeze(-1)
 
 
-def _cross(log_p: Tensor, y: Tensor) -> Tensor:
-    """-y log p, which is 0 for a class that the target rules out, even if its logit is masked to -inf."""
-    return -y * log_p.where(y != 0, 0)
+def _cross(log_p: Tensor, y: Tensor, head: Head) -> Tensor:
+    """y log p, which is 0 for a class that the target rules out, even if its logit is masked to -inf."""
+    return y * (log_p if head.scale == "probabilities" else log_p.masked_fill(y == 0, 0))
 
 
 def binary_crossentropy(
@@ -92,33 +96,37 @@ def binary_crossentropy(
 ) -> Tensor:
     y = _smooth(y, label_smoothing, 2)
     if head.scale == "probabilities":
-        log_p, rest = p.clamp(min=EPSILON).log(), 1 - p
+        log_p, rest = _log(p), 1 - p
     elif head.scale == "log_probabilities":
         log_p, rest = p, -p.expm1()
     else:
         return F.binary_cross_entropy_with_logits(p, y, reduction=reduction)
-    return _reduce(-y * log_p - (1 - y) * rest.clamp(min=EPSILON).log(), reduction)
+    return _negated(_log(rest).lerp(log_p, y), reduction)
 
 
-def categorical_crossentropy(p: Tensor, y: Tensor, head: Head, label_smoothing: float = 0.0) -> Tensor:
-    return _cross(_log_probabilities(p, head), _smooth(y, label_smoothing, p.shape[-1])).sum(-1)
+def categorical_crossentropy(
+    p: Tensor, y: Tensor, head: Head, label_smoothing: float = 0.0, reduction: str = "none"
+) -> Tensor:
+    terms = _cross(_log_probabilities(p, head), _smooth(y, label_smoothing, p.shape[-1]), head)
+    return terms.sum() / -p.shape[:-1].numel() if reduction == "mean" else -terms.sum(-1)
 
 
 def sparse_crossentropy(
     p: Tensor, y: Tensor, head: Head, label_smoothing: float = 0.0, reduction: str = "none"
 ) -> Tensor:
-    if p.ndim == 2 and head.scale != "probabilities":
+    if p.ndim > 2:
+        values = sparse_crossentropy(p.flatten(0, -2), y.flatten(), head, label_smoothing, reduction)
+        return values.view(y.shape) if values.ndim else values
+    if head.scale != "probabilities":
         return F.cross_entropy(p, y, reduction=reduction, label_smoothing=label_smoothing)
     log_p = _log_probabilities(p, head)
-    values = -_pick(log_p, y)
-    return _reduce(values.lerp(-log_p.mean(-1), label_smoothing) if label_smoothing else values, reduction)
+    values = F.nll_loss(log_p, y, reduction=reduction)
+    return values.lerp(_negated(log_p.mean(-1), reduction), label_smoothing) if label_smoothing else values
 
 
 def any_crossentropy(p: Tensor, y: Tensor, head: Head, reduction: str = "none") -> Tensor:
-    if head.encoding == "one_hot":
-        return _reduce(categorical_crossentropy(p, y, head), reduction)
-    formula = sparse_crossentropy if head.encoding == "sparse" else binary_crossentropy
-    return formula(p, y, head, reduction=reduction)
+    by_encoding = {"sparse": sparse_crossentropy, "one_hot": categorical_crossentropy}
+    return by_encoding.get(str(head.encoding), binary_crossentropy)(p, y, head, reduction=reduction)
 
 
 def _focus(miss: Tensor, gamma: float) -> Tensor:
@@ -155,7 +163,7 @@ def categorical_focal(
     p: Tensor, y: Tensor, head: Head, alpha: Any, gamma: float, label_smoothing: float
 ) -> Tensor:
     log_p, y = _log_probabilities(p, head), _smooth(y, label_smoothing, p.shape[-1])
-    return (_per_class(alpha, p) * _focus(-log_p.expm1(), gamma) * _cross(log_p, y)).sum(-1)
+    return -(_per_class(alpha, p) * _focus(-log_p.expm1(), gamma) * _cross(log_p, y, head)).sum(-1)
 
 
 def sparse_focal(p: Tensor, y: Tensor, head: Head, alpha: Any, gamma: float) -> Tensor:
@@ -169,7 +177,7 @@ def generalized_crossentropy(p: Tensor, y: Tensor, head: Head, q: float) -> Tens
 
 def kl_divergence(p: Tensor, y: Tensor, head: Head) -> Tensor:
     log_p = _log_probabilities(p, head, rescale=False)
-    return (y.xlogy(y.clamp(min=EPSILON)) + _cross(log_p, y)).sum(-1)
+    return (y.xlogy(y.clamp(min=EPSILON)) - _cross(log_p, y, head)).sum(-1)
 
 
 def tversky(p: Tensor, y: Tensor, head: Head, alpha: float, beta: float, axis: Any) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from torchfit._contracts import Scored
 from torchfit._head import PADDING, TARGET_NAMES, Head, align_for_function, is_counted, same_rows
-from torchfit._tree import describe
+from torchfit._tree import describe, map_tensors
 from torchfit.losses._arguments import snake_case
 from torchfit.losses._criterion import BaseCriterion, Unreduced
 
@@ -87,7 +87,8 @@ class FunctionCriterion(BaseCriterion):
 
     def run(self, function: Callable[..., Any], scored: Scored) -> Unreduced:
         target = align_for_function(scored.output, scored.target)
-        values = function(*self._arguments(scored.output, target))
+        # A copy, since the function may write to it, as in `y[y == 0] = -1`.
+        values = function(*self._arguments(scored.output, map_tensors(Tensor.clone, target)))
         if not isinstance(values, Tensor) or not values.is_floating_point():
             raise TypeError(
                 f"The loss {self.name!r} must return a float tensor, with one value or one per row, but "

@@ -11,9 +11,9 @@ import numpy as np
 from torch import Tensor
 
 from torchfit._contracts import Scored, Term
-from torchfit._head import Encoding, Head, align, is_counted, main_tensor
+from torchfit._head import Encoding, Head, is_counted, main_tensor
 from torchfit.losses._arguments import as_tensor, check_argument, read_alone, snake_case, stated_head
-from torchfit.losses._criterion import BaseCriterion, Unreduced, without_padding
+from torchfit.losses._criterion import BaseCriterion, Unreduced, for_loss, without_padding
 from torchfit.losses._function import FunctionCriterion
 
 
@@ -48,12 +48,7 @@ class Loss:
             )
             weight = None if sample_weight is None else as_tensor(sample_weight, main_tensor(y_pred).device)
             return Scored(criterion.head, y_pred, y_true, weight)
-        scored = read_alone(criterion.head, y_true, y_pred, sample_weight, criterion.formula.scaled)
-        if scored.head.encoding is None:
-            return scored
-        prediction, target = align(scored.head, scored.output, scored.target)
-        target = target.to(prediction.dtype) if scored.head.encoding == "values" else target
-        return scored._replace(output=prediction, target=target)
+        return for_loss(read_alone(criterion.head, y_true, y_pred, sample_weight, criterion.formula.scaled))
 
 
 def _per_sample(criterion: BaseCriterion, scored: Scored) -> Tensor:

@@ -1,0 +1,105 @@
+"""Common mistakes in a module or its data, told with their fix in place of torch's own words."""
+
+from __future__ import annotations
+
+import traceback
+from typing import Any
+
+from torch import Tensor, nn
+
+from torchfit._contracts import Criterion
+from torchfit._head import Scale
+from torchfit._private import CONV_BASE
+from torchfit._steps.layout import STEP_TO_WRITE, Batch, Layout
+from torchfit._tree import describe
+from torchfit.errors import warn
+
+EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+_SIGNED_LOSSES = (nn.CosineEmbeddingLoss, nn.HingeEmbeddingLoss, nn.SoftMarginLoss)
+
+
+def explain_layer(error: Exception, module: nn.Module) -> None:
+    """Raise a clearer error if `error` came from a layer of `module` that got an input that cannot fit."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if frame.f_code.co_name != "forward" or frame.f_globals.get("__package__") != "torch.nn.modules":
+            continue
+        local = frame.f_locals  # a recurrent layer reshapes `input`, and keeps what it got as `orig_input`
+        layer, given = local.get("self"), local.get("orig_input", local.get("input"))
+        name = next((name for name, part in module.named_modules() if part is layer), None)
+        if name is not None and (fix := _fix(error, layer, given)):
+            where = f"The layer {name!r}, {layer}," if name else f"The module {layer}"
+            raise type(error)(f"{where} got {describe(given)}. {fix} (torch: {error})") from error
+        return
+
+
+def _fix(error: Exception, layer: Any, x: Any) -> str | None:
+    if isinstance(x, tuple) and isinstance(error, TypeError) and isinstance(layer, nn.Linear):
+        return (
+            "A recurrent or attention layer returns a tuple, so it cannot stand in nn.Sequential. Write a "
+            "`forward` that picks from it, as in `steps, _ = self.lstm(x)` and `self.head(steps[:, -1])`."
+        )
+    if not isinstance(x, Tensor) or not x.ndim:
+        return None
+    if isinstance(layer, EMBEDDINGS) and x.is_cpu and x.numel() and not x.is_floating_point():
+        low, high = x.long().aminmax()
+        if low < 0 or high >= layer.num_embeddings:
+            return (
+                f"It holds the id {int(low if low < 0 else high)}, but the layer knows 0 to "
+                f"{layer.num_embeddings - 1}. Number the ids from 0, and make `num_embeddings` the largest "
+                "id plus 1."
+            )
+    if isinstance(layer, nn.Linear) and x.shape[-1] != layer.in_features:
+        need = f"It needs {layer.in_features} on the last axis"
+        if x.ndim == 1:
+            return f"{need}. Pass a single feature as x[:, None] or frame[['column']], one sample as x[None]."
+        if x.shape[1:].numel() == layer.in_features:
+            return f"{need}. Put nn.Flatten() before it."
+        return f"{need}. Change the data or `in_features`, or let nn.LazyLinear find the width."
+    if isinstance(layer, nn.RNNBase) and x.shape[-1] != layer.input_size:
+        fix = "Pass x[..., None]" if layer.input_size == 1 else "Change the data or `input_size`"
+        return f"It needs {layer.input_size} on the last axis, after the rows and the steps. {fix}."
+    if isinstance(layer, CONV_BASE):
+        need = f"It needs the rows on axis 0 and {layer.in_channels} on axis 1, the channels"
+        missing = len(layer.kernel_size) + 2 - x.ndim
+        if missing == 1 and len(x) != layer.in_channels:
+            return f"{need}. Add the axis that is missing, as in x[:, None]."
+        if not missing and x.shape[1] != layer.in_channels == x.shape[-1]:
+            return f"{need}, which Keras puts last. Pass np.moveaxis(x, -1, 1), or x.movedim(-1, 1)."
+        if not missing and x.shape[1] != layer.in_channels:
+            return f"{need}. Change the data or `in_channels`."
+    return None
+
+
+def explain_arguments(error: BaseException, layout: Layout, batch: Batch) -> None:
+    """Raise a clearer error if `error` may come from how the first batch was handed to `forward`."""
+    call = f"`forward({', '.join(layout.names)})`"
+    if batch.spread == "positional" and batch.y is not None:
+        note = f"{call} got {describe(batch.x)}, beside the target {describe(batch.y)}, which must come last."
+        vars(error).setdefault("__notes__", []).append(note)  # add_note needs Python 3.11
+    if batch.spread != "whole" or not isinstance(error, (TypeError, AttributeError)):
+        return
+    if not isinstance(batch.x, Tensor):
+        raise TypeError(
+            f"{call} failed on the input {describe(batch.x)}, which it got as one argument: {error}\n"
+            f"If it was meant to get the parts, name or order them as its parameters are. {STEP_TO_WRITE}"
+        ) from error
+    if layout.required > 1 and "required positional" in str(error):
+        columns = ", ".join(f"frame[{name!r}]" for name in layout.names[: layout.required])
+        raise TypeError(
+            f"{call} takes {layout.required} inputs, but `x` is one array, here {describe(batch.x)}. "
+            f"Pass a list with an array for each input, as in [{columns}], or a dict by name."
+        ) from error
+
+
+def warn_of_loss(criterion: Criterion, traced: Scale | None, target: Any) -> None:
+    """A torch loss keeps its torch meaning, even where the first batch shows that it cannot be meant."""
+    if criterion.expects == "logits" and traced == "probabilities":
+        warn(
+            "The loss expects logits, but the module ends in a softmax or sigmoid, so it is applied "
+            "twice. Remove that layer, or use a Keras loss name, which suits both."
+        )
+    if isinstance(criterion.module, _SIGNED_LOSSES) and isinstance(target, Tensor) and not target.all():
+        warn(
+            f"{type(criterion.module).__name__} needs labels of 1 and -1, but the target holds 0, from "
+            "which it cannot learn. Pass 2 * y - 1."
+        )
