@@ -54,19 +54,17 @@ class Probabilities(Predicting):
         else:
             with trace_scales() as trace:
                 result = super().__call__(raw)
-            for name in self.losses.criteria if self.losses else [""]:
-                self.heads[name] = self._head(
-                    name, main_tensor(pick_output(result.output, name)), trace.scale_of
-                )
+            names = self.losses.criteria if self.losses else [""]
+            self.heads = {name: self._head(name, result.output, trace.scale_of) for name in names}
             if not any(self.heads.values()):
                 raise ValueError(
                     "`predict_proba` needs a classifier, but the loss is for regression. Use `predict`."
                 )
         output = result.output
-        parts = {name: main_tensor(pick_output(output, name)) for name in self.heads}
         parts = {
-            name: probabilities(head, parts[name]) if head else parts[name]
+            name: probabilities(head, main_tensor(pick_output(output, name)))
             for name, head in self.heads.items()
+            if head
         }
         if "" in parts:
             return result._replace(output=parts[""])
@@ -75,19 +73,18 @@ class Probabilities(Predicting):
         names = part_names(output) if set(parts) <= set(part_names(output)) else part_names(list(output))
         return result._replace(output=tuple(parts.get(*pair) for pair in zip(names, output, strict=True)))
 
-    def _head(self, name: str, prediction: Tensor, scale_of: Callable[[Tensor], Any]) -> Head | None:
+    def _head(self, name: str, output: Any, scale_of: Callable[[Tensor], Any]) -> Head | None:
         criterion = self.losses.criteria[name] if self.losses else None
+        prediction = main_tensor(pick_output(output, name))
         traced = scale_of(prediction)
         head = scaled(criterion, traced)
         if self.losses and (known := self.losses.heads.get(name, Head())).classifies:
             return known._replace(scale=head.scale)
         if head.encoding == "values" and traced is None:
             return None
-        if (
-            head.encoding == "binary"
-            or prediction.ndim == 1
-            or 1 in (prediction.shape[1], prediction.shape[-1])
-        ):
+        has_one_unit = prediction.ndim == 1 or 1 in (prediction.shape[1], prediction.shape[-1])
+        names_classes = head.encoding in ("sparse", "one_hot") and prediction.shape[1:].numel() > 1
+        if head.encoding == "binary" or (has_one_unit and not names_classes):
             return head._replace(encoding="binary")
         head = head._replace(axis=head.axis or self.class_axis)
         has_default_axis = head.channels_first or head.encoding in ("one_hot", None)
