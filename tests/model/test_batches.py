@@ -136,6 +136,13 @@ def test_integer_pixels_are_cast_and_not_rescaled():
     assert model.evaluate(pixels, np.zeros(600), verbose=0) == 1020
 
 
+def test_integer_pixels_are_cast_in_a_compiled_module_too():
+    model = compiled(nn.Linear(4, 1, bias=False), "mae", jit_compile=True)
+    model.set_weights([np.ones((1, 4))])
+    with pytest.warns(UserWarning, match="jit_compile"):
+        assert model.evaluate(np.full((40, 4), 255, np.uint8), np.zeros(40), verbose=0) == 1020
+
+
 def test_a_sampling_module_gives_new_samples():
     class Sampler(nn.Module):
         def forward(self, x):

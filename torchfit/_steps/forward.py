@@ -21,6 +21,7 @@ from torchfit._rng import random_state, set_random_state
 from torchfit._steps.layout import STEP_TO_WRITE, TARGET_KEYS, Batch, Layout
 from torchfit._steps.mistakes import EMBEDDINGS, explain_arguments, explain_layer
 from torchfit._tree import describe, map_leaves, map_tensors, tensors
+from torchfit.errors import warn
 
 AUTOCAST_DTYPES = {"mixed_bfloat16": torch.bfloat16, "mixed_float16": torch.float16}
 _FLOAT_LAYERS = (nn.Linear, CONV_BASE, NORM_BASE, nn.LayerNorm, nn.RNNBase)
@@ -146,7 +147,8 @@ class Forward:
                     stack.enter_context(layer.register_forward_pre_hook(self._cast_input))
                 if self.autocast_dtype:
                     stack.enter_context(torch.autocast(self.device.type, self.autocast_dtype))
-                output = self.call(*args, **kwargs)
+                # Compiled code does not notice new hooks.
+                output = (self.module if self.integer_layers else self.call)(*args, **kwargs)
         except Exception as error:
             explain_layer(error, self.module)
             raise
@@ -183,7 +185,13 @@ class Forward:
             layers: list[nn.Module] = [layer for layer in self.module.modules() if isinstance(layer, kinds)]
             if not layers or isinstance(error, torch.OutOfMemoryError):
                 raise
-        return self._attempt(batch, layers)
+        output = self._attempt(batch, layers)
+        if self.call is not self.module:
+            warn(
+                f"`jit_compile` is left out, since the input {describe(batch.x)} must be cast inside the "
+                "module. Pass floats to a Linear or Conv layer, and int64 ids to an Embedding."
+            )
+        return output
 
     def _attempt(self, batch: Batch, layers: list[nn.Module]) -> Any:
         batch = self._copied(batch)
