@@ -105,7 +105,7 @@ class Forward:
         needs_target: bool = False,
     ) -> None:
         self.module, self.layout, self.device = module, layout, device
-        self.call = call or module
+        self.call = module if call is None else call
         self.own_loss, self.predicting, self.needs_target = own_loss, predicting, needs_target
         self.autocast_dtype = AUTOCAST_DTYPES.get(precision)
         weights = chain(module.parameters(), module.buffers())
