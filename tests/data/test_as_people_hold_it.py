@@ -82,6 +82,7 @@ def test_a_polars_table():
         (read()[["age", "city"]], "Column 'city' of `x`.*text, such as 'Oslo'.*get_dummies"),
         (read(dtype={"city": "category"})[["city"]], "Column 'city' of `x`.*text"),
         (read(CSV.replace("52", "?"))[FEATURES], r"Column 'age' of `x`.*text, such as '\?'.*to_numeric"),
+        (read(CSV.replace("1.5", "inf"))[FEATURES], "Column 'dose' of `x` is infinite in row 1"),
         (read(CSV.replace("1.5", ""))[FEATURES], "Column 'dose' of `x` has missing values.*row 1"),
         (read(CSV.replace("False,20", ",20"))[FEATURES], "Column 'smoker' of `x` has missing values.*row 2"),
         (read(CSV.replace("63", ""), dtype_backend="numpy_nullable")[FEATURES], "'age'.*missing.*row 3"),

@@ -180,3 +180,20 @@ def test_sorted_or_left_out_classes_point_to_split(labels):
 )
 def test_chance_is_not_taken_for_sorting(train, validation):
     assert check_validation_classes(torch.tensor(train), torch.tensor(validation)) is None
+
+
+def test_a_few_rows_of_the_users_data_set_show_that_it_is_sorted():
+    class Animals(Dataset):
+        def __len__(self):
+            return 10_000
+
+        def __getitem__(self, index):
+            return torch.rand(index % 3), index // 2000
+
+    state = torch.get_rng_state()
+    train, validation = (torch.cat(side.spot_labels(lambda batch: batch[1])) for side in split(Animals()))
+    assert torch.equal(torch.get_rng_state(), state)
+    assert (train.bincount().tolist(), validation.tolist()) == ([8] * 4, [4] * 32)
+    with pytest.raises(ValueError, match="the labels are sorted by class"):
+        check_validation_classes(train, validation, complete=False)
+    assert check_validation_classes(torch.tensor([0, 1, 0]), torch.tensor([2]), complete=False) is None

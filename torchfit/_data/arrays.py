@@ -160,7 +160,7 @@ def _from_frame(frame: Any, subject: str) -> np.ndarray:
     pandas, dtypes = library(frame) == "pandas", set(frame.dtypes)
     if all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes):
         whole: np.ndarray = frame.to_numpy(np.result_type(*dtypes))
-        if not np.isnan(whole.min()):
+        if np.isfinite(whole.min()) and np.isfinite(whole.max()):
             return whole
     pairs = frame.items() if pandas else zip(frame.columns, frame.get_columns(), strict=True)
     parts = [_from_series(column, f"Column {label!r} of {subject}") for label, column in pairs]
@@ -171,7 +171,13 @@ def _from_series(series: Any, subject: str) -> np.ndarray:
     missing = np.asarray(series.is_null() if library(series) == "polars" else series.isna())
     if missing.any():
         raise _missing(subject, missing)
-    return _numeric(series.to_numpy(), subject)
+    array = _numeric(series.to_numpy(), subject)
+    if (infinite := np.isinf(array)).any():
+        raise ValueError(
+            f"{subject} is infinite in row {infinite.nonzero()[0][0]}. Replace it or drop the row. "
+            "To pass infinity on purpose, pass an array."
+        )
+    return array
 
 
 def _numeric(value: Any, subject: str) -> np.ndarray:

@@ -18,6 +18,7 @@ from torchfit._data.tables import Table, cut
 from torchfit._rng import preserved_random_state
 
 _BLOCK_BATCHES = 512  # each batch of a block is a live tensor object
+_SPOT_ROWS = 32
 
 
 def permutation(rows: int) -> np.ndarray:
@@ -111,6 +112,12 @@ class IndexedSource(Source):
     def labels(self, read_target: ReadTarget) -> Iterator[Any] | None:
         table = self._table(inputs=False)
         return table.labels(self.order.pool(), read_target) if isinstance(table, Table) else None
+
+    def spot_labels(self, read_target: ReadTarget) -> list[Any]:
+        rows = self.order.pool()
+        spots = range(0, len(rows), -(-len(rows) // _SPOT_ROWS))
+        with preserved_random_state(torch.device("cpu"), self.generators):
+            return [read_target(self._fetch(rows[spot : spot + 1])) for spot in spots]
 
     def gathered(self, device: torch.device) -> Source | str:
         table = self._table()

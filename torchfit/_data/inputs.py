@@ -111,11 +111,14 @@ def split_for_validation(
     )
 
 
-def check_validation_classes(train_labels: Tensor, validation_labels: Tensor) -> None:
-    """Refuse a `validation_split` that hides a class from training, or cuts rows sorted by class."""
+def check_validation_classes(train_labels: Tensor, validation_labels: Tensor, complete: bool = True) -> None:
+    """Refuse a `validation_split` that hides a class from training, or cuts rows sorted by class.
+
+    Labels that are not `complete` can show only the latter.
+    """
     train, held = (labels[labels >= 0].cpu() for labels in (train_labels, validation_labels))
     unseen = held[~torch.isin(held, train)].unique().tolist()
-    if unseen:
+    if unseen and complete:
         raise ValueError(
             f"`validation_split` takes the last rows, which leaves no row of class {unseen[:10]} for "
             f"training. Are the labels sorted by class? {_SPLIT_ADVICE}"

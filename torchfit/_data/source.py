@@ -51,6 +51,10 @@ class Source:
         """The targets of all rows in use, in data set order and large chunks, if no user code is needed."""
         return None
 
+    def spot_labels(self, read_target: ReadTarget) -> list[Any]:
+        """The targets of some evenly spaced rows, for which the user's Dataset may be called."""
+        return []
+
     def gathered(self, device: torch.device) -> Source | str:
         """The same batches, gathered in bulk on `device`, or the reason why not."""
         return "the batches come from an iterable"
