@@ -95,7 +95,8 @@ class Hits(Average):
     def measure(self, rows: Rows) -> Sequence[Any]:
         hits = self.hits(rows)
         if rows.scored.weight is None and rows.counted is None:
-            return hits.count_nonzero(), hits.numel()
+            count = hits.count_nonzero()
+            return count.item() if count.is_cpu else count, hits.numel()
         return (hits * rows.weight).sum(), rows.weight.sum()
 
 

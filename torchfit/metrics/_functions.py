@@ -7,7 +7,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchfit._contracts import Scored
@@ -175,12 +177,8 @@ class FunctionTally(Tally):
             ) from error
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "total": self.total,
-            "weight": self.weight,
-            "kept": list(self.kept),
-            "streams": self.scorer.streams,
-        }
+        kept, streams = list(self.kept), self.scorer.streams
+        return {"total": self.total, "weight": self.weight, "kept": kept, "streams": streams}
 
     def absorb(self, state: dict[str, Any]) -> None:
         if state["streams"] is not None:
@@ -198,12 +196,6 @@ def _padded(parts: list[Any], value: int) -> list[Any]:
     """Batches of sequences, each padded to the longest."""
     if not all(isinstance(part, Tensor) and part.ndim == parts[0].ndim for part in parts):
         return parts
-    longest = [max(sizes) for sizes in zip(*(part.shape[1:] for part in parts), strict=True)]
-    pads = [
-        [n for size, full in zip(part.shape[1:], longest, strict=True) for n in (full - size, 0)]
-        for part in parts
-    ]
-    return [
-        torch.nn.functional.pad(part, pad[::-1], value=value) if any(pad) else part
-        for part, pad in zip(parts, pads, strict=True)
-    ]
+    shapes = np.array([part.shape for part in parts])
+    pads = ([n for gap in gaps[:0:-1] for n in (0, gap)] for gaps in (shapes.max(0) - shapes).tolist())
+    return [F.pad(one, pad, value=value) if any(pad) else one for one, pad in zip(parts, pads, strict=True)]

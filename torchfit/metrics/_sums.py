@@ -67,8 +67,11 @@ class Sums(Tally):
 class Average(Sums):
     """The weighted mean of a value at each position."""
 
+    def merge(self, first: Sequence[Any], second: Sequence[Any]) -> Sequence[Any]:
+        return first[0] + second[0], first[1] + second[1]
+
     def finish(self, *sums: Any) -> Tensor:
-        return sums[0].to(widest_float(sums[0])) / sums[1]
+        return torch.as_tensor(sums[0], device="cpu").double() / float(sums[1])
 
 
 class LossAverage(Average):
