@@ -2,29 +2,18 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 import numbers
 from collections.abc import Callable, Iterable
+from inspect import Parameter, Signature
 from typing import Any, ClassVar
 
 import torch
 
 from torchfit.errors import unknown_name
 
-__all__ = [
-    "SGD",
-    "Adadelta",
-    "Adafactor",
-    "Adagrad",
-    "Adam",
-    "AdamW",
-    "Adamax",
-    "Nadam",
-    "Optimizer",
-    "RMSprop",
-    "get",
-]
+__all__ = ["SGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Nadam", "RMSprop"]
+__all__ += ["Optimizer", "get"]
 
 _SHARED_ARGUMENTS = {
     "weight_decay": None,
@@ -53,7 +42,7 @@ _CLASSES: dict[str, type[Optimizer]] = {}
 class Optimizer:
     """Settings without parameters. `compile` turns them into the torch optimizer at `model.optimizer`."""
 
-    __signature__: ClassVar[inspect.Signature]
+    __signature__: ClassVar[Signature]
     _torch_class: ClassVar[type[torch.optim.Optimizer]]
     _translate: ClassVar[Callable[[Any], dict[str, Any]]]
 
@@ -63,10 +52,8 @@ class Optimizer:
             raise TypeError(f"{kind} has no update rule. To write your own, subclass torch.optim.Optimizer.")
         known = self.__signature__.parameters
         for key in kwargs.keys() - known.keys():
-            if _TORCH_SPELLINGS.get(key) in known:
-                raise TypeError(
-                    f"{kind} takes Keras's arguments: write `{_TORCH_SPELLINGS[key]}`, not `{key}`."
-                )
+            if (keras_key := _TORCH_SPELLINGS.get(key)) in known:
+                raise TypeError(f"{kind} takes Keras's arguments: write `{keras_key}`, not `{key}`.")
             raise TypeError(str(unknown_name(f"{kind} argument", key, known)))
         bound = self.__signature__.bind(*args, **kwargs)
         bound.apply_defaults()
@@ -75,9 +62,7 @@ class Optimizer:
             is_decay = key == "weight_decay" and value is not None
             vars(self)[key] = _checked_number(key, value) if own_number or is_decay else value
         if self.loss_scale_factor is not None:
-            raise ValueError(
-                '`loss_scale_factor` is not offered: compile(precision="mixed_float16") scales the loss.'
-            )
+            raise ValueError('`loss_scale_factor` is not offered: precision="mixed_float16" scales the loss.')
 
     def build(self, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
         """The torch optimizer alone. Clipping, averaging and `extra_decay` are the work of `fit`."""
@@ -118,21 +103,15 @@ def _checked_number(argument: str, value: Any) -> float:
     raise ValueError(f"`{argument}` must be a number {wording}, but is {value!r:.80}.{hint}")
 
 
-def _define(
-    name: str,
-    torch_class: type[torch.optim.Optimizer],
-    translate: Callable[[Any], dict[str, Any]],
-    **own: Any,
-) -> type[Optimizer]:
+def _define(name: str, torch_class: type, translate: Callable[[Any], Any], **own: Any) -> type[Optimizer]:
+    """`translate` turns Keras's arguments into torch's, and `own` are those that not every class has."""
     defaults = {"learning_rate": 0.001, **own}
     defaults |= {key: value for key, value in _SHARED_ARGUMENTS.items() if key not in own}
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    arguments = [Parameter(key, Parameter.POSITIONAL_OR_KEYWORD, default=defaults[key]) for key in defaults]
     namespace = {
         "__doc__": f"Keras's {name}, carried out by torch.optim.{torch_class.__name__}.",
         "__module__": __name__,
-        "__signature__": inspect.Signature(
-            [inspect.Parameter(k, kind, default=v) for k, v in defaults.items()]
-        ),
+        "__signature__": Signature(arguments),
         "_torch_class": torch_class,
         "_translate": translate,
     }

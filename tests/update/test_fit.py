@@ -70,3 +70,26 @@ def test_a_saved_model_trains_on_with_the_same_bits(tmp_path):
     for model in (first, second):
         model.fit(X, Y, batch_size=5, shuffle=False, verbose=0)
     assert_same(first.module, second.module, exact=True)
+
+
+def test_an_optimizer_object_hands_its_options_to_compile():
+    options = {"clipnorm": 0.1, "use_ema": True, "ema_momentum": 0.5, "gradient_accumulation_steps": 2}
+    through_object = fitted(mlp(), X, Y, 5, optimizer=torchfit.optimizers.SGD(**options))
+    assert_same(through_object.module, fitted(mlp(), X, Y, 5, optimizer="sgd", **options).module, exact=True)
+
+
+def test_an_optimizer_that_the_user_built_gains_no_parameters():
+    module = mlp()
+    module[0].requires_grad_(False)
+    model = fitted(module, X, Y, 5, optimizer=torch.optim.SGD(module[2].parameters(), lr=0.1))
+    module[0].requires_grad_(True)
+    model.fit(X, Y, verbose=0)
+    assert_same(module[0], mlp()[0], exact=True)
+
+
+def test_a_cyclic_scheduler_ticks_every_step():
+    module = mlp()
+    optimizer = torch.optim.SGD(module.parameters())
+    scheduler = torch.optim.lr_scheduler.CyclicLR(optimizer, 0.01, 0.11, step_size_up=10)
+    model = fitted(module, X, Y, 5, optimizer=optimizer, lr_schedule=scheduler)
+    assert model.optimizer.learning_rate == pytest.approx(0.09)

@@ -137,6 +137,15 @@ def test_unfrozen_and_new_parameters_are_picked_up(optimizer):
     assert [built.state[module[i].bias]["step"].item() for i in (0, 2, 3)] == [3, 5, 3]
 
 
+def test_a_submodule_that_takes_over_from_another_trains_at_its_own_rate():
+    module = mlp()
+    optimization = compiled(module, optimizer=trainable_only, learning_rate={"0": 0.001, "2": 0.1})
+    for trained, expected in [(2, 0.1), (0, 0.001), (2, 0.1)]:
+        module.requires_grad_(False)[trained].requires_grad_(True)
+        train(module, optimization, batches(1))
+        assert rates(optimization) == [expected]
+
+
 def test_the_parameters_of_a_loss_are_trained():
     module, loss = Weight(1.0), Weight(1.0)
     with fitting(compiled(module, [loss], optimizer="sgd", learning_rate=0.5)) as updater:

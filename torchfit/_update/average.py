@@ -68,11 +68,8 @@ class WeightAverage:
         self._averages, self._set_aside = {}, {}
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "updates": self._updates,
-            "averages": dict(self._averages),
-            "set_aside": dict(self._set_aside),
-        }
+        averages, set_aside = dict(self._averages), dict(self._set_aside)
+        return {"updates": self._updates, "averages": averages, "set_aside": set_aside}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._find_places()
@@ -80,9 +77,8 @@ class WeightAverage:
         for name, average in state["averages"].items():
             if name not in live or live[name].shape != average.shape:
                 raise ValueError(f"The saved average of {name.partition('.')[2]} does not fit this module.")
-        self._updates, self._averages = state["updates"], dict(state["averages"])
-        self._set_aside = dict(state["set_aside"])
-        self._averages = {name: average.to(live[name].device) for name, average in self._averages.items()}
+        self._updates, self._set_aside = state["updates"], dict(state["set_aside"])
+        self._averages = {name: average.to(live[name].device) for name, average in state["averages"].items()}
 
     def _find_places(self) -> None:
         saved = self._module.state_dict(keep_vars=True)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchfit import optimizers
+from torchfit._tree import map_tensors
 from torchfit._update.rates import checked_rate, reconcile_rate, set_rate
 from torchfit.errors import unknown_name, warn
 
@@ -20,6 +21,10 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def _plain_settings(optimizer: Optimizer) -> list[dict[str, Any]]:
+    return map_tensors(Tensor.tolist, [settings_of(group) for group in optimizer.param_groups])
 
 
 def is_stock(optimizer: Optimizer) -> bool:
@@ -57,7 +62,8 @@ class Binding:
             self._submodule_rates = self._checked_submodule_rates(learning_rate)
         elif learning_rate is not None:
             self._rate = checked_rate("learning_rate", learning_rate)
-        self._offered: list[tuple[Tensor, bool]] = []
+        self._offered: list[tuple[Tensor, bool]] = []  # each parameter at the last build, and if it trained
+        self._as_built: list[dict[str, Any]] = []  # the groups' settings at the last build
         self.first_settings: list[dict[str, Any]] = []
         self.built: Optimizer | None = None
         if isinstance(self.source, Optimizer):
@@ -81,8 +87,8 @@ class Binding:
         optimizer = self.optimizer
         if optimizer is self.source:
             self._check_overlap(optimizer)
-        elif [(id(p), p.requires_grad) for p in self.parameters()] != [
-            (id(p), on) for p, on in self._offered
+        elif [(id(p), on) for p, on in self._offered] != [
+            (id(p), p.requires_grad) for p in self.parameters()
         ]:
             optimizer = self._rebuild(optimizer)
         if _state_is_misplaced(optimizer):
@@ -108,14 +114,7 @@ class Binding:
         return {name: checked_rate(f"learning_rate[{name!r}]", rate) for name, rate in rates.items()}
 
     def _adopt(self, optimizer: Optimizer) -> Optimizer:
-        self.built = optimizer
-        self.first_settings = [
-            {
-                key: value.tolist() if isinstance(value, Tensor) else value
-                for key, value in settings_of(group).items()
-            }
-            for group in optimizer.param_groups
-        ]
+        self.built, self.first_settings = optimizer, _plain_settings(optimizer)
         return optimizer
 
     def _build(self) -> Optimizer:
@@ -134,22 +133,21 @@ class Binding:
         if self._submodule_rates:
             self._split_groups(optimizer)
         self._offered = [(parameter, parameter.requires_grad) for parameter in parameters]
+        self._as_built = _plain_settings(optimizer)
         return optimizer
 
     def _split_groups(self, optimizer: Optimizer) -> None:
         """One group per rate: first what no name covers, then from the highest rate down."""
         rates: dict[Tensor, float] = {}
         for name in sorted(self._submodule_rates, key=len):  # so that the innermost name wins
-            rates |= dict.fromkeys(
-                self._owners[0].get_submodule(name).parameters(), self._submodule_rates[name]
-            )
-        groups = []
-        for rate in (None, *sorted(set(rates.values()), reverse=True)):
-            for group in optimizer.param_groups:
-                if members := [parameter for parameter in group["params"] if rates.get(parameter) == rate]:
-                    groups.append(
-                        {**settings_of(group), "params": members} | ({} if rate is None else {"lr": rate})
-                    )
+            submodule = self._owners[0].get_submodule(name)
+            rates |= dict.fromkeys(submodule.parameters(), self._submodule_rates[name])
+        groups = [
+            settings_of(group) | {"params": members, "lr": group["lr"] if rate is None else rate}
+            for rate in (None, *sorted(set(rates.values()), reverse=True))
+            for group in optimizer.param_groups
+            if (members := [parameter for parameter in group["params"] if rates.get(parameter) == rate])
+        ]
         if len(groups) > 1 and needs_closure(optimizer):
             raise ValueError(
                 f"{type(optimizer).__name__} has a single rate, so `learning_rate` must be a number."
@@ -158,12 +156,12 @@ class Binding:
 
     def _rebuild(self, optimizer: Optimizer) -> Optimizer:
         """Keep the state, but group the parameters as a new `compile` would, which may load it."""
-        fresh = self._build()
-        if len(fresh.param_groups) == len(optimizer.param_groups):
+        before, fresh = self._as_built, self._build()
+        if self._as_built == before and len(before) == len(optimizer.param_groups):
             for new, old in zip(fresh.param_groups, optimizer.param_groups, strict=True):
                 new.update(settings_of(old))
-        else:
-            moved = float(optimizer.param_groups[0]["lr"]) / (self.first_settings[0]["lr"] or 1.0)
+        else:  # other groups, which take over only how far the rate has moved
+            moved = float(optimizer.param_groups[0]["lr"]) / before[0]["lr"] if before[0]["lr"] else 1.0
             set_rate(fresh, float(fresh.param_groups[0]["lr"]) * moved)
         if needs_closure(optimizer):  # LBFGS has one history over all parameters
             self.built = fresh

@@ -8,6 +8,7 @@ import itertools
 import math
 import numbers
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -58,23 +59,21 @@ class Optimization:
         owners = nn.ModuleList([module, *loss_modules])
         keras = optimizer.get_config() if isinstance(optimizer, optimizers.Optimizer) else {}
         check_precision(precision, self._device, owners)
-        steps = _merged(keras, "gradient_accumulation_steps", gradient_accumulation_steps, 1)
+        merged = partial(_merged, keras)
+        steps = merged("gradient_accumulation_steps", gradient_accumulation_steps, 1)
         check_count("gradient_accumulation_steps", steps)
-        momentum = _merged(keras, "ema_momentum", ema_momentum, 0.99)
+        momentum = merged("ema_momentum", ema_momentum, 0.99)
+        overwrite_frequency = keras.get("ema_overwrite_frequency")
         if not (isinstance(momentum, numbers.Real) and 0 <= float(momentum) <= 1):
             raise ValueError(f"`ema_momentum` must be a number from 0 to 1, but is {momentum!r}.")
-        overwrite_frequency = keras.get("ema_overwrite_frequency")
         check_count("ema_overwrite_frequency", overwrite_frequency)
-        use_ema = _merged(keras, "use_ema", use_ema, False)
+        use_ema = merged("use_ema", use_ema, False)
         self.average = WeightAverage(owners, float(momentum), overwrite_frequency) if use_ema else None
         limits = {"global_clipnorm": global_clipnorm, "clipnorm": clipnorm, "clipvalue": clipvalue}
-        clipping = Clipping.choose(
-            **{kind: _merged(keras, kind, limit, None) for kind, limit in limits.items()}
-        )
+        clipping = Clipping.choose(**{kind: merged(kind, limit, None) for kind, limit in limits.items()})
         scaler = torch.amp.GradScaler(self._device.type) if precision == "mixed_float16" else None
-        self._options = Options(
-            int(steps), scaler, clipping, optimizer.extra_decay if keras else 0.0, self.average
-        )
+        decay = optimizer.extra_decay if keras else 0.0
+        self._options = Options(int(steps), scaler, clipping, decay, self.average)
         if isinstance(optimizer, Optimizer):
             self._options.check(optimizer)
 
@@ -119,10 +118,8 @@ class Optimization:
                 "Unfreeze some with `requires_grad_(True)`."
             )
         options.check(optimizer)
-        if options.scaler is not None:
-            options.scaler.scale(
-                torch.zeros((), device=self._device)
-            )  # a resumed window may be unscaled first
+        if options.scaler is not None:  # it starts at its first loss, but a resumed window may come earlier
+            options.scaler.scale(torch.zeros((), device=self._device))
         if self.average is not None:
             self.average.attach()
         with contextlib.ExitStack() as cleanup:
@@ -217,11 +214,8 @@ class Optimization:
         reconcile_rate(optimizer)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {
-            "_fitting": False,
-            "_fit_schedule": None,
-            "_fused": None,
-        }  # a copy is in no `fit`
+        """A copy is in no `fit`."""
+        return vars(self) | {"_fitting": False, "_fit_schedule": None, "_fused": None}
 
 
 def _merged(keras: dict[str, Any], name: str, value: Any, default: Any) -> Any:

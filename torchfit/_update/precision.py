@@ -1,4 +1,4 @@
-"""Which precisions a device offers, and the loss scaler that float16 needs."""
+"""Which precisions a device offers, and the loss scaling that float16 needs."""
 
 from __future__ import annotations
 
@@ -17,9 +17,8 @@ def check_precision(precision: str, device: torch.device, module: nn.Module) -> 
         raise ValueError(f'`precision` is {precision!r}, but {device} has no mixed precision. Use "float32".')
     if precision == "mixed_bfloat16" and not _has_bfloat16(device):
         raise ValueError(f'`precision` is {precision!r}, but {device} lacks bfloat16. Use "mixed_float16".')
-    if precision == "mixed_float16" and any(
-        p.requires_grad and p.element_size() == 2 for p in module.parameters()
-    ):
+    halved = (parameter.requires_grad and parameter.element_size() == 2 for parameter in module.parameters())
+    if precision == "mixed_float16" and any(halved):
         raise ValueError(
             f"`precision` is {precision!r}, which trains float32 weights, but the module's are in half "
             "precision. Call `module.float()` first."

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import torch
@@ -79,17 +81,11 @@ class SharedUpdater(Updater):
 
     def _shares(self, terms: Mapping[str, Term]) -> dict[str, tuple[float, Term]]:
         """For each term of any process: what this one's value weighs, and the term with its global size."""
-        group = replicas()
-        own = {
-            name: (float(term.size) * self._counts, term.summed, term.factor)
-            for name, term in terms.items()
-            if term.factor
-        }
+        group, trained = replicas(), {name: term for name, term in terms.items() if term.factor}
+        own = {name: (float(term.size) * self._counts, *term[2:]) for name, term in trained.items()}
         everyone = group.gather("the sizes of the losses", own)
         shares = {}
-        for name, (_, summed, factor) in {
-            name: one for sizes in everyone for name, one in sizes.items()
-        }.items():
+        for name, (_, summed, factor) in reduce(or_, everyone).items():
             total = sum(sizes[name][0] for sizes in everyone if name in sizes)
             if summed or not total:
                 share = self._counts / (1 if self._divided else group.count)
@@ -98,7 +94,7 @@ class SharedUpdater(Updater):
             shares[name] = share, Term(0.0, total, summed, factor)
         return shares
 
-    def update(self) -> None:
+    def update(self, as_before: bool = False) -> None:
         sum_gradients(parameters_of(self._optimizer))
         super().update()
 
@@ -109,9 +105,9 @@ class SharedUpdater(Updater):
                 sum_gradients(parameters_of(self._optimizer))
             elif loss is not None:
                 loss = loss * (self._row_share or 0.0)
-            return (
-                None if loss is None else sum(replicas().gather("the loss", torch.as_tensor(loss).detach()))
-            )
+            if loss is not None:
+                loss = sum(replicas().gather("the loss", torch.as_tensor(loss).detach()))
+            return loss
 
         return super()._with_options(whole)
 
@@ -155,7 +151,7 @@ class SharedUpdater(Updater):
         rows, terms, _, _ = self._recorded()
         shares = self._shares({**terms, _ROWS: Term(0.0, rows)})
         live = [
-            name for name in shares if name in terms and getattr(terms[name].value, "requires_grad", False)
+            name for name in terms if name in shares and getattr(terms[name].value, "requires_grad", None)
         ]
         return shares[_ROWS][0], [(terms[name].value, shares[name][0]) for name in live]
 

@@ -41,19 +41,9 @@ class Window:
     ) -> None:
         objectives: dict[str | None, Tensor] = {}
         for name, term in terms.items():
-            weight, key = term.factor, None
-            if not term.summed:
-                size = term.size.detach() if isinstance(term.size, Tensor) else term.size
-                if name not in self._sums:
-                    self._sums[name] = _Sum(unit=_nonzero(size))
-                mean = self._sums[name]
-                mean.size = mean.size + size
-                weight, key = (
-                    weight * size / (_nonzero(mean.size) if last else mean.unit),
-                    None if last else name,
-                )
+            weight = term.factor if term.summed else self._weigh(name, term, last)
             if isinstance(term.value, Tensor) and term.value.requires_grad:
-                weighted = term.value * weight
+                key, weighted = None if term.summed or last else name, term.value * weight
                 objectives[key] = objectives[key] + weighted if key in objectives else weighted
         if last:
             self._join()
@@ -67,6 +57,13 @@ class Window:
             parameter.grad = None  # out of reach of a `zero_grad` between batches
         self.batches += 1
 
+    def _weigh(self, name: str, term: Term, last: bool) -> Any:
+        """Count a batch into its mean, and give its weight, which is final only for the last."""
+        size = term.size.detach() if isinstance(term.size, Tensor) else term.size
+        mean = self._sums.setdefault(name, _Sum(unit=_nonzero(size)))
+        mean.size = mean.size + size
+        return term.factor * size / (_nonzero(mean.size) if last else mean.unit)
+
     def close(self, parameters: list[Tensor]) -> None:
         """Leave the joined batch's gradient in each parameter's `.grad`."""
         gradients = self._join()
@@ -79,12 +76,7 @@ class Window:
 
     def state_dict(self, parameters: list[Tensor]) -> dict[str, Any]:
         sums = [
-            {
-                "term": key,
-                "unit": total.unit,
-                "size": total.size,
-                "gradients": [*map(total.gradients.get, parameters)],
-            }
+            vars(total) | {"term": key, "gradients": [*map(total.gradients.get, parameters)]}
             for key, total in self._sums.items()
         ]
         return {"batches": self.batches, "sums": sums}
