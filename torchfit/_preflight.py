@@ -61,7 +61,8 @@ def check_split(keeping: Scorekeeping, train: Source, validation: Source) -> Non
     sides = []
     for source in (train, validation):
         labels = []
-        for target in source.labels(keeping.target_of) or ():
+        known = source.labels(keeping.target_of)
+        for target in known or source.spot_labels(keeping.target_of):
             if not isinstance(target, Tensor):
                 return
             target = target.float().argmax(-1) if head.encoding == "one_hot" else target
@@ -70,4 +71,4 @@ def check_split(keeping: Scorekeeping, train: Source, validation: Source) -> Non
             labels.append(target[is_counted(head, target)].float().round().long().cpu())
         sides.append(labels)
     if all(sides):
-        check_validation_classes(*map(torch.cat, sides))
+        check_validation_classes(torch.cat(sides[0]), torch.cat(sides[1]), complete=known is not None)

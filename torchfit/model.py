@@ -273,7 +273,7 @@ class Model:
         return_dict: bool = False,
     ) -> Any:
         """One update. It returns this batch's loss and metrics from before it, as `evaluate` would."""
-        batch = as_batch(x, y, sample_weight, columns=self._columns)
+        batch = as_batch(x, y, sample_weight, columns=self._columns, training=True)
         return _calls.train_on_batch(self, batch, class_weight, return_dict)
 
     def test_on_batch(
@@ -434,11 +434,13 @@ class Model:
         """Write the weights, the optimizer's state and the history to one file."""
         optimization = self._settings and self._settings.optimization
         history = self.history.state_dict() if self.history else None
-        _checkpoint.save_model(path, self.module, optimization, history, _checkpoint.Held(self))
+        _checkpoint.save_model(
+            path, self.module, optimization, history, _checkpoint.Held(self), self._columns
+        )
 
     def load(self, path: FilePath) -> None:
         """Fill this compiled model from a file that `save` wrote."""
-        saved = _checkpoint.load_model(
+        saved, self._columns = _checkpoint.load_model(
             path, self.module, self._compiled().optimization, _checkpoint.Held(self)
         )
         self.history = None if saved is None else History()

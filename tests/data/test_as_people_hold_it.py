@@ -143,6 +143,14 @@ def test_columns_are_found_by_name_after_fit():
         model.evaluate(table[[*FEATURES, "sick"]], Y)
 
 
+def test_column_names_are_learnt_from_one_batch_and_saved(tmp_path):
+    model, loaded, table = fixed(), fixed(), read()
+    model.train_on_batch(table[FEATURES], Y)
+    model.save(tmp_path / "model.pt")
+    loaded.load(tmp_path / "model.pt")
+    np.testing.assert_allclose(loaded.predict(table[FEATURES[::-1]], verbose=0), LOGITS, atol=1e-6)
+
+
 def test_a_table_read_in_chunks():
     def chunks(features):
         return ((chunk[features], chunk["sick"]) for chunk in read(chunksize=3))
@@ -253,9 +261,10 @@ def test_the_last_rows_of_a_data_set_validate(kind):
     assert history["loss"] + history["val_loss"] == pytest.approx([LOSSES[:3].mean(), LOSSES[3]])
 
 
-def test_a_data_set_sorted_by_class_points_to_split():
+@pytest.mark.parametrize("kind", [Samples, tensors])
+def test_a_data_set_sorted_by_class_points_to_split(kind):
     with pytest.raises(ValueError, match=r"torchfit\.split"):
-        fixed().fit(tensors(X, np.array([0, 0, 0, 1])), validation_split=0.25, verbose=0)
+        fixed().fit(kind(X.repeat(50, 0), np.arange(200) // 100), validation_split=0.25, verbose=0)
 
 
 @pytest.mark.parametrize("kind", [Samples, Stream, tensors])

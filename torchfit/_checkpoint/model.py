@@ -62,6 +62,7 @@ def save_model(
     optimization: Stateful | None,
     history: dict[str, Any] | None,
     held: Held | None = None,
+    columns: dict[str, list[str]] | None = None,
 ) -> None:
     check_model_suffix(as_path(path))
     content = {
@@ -71,6 +72,8 @@ def save_model(
     }
     if held and held.parts:
         content["held"] = held.state_dict()
+    if columns:
+        content["columns"] = columns
     write_versioned(path, "model", content)
 
 
@@ -83,8 +86,8 @@ def _read_model(path: FilePath) -> dict[str, Any]:
 
 def load_model(
     path: FilePath, module: nn.Module, optimization: Stateful, held: Held | None = None
-) -> dict[str, Any] | None:
-    """Fill `module`, `optimization` and `held`, and return the history."""
+) -> tuple[dict[str, Any] | None, dict[str, list[str]]]:
+    """Fill `module`, `optimization` and `held`, and return the history and the names of training's columns."""
     path = as_path(path)
     content = replicas().from_first("load", lambda: _read_model(path))
     with weights_restored_on_error(module), ExitStack() as undo:
@@ -94,4 +97,4 @@ def load_model(
             held.load_state_dict(content["held"])
         if content["optimization"] is not None:
             optimization.load_state_dict(content["optimization"])
-    return content["history"]
+    return content["history"], content.get("columns", {})
