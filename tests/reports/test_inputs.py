@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import torch
 import torch.nn.functional as F
@@ -72,6 +73,32 @@ def test_series_are_read_by_position():
     by = pd.Series(["a", None, "a", "b"], index=[3, 2, 1, 0], dtype=object)
     report = passing_on("mae").report([1.0, 2, 3, 4], np.zeros(4), by=by)
     assert {name: one["mae"].value for name, one in report.by_group.items()} == {"None": 2, "a": 2, "b": 4}
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pd.Series([1, 2, None, 1], index=[3, 2, 1, 0], dtype="Int64"),
+        pd.Series([True, False, None, True], dtype="boolean"),
+        pd.Series([1, 2, None, 1], dtype="category"),
+        pl.Series([1, 2, None, 1]),
+        [1.0, 2.0, np.nan, 1.0],
+    ],
+    ids=["nullable", "boolean", "categorical", "polars", "floats"],
+)
+def test_a_missing_value_is_a_subgroup_but_no_group(column):
+    model, data = passing_on("mae"), ([1.0, 2, 3, 5], np.zeros(4))
+    found = model.report(*data, by=column).by_group
+    assert (len(found), found[1]["mae"].value) == (3, 3)
+    with pytest.raises(ValueError, match="`groups` has no value in row 2"):
+        model.report(*data, groups=column)
+
+
+@pytest.mark.parametrize("kind", [bool, float])
+def test_a_class_is_found_by_the_label_that_the_data_holds(kind):
+    y = np.array([0, 1, 1, 1]).astype(kind)
+    report = passing_on("binary_crossentropy").report([-1.0, 1, 1, -1], y)
+    assert report.per_class[y[1]]["recall"].value == pytest.approx(2 / 3)
 
 
 def test_classes_that_share_a_name_stay_apart():

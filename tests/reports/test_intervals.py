@@ -54,7 +54,10 @@ def test_a_perfect_score_is_not_certain():
 
 def test_a_score_of_zero_is_not_certain():
     report = passing_on("binary_crossentropy").report([-5.0] * 20, [1] * 4 + [0] * 16)
-    assert report.metrics["recall"][1:] == report.metrics["f1"][1:] == wilson(0, 4)
+    assert report.metrics["recall"][1:] == wilson(0, 4)
+    # F1 is 2J / (1 + J), where the Jaccard index J is a proportion of the hits and errors.
+    jaccard = report.metrics["recall"].high
+    assert report.metrics["f1"][1:] == pytest.approx((0, 2 * jaccard / (1 + jaccard)))
     assert np.isnan(report.metrics["precision"]).all()
 
 
@@ -220,6 +223,64 @@ def test_one_row_has_no_interval_for_a_mean():
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_coverage_and_false_alarms(scenario):
     # Three standard deviations for 80 sets. The benchmark's 1,000 sets hold the tight bounds.
-    for key, rates in simulate(scenario, sets=80, rows=300, population=100_000).items():
+    for key, rates in simulate(scenario, sets=80, rows=500, population=100_000).items():
         assert rates.covered >= 0.875, key
         assert rates.false_alarms <= 0.125, key
+
+
+def test_a_macro_interval_reaches_past_the_jackknifes_bias():
+    logits, y = noisy_logits(90, 30, margin=3)
+    guess = logits.argmax(1)
+    estimate = passing_on().report(logits, y).metrics["f1"]
+    without = np.array(
+        [metrics.f1_score(np.delete(y, row), np.delete(guess, row), average="macro") for row in range(90)]
+    )
+    bias, variance = 89 * (without.mean() - estimate.value), 89**2 / 90 * without.var()
+    trials = estimate.value * (1 - estimate.value) / variance
+    # Wilson's bounds are the roots of (value - p)² = z² p (1 - p) / trials.
+    pull = stats.norm.ppf(0.975) ** 2 / trials
+    low, high = np.sort(np.roots([1 + pull, -2 * estimate.value - pull, estimate.value**2]))
+    assert bias < -0.02
+    assert estimate[1:] == pytest.approx((low, high - bias))
+
+
+def test_a_small_class_that_is_all_right_does_not_look_certain():
+    y = np.repeat([0, 1], [4, 2000])
+    found = passing_on("binary_crossentropy", ["recall_macro"]).report(10.0 * y - 5, y).metrics
+    low = stats.binomtest(4, 4).proportion_ci(method="wilson").low
+    assert found["recall_macro"].low == pytest.approx((low + 1) / 2, abs=1e-4)
+
+
+def test_one_positive_says_little_about_the_auc():
+    estimate = (
+        passing_on("binary_crossentropy").report(np.arange(1000.0), np.arange(1000) == 800).metrics["auc"]
+    )
+    assert estimate.low < 0.4 < estimate.value == pytest.approx(800 / 999)
+
+
+@pytest.mark.parametrize("task", ["multi-class", "binary", "multi-label"])
+def test_every_built_in_score_has_an_interval_and_its_value_in_subgroups(task):
+    (logits, y), kinds = noisy_logits(90, 3), torchfit.metrics
+    x, y = {
+        "multi-class": (logits, y),
+        "binary": (logits[:, 0], y == 0),
+        "multi-label": (logits, np.eye(3)[y]),
+    }[task]
+    names = [
+        f"{score}_{mean}"
+        for score in ("precision", "recall", "f1")
+        for mean in ("micro", "macro", "weighted")
+    ]
+    overlap = kinds.IoU(3, [0, 2]) if task == "multi-class" else kinds.BinaryIoU()
+    objects = [
+        kinds.FBetaScore("macro", 2.0),
+        kinds.Precision(name="pooled"),
+        kinds.AUC(name="area"),
+        overlap,
+    ]
+    model = passing_on(SPARSE if task == "multi-class" else "binary_crossentropy", names + objects)
+    by = np.arange(90) % 3 == 0
+    report = model.report(x, y, by=by)
+    assert all(one.low < one.value < one.high for one in report.metrics.values())
+    expected = model.evaluate(x[by], y[by], verbose=0, return_dict=True)
+    assert {key: report.by_group[True][key].value for key in expected} == pytest.approx(expected)

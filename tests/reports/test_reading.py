@@ -48,7 +48,7 @@ def report():
 
 @pytest.fixture(scope="module")
 def page(report, tmp_path_factory):
-    path = tmp_path_factory.mktemp("page") / "report.html"
+    path = tmp_path_factory.mktemp("page") / "résumé of 1.html"
     report.save(path)
     return path
 

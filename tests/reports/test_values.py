@@ -81,7 +81,7 @@ def test_binary(kind):
     assert report.task == "binary"
     assert values(report.metrics) == close({"loss": metrics.log_loss(y, chances), **expected})
     assert_per_class(report, y, guess)
-    assert report.per_class["malignant"]["auc"] == report.metrics["auc"]
+    assert report.per_class["malignant"]["auc"] == close(report.metrics["auc"])
     assert np.array_equal(report.confusion_matrix, metrics.confusion_matrix(y, guess))
     assert report.baseline == close({**scores(y, np.ones_like(y), "binary"), "auc": 0.5})
     [(name, curve)] = report.curves.items()

@@ -9,7 +9,7 @@ import numpy as np
 from torchfit._data.source import is_one_shot
 from torchfit.reports._design import Design
 from torchfit.reports._evidence import Evidence
-from torchfit.reports._results import Comparison
+from torchfit.reports._results import Comparison, Difference
 
 if TYPE_CHECKING:
     from torchfit.model import Model
@@ -43,23 +43,18 @@ def compare(
     first, second = (Evidence(model, design, output, batch_size) for model in (a, b))
     _check_paired(first, second)
     whole, _ = design.samples(first.rows, first.positional)
-    compiled = [first.metrics_with_loss(), second.metrics_with_loss()]
-    shared = [
-        key
-        for key, metric in compiled[0].items()
-        if key in compiled[1] and compiled[1][key].kind == metric.kind
-    ]
+    kinds = {key: metric.kind for key, metric in second.compiled.items()}
+    shared = [key for key, metric in first.compiled.items() if kinds.get(key) == metric.kind]
     with np.errstate(all="ignore"):  # what is undefined is NaN
-        of_a, of_b = (
-            evidence.as_logged(evidence.statistics({key: metrics[key] for key in shared}, whole))
-            for evidence, metrics in zip((first, second), compiled, strict=True)
-        )
-        pairs = {key: (of_a[key], of_b[key]) for key in of_a if type(of_a[key]) is type(of_b.get(key))}
-        usual = [evidence.statistics(evidence.usual, whole) for evidence in (first, second)]
-        pairs |= {
-            key: (usual[0][key], usual[1][key]) for key in usual[0] if key in usual[1] and key not in pairs
-        }
-        differences = {key: after.minus(before, whole) for key, (before, after) in pairs.items()}
+        compiled = [
+            one.as_logged({key: one.compiled[key] for key in shared}, whole) for one in (first, second)
+        ]
+        usual = [one.statistics(one.usual, whole) for one in (first, second)]
+        differences: dict[str, Difference] = {}
+        for of_a, of_b in (compiled, usual):
+            for key, before in of_a.items():
+                if type(of_b.get(key)) is type(before):
+                    differences.setdefault(key, of_b[key].minus(before, whole))
     if not differences:
         raise ValueError("The two models share no metric that scores single rows. Compile both with one.")
     return Comparison(first.rows, None if groups is None else whole.units, design.confidence, differences)
@@ -70,12 +65,10 @@ def _task(evidence: Evidence) -> tuple[str, Any]:
     if evidence.head is None:
         return "neither classes nor values", 0
     if not evidence.head.classifies:
-        means = evidence.spread.means
-        return f"values of width {means.shape[1]}", means
-    actual = evidence.counts.by_class[2]
-    classes = actual.shape[1]
-    task = f"{classes} {'labels' if evidence.counts.multi_label else 'classes'}"
-    return task, actual @ np.random.default_rng(0).random(classes)
+        return f"values of width {evidence.spread.width}", np.concatenate(evidence.spread.targets)
+    counts = evidence.counts
+    task = f"{counts.width} labels" if counts.multi_label else f"{counts.classes} classes"
+    return task, np.concatenate(counts.targets)
 
 
 def _check_paired(a: Evidence, b: Evidence) -> None:

@@ -35,15 +35,20 @@ def _pinned(loader: DataLoader[Any]) -> tuple[DataLoader[Any], Array | None]:
 
 
 def _encoded(argument: str, values: Any) -> tuple[list[str], Array]:
-    """The distinct values as text, in their own order, and the number of each row's value among them."""
+    """The distinct values as text, and the number of each row's value among them."""
     array = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
     if array.ndim == 0 or array.size != len(array):
         found = f"has shape {list(array.shape)}" if array.ndim else f"is a lone {type(values).__name__}"
         raise ValueError(f"`{argument}` must hold one value for each row, but {found}.")
-    names, codes = np.unique(
-        (array.astype(str) if array.dtype == object else array).ravel(), return_inverse=True
-    )
-    return [str(name) for name in names], codes
+    comparable = array.astype(str) if array.dtype == object else array
+    _, firsts, codes = np.unique(comparable.ravel(), return_index=True, return_inverse=True)
+    # Beside a missing value, NumPy would turn whole numbers into fractions, and beside text, NaN into text.
+    values = values.to_list() if hasattr(values, "to_list") else values
+    distinct = (np.asarray(values, object) if isinstance(values, list) else array).ravel()[firsts]
+    for row, value in zip(firsts, distinct, strict=True) if argument == "groups" else ():
+        if not isinstance(value, str) and str(value) in ("None", "nan", "<NA>", "NaT"):
+            raise ValueError(f"`groups` has no value in row {row}. Give every row one.")
+    return [str(value) for value in distinct], codes
 
 
 class Design:
@@ -101,14 +106,16 @@ class Design:
         whole = Sample(np.arange(rows), *settings)
         if self.groups is not None and whole.units < 2:
             raise ValueError("`groups` puts all rows in one group, but an interval needs at least two.")
+        members = self.members(indices).items()
+        return whole, {self.subgroup_names[code]: Sample(part, *settings, code) for code, part in members}
+
+    def members(self, indices: Array) -> dict[int, Array]:
+        """For each subgroup among these rows, their positions in `indices`."""
         if self.subgroups is None:
-            return whole, {}
+            return {}
         codes = self.subgroups[indices]
         parts = np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum()[:-1])
-        names = self.subgroup_names
-        return whole, {
-            names[code]: Sample(part, *settings, code) for code, part in enumerate(parts) if len(part)
-        }
+        return {code: part for code, part in enumerate(parts) if len(part)}
 
 
 def _untraceable(rows: int, picked: int) -> ValueError:

@@ -4,36 +4,43 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchfit._contracts import Scored, StepOutput
+from torchfit._contracts import KEPT_ELEMENTS, Scored, StepOutput
 from torchfit._head import PADDING, Head, check_labels, main_tensor, same_rows, settle
+from torchfit._tree import tensors
 from torchfit.errors import unknown_name
 from torchfit.metrics import _counts, _curves, _sums
-from torchfit.metrics._base import Rows, Scorer, Tally
+from torchfit.metrics._base import Rows, Scorer, read_as
 from torchfit.metrics._named import lookup
-from torchfit.reports._classes import Counts, Histograms, Rankings
+from torchfit.reports._counts import POSITIVE, Counts, Score
+from torchfit.reports._curves import Histograms, Rankings
 from torchfit.reports._design import Design
 from torchfit.reports._intervals import Linearised, Sample, Statistic
-from torchfit.reports._means import Means, Recorder, ResidualSample, Spread, ratio
-from torchfit.reports._resampling import Bootstrap, Jackknife, copied, form_of, joined
+from torchfit.reports._means import Means, ResidualSample, Spread, loss_terms, row_sums
+from torchfit.reports._resampling import Resampler, form_of, joined
 from torchfit.reports._worst import RowLosses, images_in
 
 if TYPE_CHECKING:
     from torchfit.model import Model
 
-# Small batches are reduced together, once they hold this many numbers.
-_CHUNK_ELEMENTS = 1 << 17
+# Small batches, which are private copies, are reduced together once they hold this many numbers.
+_CHUNK_ELEMENTS = KEPT_ELEMENTS
 
 
-class _Metric(NamedTuple):
+class Recorder(Protocol):
+    def add(self, rows: Rows, span: range) -> None:
+        """Reduce one chunk, whose rows have these numbers in the pass."""
+
+
+class Metric(NamedTuple):
     kind: Any  # equal for two models' metrics if they can be compared
-    statistics: Callable[[Sample], dict[str | None, Any]]
+    statistics: Callable[[Sample], dict[str | None, Statistic]]
 
 
 def _inferred_head(base: Head, output: Any, target: Any) -> Head | None:
@@ -45,39 +52,55 @@ def _inferred_head(base: Head, output: Any, target: Any) -> Head | None:
             base._replace(encoding="values" if same_shape and not only_flags else "classes"), output, target
         )
         check_labels(head, target)
-        _ = Rows(Scored(head, output, target)).prediction
+        Rows(Scored(head, output, target))
     except (AttributeError, TypeError, ValueError):
         return None
     return head
 
 
-def _closed_form(tally: Any, weighted: bool) -> tuple[Any, ...] | None:
-    """The recorder, and its arguments, from which a metric's interval follows without resampling."""
-    if isinstance(tally, (_counts.Hits, _sums.LossAverage)):
-        return Means, tally
-    metric: Any = getattr(tally, "metric", None)
-    head = getattr(tally, "head", Head())
-    if isinstance(tally, _counts.Decisions):
-        scalar = type(tally) is not _counts.ClassScores or metric.average is not None
-        cuts = (None, 0.5) if head.encoding == "binary" else (None,)
-        skips_a_class = head.encoding == "one_hot" and head.ignore != PADDING
-        if scalar and getattr(metric, "threshold", None) in cuts and not skips_a_class:
-            return Counts, head
-    if isinstance(tally, _counts.Pooled) and metric.score in (_counts.precision, _counts.recall):
-        plain = metric.thresholds is None and metric.top_k is None and metric.class_id is None
-        return (Counts, head) if plain and head.encoding == "binary" else None
-    if isinstance(tally, _curves.Area):
-        plain = tally.label_weights is None and getattr(metric, "average", None) != "weighted"
-        return (Rankings, head, not tally.by_column) if plain and metric.curve.upper() == "ROC" else None
-    if isinstance(tally, _sums.R2):
-        plain = metric.class_aggregation == "uniform_average" and not metric.num_regressors
-        return (Spread,) if plain and not weighted else None
+def _as_score(tally: Any, first: Rows) -> Score | None:
+    """A built-in metric as a ratio of the counts of the model's own decisions, if it is one."""
+    if not isinstance(tally, (_counts.Decisions, _counts.Pooled)):
+        return None
+    options, head = vars(tally.metric), first.head
+    binary, multi_label = head.encoding == "binary", Counts(first).multi_label
+    at_one_half = options.get("threshold") in ((None, 0.5) if binary else (None,))
+    if not at_one_half or (head.encoding == "one_hot" and head.ignore != PADDING):
+        return None
+    if isinstance(tally, _counts.Overlap):
+        return None if multi_label else Score(1, 1, tally.ids)
+    average, share = options.get("average"), 1 / (1 + options.get("beta", 1) ** 2)
+    formulas = {_counts.precision: (1, 0), _counts.recall: (0, 1), _counts.f_score: (share, 1 - share)}
+    if (errors := formulas.get(tally.metric.score)) is None:
+        return None
+    if isinstance(tally, _counts.Pooled):
+        plain = all(options.get(name) is None for name in ("thresholds", "top_k", "class_id"))
+        return Score(*errors, POSITIVE, "micro") if plain and binary else None
+    if isinstance(tally, _counts.NamedScores):
+        positive = multi_label or (average is None and head.classes == 2)
+        return Score(*errors, POSITIVE if positive else slice(None), average)
+    return Score(*errors, POSITIVE if binary else slice(None), average) if average else None
+
+
+def _closed_form(tally: Any, first: Rows, record: Any) -> Callable[[Sample], Linearised] | None:
+    """How a metric's interval follows without resampling, if it does."""
+    if score := _as_score(tally, first):
+        return partial(record(Counts, Counts(first)).statistic, score)
+    if isinstance(tally, _counts.Hits):
+        hits = Means(lambda rows: (row_sums(tally.hits(rows) * rows.weight), row_sums(rows.weight)), "0 to 1")
+        return record(tally, hits).statistic
+    if isinstance(tally, _sums.LossAverage):
+        means = record(tally, Means(partial(loss_terms, tally.criterion)))
+        finishes = {_sums.RootAverage: means.root, _sums.NegatedAverage: means.negated}
+        return finishes.get(type(tally), means.statistic)
+    if isinstance(tally, _curves.Area) and tally.metric.curve.upper() == "ROC":
+        pooled = not tally.by_column
+        if tally.label_weights is None and getattr(tally.metric, "average", None) != "weighted":
+            return record((Rankings, pooled), Rankings(first, pooled)).statistic
+    if isinstance(tally, _sums.R2) and first.scored.weight is None:
+        plain = tally.metric.class_aggregation == "uniform_average" and not tally.metric.num_regressors
+        return record(Spread, Spread(first)).statistic if plain else None
     return None
-
-
-def _reproduces(value: Any, logged: Any) -> bool:
-    same_shape = np.shape(value) == np.shape(logged)
-    return same_shape and np.allclose(value, logged, rtol=1e-4, atol=1e-6, equal_nan=True)
 
 
 class Evidence:
@@ -88,32 +111,29 @@ class Evidence:
         self.rows = 0
         self.head: Head | None = None  # None for a task that is neither classification nor regression
         self.positional = False  # whether each row has tokens or pixels
-        self.usual: dict[str, _Metric] = {}
-        self.compiled: dict[str, _Metric] = {}
+        self.usual: dict[str, Metric] = {}
+        self.compiled: dict[str, Metric] = {}  # with the loss
         self.losses: RowLosses | None = None
-        self._recorders: dict[tuple[Any, ...], tuple[Recorder, Head, bool]] = {}
-        self._resamplers: list[tuple[Bootstrap | Jackknife, Head, bool]] = []
+        self._recorders: dict[tuple[Any, ...], Any] = {}
         self._held: list[Scored] = []
-        self._held_form: Any = None
         self._held_rows = self._held_elements = 0
-        self.logs = model._observe(design.x, design.y, self._observe, batch_size)
+        logs = model._observe(design.x, design.y, self._observe, batch_size)
         self._release()
+        numeric: Any = numbers.Real, np.ndarray
+        self.logs: dict[str, Any] = {key: value for key, value in logs.items() if isinstance(value, numeric)}
 
     def _observe(self, inputs: Any, batch: StepOutput) -> None:
         if not batch.scored:
             self.rows += batch.rows
             return
         scored = batch.scored[self._output_among(list(batch.scored))]
-        form, images = form_of(scored), images_in(inputs, batch.rows)
-        if form != self._held_form or images is not None:
+        images = images_in(inputs, batch.rows)
+        if self._held and (images is not None or form_of(scored) != form_of(self._held[0])):
             self._release()
-        elements = scored.output.numel() if form and images is None else _CHUNK_ELEMENTS
-        self._held_form, self._held_rows = form, self._held_rows + batch.rows
-        self._held_elements += elements
-        if self._held_elements < _CHUNK_ELEMENTS:
-            self._held.append(copied(scored))
-        else:
-            self._held.append(scored)
+        self._held.append(scored)
+        self._held_rows += batch.rows
+        self._held_elements += sum(map(Tensor.numel, tensors(scored[1:3])))
+        if images is not None or self._held_elements >= _CHUNK_ELEMENTS:
             self._release(images)
 
     def _output_among(self, names: list[str]) -> str:
@@ -129,29 +149,17 @@ class Evidence:
 
     @torch.no_grad()
     def _release(self, images: Any = None) -> None:
-        held, rows = self._held, self._held_rows
+        held, span = self._held, range(self.rows, self.rows + self._held_rows)
         self._held, self._held_rows, self._held_elements = [], 0, 0
-        if not rows:
+        if not span:
             return
         scored = joined(held)
-        if self.losses is None:
-            self.losses = self._start(scored)
-        if any(isinstance(resampler, Bootstrap) for resampler, _, _ in self._resamplers):
-            scored = copied(scored)
-        views: dict[tuple[Head, bool], Rows] = {}
-
-        def view(head: Head, weighted: bool) -> Rows:
-            if (head, weighted) not in views:
-                views[head, weighted] = _read_as(head, scored, weighted)
-            return views[head, weighted]
-
-        for recorder, head, weighted in self._recorders.values():
-            recorder.add(view(head, weighted))
-        indices = self.design.indices(self.rows, self.rows + rows)
-        for resampler, head, weighted in self._resamplers:
-            resampler.add(view(head, weighted).scored, indices)
-        self.losses.add(scored, self.head and view(self.head, False), images)
-        self.rows += rows
+        view = cache(lambda head, weighted: read_as(head, scored, weighted))
+        self.losses = self.losses or self._start(scored)
+        for (head, weighted, _), recorder in self._recorders.items():
+            recorder.add(view(head, weighted), span)
+        self.losses.add(view(scored.head, True), self.head and view(self.head, False), span, images)
+        self.rows = span.stop
 
     def _start(self, scored: Scored) -> RowLosses:
         """Settle the task on the first chunk, and choose how to record each metric."""
@@ -162,86 +170,71 @@ class Evidence:
         stated = [base, *heads.values()]
         known = [head for head in stated if head.classifies] or [head for head in stated if head.encoding]
         self.head = head = known[0] if known else _inferred_head(base, output, target)
-        first = output[0] if isinstance(output, tuple) and output else output
-        self.positional = not isinstance(first, Tensor) or first.ndim > 2
+        main = output[0] if isinstance(output, tuple) and output else output
+        self.positional = not isinstance(main, Tensor) or main.ndim > 2
+        first = head and read_as(head, scored, False)
+        losses = RowLosses(recipe.criteria[self.output or ""], Rows(scored), first)
         self.loss_key = "loss" if len(recipe.criteria) == 1 else f"{self.output}_loss"
+        if losses.criterion is not None:
+            loss = Metric(losses.criterion.name, lambda sample: {None: losses.means.statistic(sample)})
+            self.compiled[self.loss_key] = loss
         for key, (_, scorer, weighted) in declared.items():
-            self.compiled[key] = self._metric(scorer, heads[key], weighted and scored.weight is not None)
-        if head is not None and head.classifies:
-            names = ["accuracy", "precision", "recall", "f1"] + ["auc"] * (not self.positional)
-            self.usual = {name: self._metric(lookup(name), head, False) for name in names}
-            self.counts: Counts = self._recorder(head, False, Counts, head)
-            self.histograms: Histograms = self._recorder(head, False, Histograms, head, self.positional)
-        elif head is not None:
-            self.usual = {name: self._metric(lookup(name), head, False) for name in ("mae", "rmse", "r2")}
-            self.spread: Spread = self._recorder(head, False, Spread)
-            self.residuals: ResidualSample = self._recorder(head, False, ResidualSample, self.design.seed)
-        return RowLosses(recipe.criteria[self.output or ""], scored, head and _read_as(head, scored, False))
+            self.compiled[key] = self._metric(
+                scorer, scored, heads[key], weighted and scored.weight is not None
+            )
+        if head is None or first is None:
+            return losses
+        record = partial(self._record, head, False)
+        if head.classifies:
+            names = ["accuracy", "precision", "recall", "f1"]
+            self.counts: Counts = record(Counts, Counts(first))
+            self.histograms: Histograms = record(Histograms, Histograms(first, self.positional))
+            if not self.positional:
+                names.append("auc")
+                self.rankings: Rankings = record((Rankings, False), Rankings(first, False))
+        else:
+            names = ["mae", "rmse", "r2"]
+            self.spread: Spread = record(Spread, Spread(first))
+            self.residuals: ResidualSample = record(ResidualSample, ResidualSample(self.design.seed))
+        self.usual = {name: self._metric(lookup(name), scored, head, False) for name in names}
+        return losses
 
-    def _recorder(self, head: Head, weighted: bool, kind: type, *arguments: Any) -> Any:
-        """Metrics that need the same record share it."""
-        key = head, weighted, kind, *arguments
-        if key not in self._recorders:
-            self._recorders[key] = kind(*arguments), head, weighted
-        return self._recorders[key][0]
+    def _record(self, head: Head, weighted: bool, key: Any, recorder: Recorder) -> Any:
+        """Have `recorder` see the pass, unless another metric has asked for the same record."""
+        return self._recorders.setdefault((head, weighted, key), recorder)
 
-    @property
-    def rankings(self) -> Rankings:
-        assert self.head is not None
-        return self._recorder(self.head, False, Rankings, self.head, False)
+    def _metric(self, scorer: Scorer, scored: Scored, head: Head, weighted: bool) -> Metric:
+        first, record = read_as(head, scored, weighted), partial(self._record, head, weighted)
+        start = partial(scorer.start, head, self.model.device)
+        kind = type(scorer), type(getattr(scorer, "metric", None)), weighted
+        if (statistic := _closed_form(start(), first, record)) is not None:
+            return Metric(kind, lambda sample: {None: statistic(sample)})
+        resampler = record(start, Resampler(start, self.design, self.positional))
+        return Metric((kind, self.positional), resampler.statistics)
 
-    def _metric(self, scorer: Scorer, head: Head, weighted: bool) -> _Metric:
-        start: Callable[[], Tally] = partial(scorer.start, head, self.model.device)
-        tally, kind = start(), (type(scorer), type(getattr(scorer, "metric", None)), weighted)
-        if recipe := _closed_form(tally, weighted):
-            recorder = self._recorder(head, weighted, *recipe)
-            return _Metric((kind, recipe[0]), lambda sample: {None: recorder.statistic(tally, sample)})
-        resampler = (Jackknife if self.positional else Bootstrap)(start, self.design)
-        self._resamplers.append((resampler, head, weighted))
-        return _Metric((kind, type(resampler)), resampler.statistics)
-
-    def metrics_with_loss(self) -> dict[str, _Metric]:
-        if self.losses is None or not self.losses.terms or self.loss_key not in self.logs:
-            return self.compiled
-        terms, name = self.losses.terms, self.losses.criterion.name
-        return {self.loss_key: _Metric(name, lambda sample: {None: ratio(terms, sample)}), **self.compiled}
-
-    def statistics(self, metrics: dict[str, _Metric], sample: Sample) -> dict[str, Statistic]:
+    def statistics(self, metrics: dict[str, Metric], sample: Sample) -> dict[str, Statistic]:
         """By log key. The items of a metric that returns a dict have keys of their own."""
-        found = {}
-        for key, metric in metrics.items():
-            for item, statistic in metric.statistics(sample).items():
-                found[key if item is None else f"{key}_{item}" if f"{key}_{item}" in self.logs else item] = (
-                    statistic
-                )
-        return found
+        return {
+            key if item is None else f"{key}_{item}" if f"{key}_{item}" in self.logs else item: statistic
+            for key, metric in metrics.items()
+            for item, statistic in metric.statistics(sample).items()
+        }
 
-    def as_logged(self, statistics: dict[str, Statistic]) -> dict[str, Statistic]:
-        """The statistics of the whole pass that agree with `evaluate`, at its values.
+    def as_logged(self, metrics: dict[str, Metric], whole: Sample) -> dict[str, Statistic]:
+        """The statistics of compiled metrics that agree with `evaluate`, at its values.
 
         One that disagrees depends on the batches, or on code that a report cannot run again.
         """
-        agreeing = (
-            key
-            for key, one in statistics.items()
-            if key in self.logs and _reproduces(one.value, self.logs[key])
-        )
-        return {key: statistics[key]._replace(value=np.asarray(self.logs[key])[()]) for key in agreeing}
-
-    def logged(self) -> dict[str, Statistic]:
-        """What `evaluate` gives for this output, with no interval."""
-        recipe = self.model._compiled().recipe
-        own = (
-            self.logs if len(recipe.criteria) == 1 or self.losses is None else {self.loss_key, *self.compiled}
-        )
-        numeric: Any = (numbers.Real, np.ndarray)
-        values = {key: value for key, value in self.logs.items() if key in own and isinstance(value, numeric)}
         return {
-            key: Linearised(value, np.full((2, *np.shape(value)), np.nan)) for key, value in values.items()
+            key: statistic._replace(value=np.asarray(self.logs[key])[()])
+            for key, statistic in self.statistics(metrics, whole).items()
+            if key in self.logs
+            and np.shape(statistic.value) == np.shape(self.logs[key])
+            and np.allclose(statistic.value, self.logs[key], rtol=1e-4, atol=1e-6, equal_nan=True)
         }
 
-
-def _read_as(head: Head, scored: Scored, weighted: bool) -> Rows:
-    unchecked = head.classifies and head != scored.head
-    padded = check_labels(head, scored.target) if unchecked else scored.padded
-    return Rows(Scored(head, scored.output, scored.target, scored.weight if weighted else None, padded))
+    def own_logs(self) -> dict[str, Any]:
+        """What `evaluate` gives for this output."""
+        if self.losses is None or self.loss_key == "loss":
+            return self.logs
+        return {key: value for key, value in self.logs.items() if key in (self.loss_key, *self.compiled)}

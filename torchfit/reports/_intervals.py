@@ -9,7 +9,7 @@ import warnings
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from scipy import sparse, special
+from scipy import special
 
 from torchfit.reports._results import Array, Difference, Estimate
 
@@ -30,62 +30,69 @@ class Sample:
         self.units = len(names)
         self.level = (1 + confidence) / 2
         self.clustered = clustered or self.units < len(rows)  # a unit may hold several trials
-        self._membership = sparse.csr_array((np.ones(len(rows)), (self.unit, np.arange(len(rows)))))
 
-    def by_unit(self, values: Any) -> Any:
-        """Values for each row of the pass, dense or sparse, summed within each of these units."""
-        return self._membership @ (values if self.subgroup is None else values[self.rows])
+    def by_unit(self, values: Array) -> Array:
+        """A number for each row of the pass, summed within each of these units."""
+        return np.bincount(self.unit, values[self.rows])
 
-    def wilson(self, value: Any, variance: Any, trials: Any) -> tuple[Array, Array]:
+    def locate(self, owners: Array) -> tuple[Array, Array]:
+        """Which items belong to these rows, and to which unit. `owners`, each item's row, is sorted."""
+        starts, stops = np.searchsorted(owners, [self.rows, self.rows + 1])
+        counts = stops - starts
+        return np.arange(counts.sum()) + (stops - counts.cumsum()).repeat(counts), self.unit.repeat(counts)
+
+    def quantile(self, units: Any) -> Any:
+        """Student's, for a standard deviation that was measured about the units' own mean."""
+        return special.stdtrit(units - 1, self.level) * np.sqrt(np.divide(units, units - 1))
+
+
+class Shares(NamedTuple):
+    """Scores between 0 and 1, such as one for each class, with their variances and their numbers of units."""
+
+    value: Any
+    variance: Any
+    trials: Any
+
+    def wilson(self, quantile: Any) -> tuple[Array, Array]:
         """Wilson's interval, at the number of independent trials that would have this variance."""
+        value, variance, trials = self
         size = np.where(variance > _NO_VARIANCE, np.divide(value * (1 - value), variance), trials)
-        pull = (_student(trials, self.level) if self.clustered else special.ndtri(self.level)) ** 2 / size
+        pull = quantile**2 / size
         centre, margin = value + pull / 2, np.sqrt(pull * value * (1 - value) + pull**2 / 4)
         low, high = (centre - margin) / (1 + pull), (centre + margin) / (1 + pull)
         return np.clip(low, 0, value), np.clip(high, value, 1)
 
+    def bounds(self, sample: Sample) -> tuple[Array, Array]:
+        return self.wilson(sample.quantile(self.trials) if sample.clustered else special.ndtri(sample.level))
 
-def _student(units: Any, level: float) -> Any:
-    """The quantile for a standard deviation that was measured about the units' own mean."""
-    return special.stdtrit(units - 1, level) * np.sqrt(np.divide(units, units - 1))
+    def estimates(self, sample: Sample) -> list[Estimate]:
+        return [Estimate(*parts) for parts in np.stack([self.value, *self.bounds(sample)], 1).tolist()]
 
 
 def _numbers(*values: Any) -> list[Any]:
     return [value if np.ndim(value) else float(value) for value in values]
 
 
-class Macro(NamedTuple):
-    """The classes that a score is the mean over.
-
-    Influences are measured about each class's own score, which hides one unit's worth of its variance: all
-    of it, for a class with one row. That much is put back, as `share` of the most that it can be.
-    """
-
-    scores: Array
-    hidden: float  # what a variance of 1 in each of those units adds to the mean's
-
-    @classmethod
-    def of(cls, scores: Array, units: Array, share: float = 1.0) -> Macro | None:
-        units = units[units > 0]
-        return cls(scores, share * float(np.square(1 / units / len(units)).sum())) if len(units) > 1 else None
-
-
 class Linearised(NamedTuple):
-    """A metric to first order: its error is about the sum of the units' influences (the delta method)."""
+    """A metric to first order: its error is about the sum of the units' influences.
+
+    The delta method's influences sum to 0. The jackknife's sum to the correction for the metric's bias.
+    """
 
     value: Any
     influence: Array
     range: Range = "any"
-    trials: int | None = None  # the units that it rests on, where that is not all of them
-    macro: Macro | None = None
+    trials: Any = 0  # the units that a score from 0 to 1 rests on
+    reach: tuple[float, float] = (0, 0)  # how far its interval extends at least, downwards and upwards
 
     def estimate(self, sample: Sample) -> Estimate:
         value = self.value
         if self.range == "0 to 1":
-            trials = len(self.influence) if self.trials is None else self.trials
-            hidden = self.macro.hidden * value * (1 - value) if self.macro else 0
-            variance = np.square(self.influence).sum() + hidden
-            return Estimate(*_numbers(value, *sample.wilson(value, variance, trials)))
+            low, high = Shares(value, self._squares().sum(), self.trials).bounds(sample)
+            correction = self.influence.sum()
+            low = np.minimum(low, value - self.reach[0]) + np.minimum(correction, 0)
+            high = np.maximum(high, value + self.reach[1]) + np.maximum(correction, 0)
+            return Estimate(*_numbers(value, *np.clip([low, high], 0, 1)))
         error, freedom = self._standard_error()
         margin = special.stdtrit(freedom, sample.level) * error
         distance = 1 - value if self.range == "up to 1" else value
@@ -96,24 +103,46 @@ class Linearised(NamedTuple):
         return Estimate(*_numbers(value, *((near, far) if self.range == "from 0" else (1 - far, 1 - near))))
 
     def minus(self, a: Any, sample: Sample) -> Difference:
-        gap, hidden = Linearised(self.value - a.value, self.influence - a.influence), 0.0
-        if self.macro and a.macro:
-            disagreement = np.nan_to_num(np.abs(self.macro.scores - a.macro.scores)).sum()
-            hidden = self.macro.hidden * disagreement / np.isfinite(self.macro.scores).sum()
-        error, freedom = gap._standard_error(hidden)
+        gap = Linearised(self.value - a.value, self.influence - a.influence)
+        error, freedom = gap._standard_error()
         margin = special.stdtrit(freedom, sample.level) * error
-        p_value = 2 * special.stdtr(freedom, -np.abs(gap.value) / error)
+        low, high = np.sort([gap.value, gap.value + gap.influence.sum(0)], 0)  # with and without its bias
+        p_value = 2 * special.stdtr(freedom, -np.abs(np.clip(0, low, high)) / error)
         p_value = np.where((np.abs(gap.value) <= 1e-12 * np.abs(a.value)) & (error >= 0), 1.0, p_value)
-        return Difference(
-            *_numbers(gap.value, gap.value - margin, gap.value + margin, p_value, a.value, self.value)
-        )
+        return Difference(*_numbers(gap.value, low - margin, high + margin, p_value, a.value, self.value))
 
-    def _standard_error(self, hidden: float = 0.0) -> tuple[Any, Any]:
+    def _squares(self) -> Array:
+        return np.square(self.influence - self.influence.mean(0))
+
+    def _standard_error(self) -> tuple[Any, Any]:
         """With Satterthwaite's degrees of freedom, which fall when a few units carry the variance."""
-        squares, units = np.square(self.influence), len(self.influence)
-        variance = squares.sum(0) + hidden
+        squares, units = self._squares(), len(self.influence)
+        variance = squares.sum(0)
         freedom = np.fmin(units - 1, 2 * variance**2 / (squares.var(0) * units))
         return np.sqrt(variance * np.divide(units, units - 1)), freedom
+
+
+def ratio(totals: Array, sizes: Array, bounds: Range) -> Linearised:
+    """The ratio of two sums over the units."""
+    value = totals.sum() / sizes.sum()
+    return Linearised(value, (totals - value * sizes) / sizes.sum(), bounds, int(np.count_nonzero(sizes)))
+
+
+def class_average(classes: Shares, weights: Array, without: Array, trials: int, sample: Sample) -> Linearised:
+    """The weighted mean of the classes' scores, given its value `without` each unit.
+
+    A small class that is all right or all wrong shows the jackknife no variance. So the interval reaches at
+    least as far as the classes' own do when their errors are joined (the method of variance recovery, MOVER).
+    """
+    weights = weights / weights.sum()
+    value = np.where(weights != 0, weights * classes.value, 0).sum()
+    influence, quantile = (value - without) * (1 - 1 / sample.units), special.ndtri(sample.level)
+    covariance = np.fmin(influence.var() * sample.units - np.nansum(weights**2 * classes.variance), 0)
+    below, above = (
+        np.sqrt(max(np.nansum(np.square(weights * (bound - classes.value))) + quantile**2 * covariance, 0))
+        for bound in classes.wilson(quantile)
+    )
+    return Linearised(min(value, 1), influence, "0 to 1", trials, (below, above))
 
 
 class Bootstrapped(NamedTuple):
@@ -126,7 +155,7 @@ class Bootstrapped(NamedTuple):
         """The percentile interval, widened as Student's t widens a normal one."""
         if sample.units < 2:
             return Estimate(*_numbers(self.value, self.value * np.nan, self.value * np.nan))
-        tail = special.ndtr(-_student(sample.units, sample.level))
+        tail = special.ndtr(-sample.quantile(sample.units))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "All-NaN slice")
             return Estimate(*_numbers(self.value, *np.nanquantile(self.resampled, [tail, 1 - tail], axis=0)))

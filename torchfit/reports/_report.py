@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Set
+from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
-from torchfit.metrics._named import lookup
 from torchfit.reports._design import Design
 from torchfit.reports._evidence import Evidence
 from torchfit.reports._intervals import Sample, Statistic
@@ -42,14 +41,13 @@ def report(
     evidence = Evidence(model, design, output, batch_size)
     whole, subgroups = design.samples(evidence.rows, evidence.positional)
     with np.errstate(all="ignore"):  # what is undefined is NaN
-        compiled = evidence.metrics_with_loss()
-        logged = evidence.logged()
-        usual = {key: metric for key, metric in evidence.usual.items() if key not in logged}
-        recomputed = evidence.as_logged(evidence.statistics(compiled, whole))
-        metrics = _estimates(logged | recomputed | evidence.statistics(usual, whole), whole)
+        logs, recomputed = evidence.own_logs(), evidence.as_logged(evidence.compiled, whole)
+        usual = {key: metric for key, metric in evidence.usual.items() if key not in logs}
+        metrics = {key: Estimate(value, value * np.nan, value * np.nan) for key, value in logs.items()}
+        metrics |= _estimates(recomputed | evidence.statistics(usual, whole), whole)
         by_group = ByName()
         for name, sample in subgroups.items():
-            found = _estimates(evidence.statistics(compiled | usual, sample), sample)
+            found = _estimates(evidence.statistics(evidence.compiled | usual, sample), sample)
             by_group[name] = {key: found.get(key, Estimate(np.nan)) for key in [*recomputed, *usual]}
         details = _details(evidence, whole, names)
     nothing = Ranking(np.empty(0), np.empty(0), (), [])
@@ -106,28 +104,21 @@ def _classification(evidence: Evidence, whole: Sample, names: list[str] | None) 
             f"`class_names` has {len(names)} names, but the output has {len(scores)} classes. Name every "
             "class, also those that the data lacks."
         )
-    majority, accuracy = counts.of_majority()
-    baseline = {"accuracy": accuracy}
-    for key in ("precision", "recall", "f1"):
-        tally: Any = lookup(key).start(counts.head, torch.device("cpu"))
-        baseline[key] = tally.finish(majority).item()
-    first = int(counts.width == 1)  # a lone unit scores the second of two classes
+    baseline = counts.baseline()
+    curve_names = names[1:] if counts.classes == 2 else names  # two classes have one curve between them
     if evidence.positional:
-        curve_names = ["all classes"] if evidence.histograms.pooled else names[first:]
-        curves = {curve_names[column]: curve for column, curve in evidence.histograms.curves().items()}
+        curve_names = ["all classes"] if evidence.histograms.pooled else curve_names
+        curves = evidence.histograms.curves()
     else:
-        areas = evidence.rankings.areas(whole)[1]
-        curves = {names[first + column]: curve for column, (_, curve) in areas.items()}
-        for number, score in enumerate(scores):
-            # Two classes have one area between them.
-            column = 1 - first if len(scores) == 2 and not counts.multi_label else number
-            score["auc"] = areas[column][0] if column in areas else Estimate(np.nan)
-        baseline["auc"] = 0.5 if areas else np.nan
+        _, columns, curves = evidence.rankings.areas(whole)
+        for score, area in zip(scores, cycle(columns.estimates(whole))):
+            score["auc"] = area
+        baseline["auc"] = 0.5 if curves else np.nan
     return {
         "task": "multi-label" if counts.multi_label else "binary" if len(scores) == 2 else "multi-class",
         "baseline": baseline,
         "per_class": ByName(zip(names, scores, strict=True)),
-        "curves": ByName(curves),
+        "curves": ByName({curve_names[column]: curve for column, curve in curves.items()}),
         "calibration": evidence.histograms.calibration(),
-        "_confusion": counts.confusion(),
+        "_confusion": counts.confusion.astype(np.int64),
     }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import numbers
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -82,9 +83,12 @@ class ByName(dict[str, Any]):
     """Keyed by text, and also read by the number or flag that the text spells."""
 
     def __missing__(self, key: Any) -> Any:
-        if isinstance(key, str):
-            raise KeyError(key)
-        return self[str(key)]
+        whole = isinstance(key, (numbers.Real, np.bool_)) and float(key).is_integer()
+        spellings = [kind(key) for kind in (int, float, bool) if whole and kind(key) == key]
+        for name in map(str, [key, *spellings]):
+            if name in self:
+                return self[name]
+        raise KeyError(key)
 
 
 def _plain(value: Any) -> Any:
@@ -152,12 +156,13 @@ class Report(_Readable):
     curves: ByName = field(default_factory=ByName)
     calibration: Calibration | None = None
     residuals: Residuals | None = None
-    _confusion: Any = None  # sparse for class labels, since a vocabulary squared fits no memory
+    _confusion: Any = None  # sparse
 
     @property
     def confusion_matrix(self) -> Array | None:
         """Counts with the true class by row; one 2 by 2 matrix per label for a multi-label task."""
-        return self._confusion.toarray() if hasattr(self._confusion, "toarray") else self._confusion
+        matrix = None if self._confusion is None else self._confusion.toarray()
+        return matrix.reshape(-1, 2, 2) if matrix is not None and self.task == "multi-label" else matrix
 
     def worst(self, n: int = 10) -> list[WorstRow]:
         """The `n` rows with the highest loss, highest first."""

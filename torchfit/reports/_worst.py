@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchfit._contracts import Scored
 from torchfit._tree import tensors
 from torchfit.losses import as_criterion
 from torchfit.metrics._base import Rows, widest_float
 from torchfit.metrics._counts import _decide, labels_of
-from torchfit.reports._means import for_loss, on_host, row_terms, take
+from torchfit.reports._means import Means, loss_terms
+from torchfit.reports._resampling import take
 from torchfit.reports._results import Array, Ranking
 from torchfit.reports._tables import WORST_SHOWN
 
@@ -60,14 +61,13 @@ def _highest_first(losses: Array) -> Array:
     return np.argsort(np.where(np.isnan(losses), -np.inf, -losses), kind="stable")
 
 
-def _tells_rows_apart(criterion: Any, scored: Scored) -> bool:
-    """A loss that gives one number per batch is tried on a lone row, which it need not accept."""
-    if criterion.per_row(scored) is not None:
-        return True
+def _tells_rows_apart(criterion: Any, rows: Rows) -> bool:
+    """A loss that gives one number per batch is tried on lone rows, which it need not accept."""
     try:
+        count = criterion.count_rows(rows.scored)
         return not np.isnan(
-            row_terms(criterion, take(scored, criterion.count_rows(scored), np.array([0])))[0]
-        ).any()
+            loss_terms(criterion, Rows(take(rows.scored, count, np.arange(count)[:8])))[0]
+        ).all()
     except Exception:
         return False
 
@@ -84,25 +84,26 @@ def _answers(rows: Rows) -> list[Tensor]:
 class RowLosses:
     """By the compiled loss; by the task's usual one if that cannot be had for single rows."""
 
-    def __init__(self, criterion: Any, scored: Scored, task: Rows | None) -> None:
-        self.compiled = criterion is not None and _tells_rows_apart(criterion, for_loss(scored))
+    def __init__(self, criterion: Any, first: Rows, task: Rows | None) -> None:
+        self.compiled = criterion is not None and _tells_rows_apart(criterion, first)
         self.criterion: Any = criterion if self.compiled else None
         if not self.compiled and task is not None:
             self.criterion = as_criterion(_USUAL_LOSSES[str(task.head.encoding)])
-        self.terms: list[tuple[Array, Array]] = []
+        self.means = Means(partial(loss_terms, self.criterion))
         self._losses: list[Array] = []
         self._answers: list[list[Array]] = []
         self._pictures: list[Array] = []
         self._pictured_losses = np.empty(0)
 
-    def add(self, scored: Scored, task: Rows | None, images: Any) -> None:
+    def add(self, rows: Rows, task: Rows | None, span: range, images: Any) -> None:
         if self.criterion is None:
             return
-        scored = for_loss(scored if self.compiled or task is None else task.scored)
-        totals, sizes = row_terms(self.criterion, scored)
-        self.terms.append((totals, sizes))
-        per_row = self.criterion.per_row(scored)
-        losses = totals / np.where(sizes != 0, sizes, 1) if per_row is None else on_host(per_row)
+        rows = rows if self.compiled or task is None else task
+        self.means.add(rows, span)
+        totals, sizes = self.means.parts[-1]
+        if rows.scored.weight is not None:
+            totals, sizes = loss_terms(self.criterion, Rows(rows.scored._replace(weight=None)))
+        losses = totals / np.where(sizes != 0, sizes, 1)
         self._losses.append(losses)
         if task is not None and task.prediction.ndim <= 2:
             self._answers.append([part.to("cpu", copy=True).numpy() for part in _answers(task)])

@@ -1,0 +1,151 @@
+"""A classifier's decisions, counted for each row, and the scores that are ratios of those counts."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from torchfit.metrics._base import Rows
+from torchfit.metrics._counts import _decide, as_table, labels_of
+from torchfit.reports._intervals import Linearised, Sample, Shares, class_average, ratio
+from torchfit.reports._means import on_host
+from torchfit.reports._results import Array
+
+POSITIVE = slice(1, None, 2)
+
+
+class Score(NamedTuple):
+    """hits / (hits + false positives + false negatives), with a factor for each kind of error."""
+
+    false_positives: float
+    false_negatives: float
+    classes: Any = slice(None)
+    average: str | None = None
+
+    def trials(self, counts: Array) -> Array:
+        return counts[0] + self.false_positives * counts[1] + self.false_negatives * counts[2]
+
+    def draws(self, value: Any, units: Any) -> Any:
+        """What `units` are worth. With no hit each is an error, which F1 counts as half a trial."""
+        return np.where(value == 0, max(self.false_positives, self.false_negatives), 1) * units
+
+
+SCORES = {"precision": Score(1, 0), "recall": Score(0, 1), "f1": Score(0.5, 0.5)}
+
+
+def _summed(values: Array, first: Array, second: Array) -> Any:
+    """The sum of the values for each distinct pair of numbers, sorted. A sum of 0 keeps its place."""
+    shape = first.max(initial=0) + 1, second.max(initial=0) + 1
+    return sparse.csr_array((values, (first, second)), shape).tocoo()
+
+
+class Counts:
+    """Each row's part of the confusion matrix. Binary label n counts as the classes 2n and 2n + 1."""
+
+    def __init__(self, first: Rows) -> None:
+        self.width = as_table(first)[0].shape[1]
+        binary = first.head.encoding == "binary"
+        self.multi_label = binary and self.width > 1
+        self.answers, self.classes = (2, 2 * self.width) if binary else (self.width, self.width)
+        self.named = POSITIVE if self.multi_label else slice(None)  # the classes that the user knows of
+        self.confusion: Any = 0  # classes by answers; sparse, since a vocabulary squared fits no memory
+        self.targets: list[Array] = []  # a digest of each row's target
+        self._parts: list[list[Array]] = []
+        self._latest: tuple[Sample, tuple[Array, Array, Array]] | None = None
+
+    def add(self, rows: Rows, span: range) -> None:
+        scores, labels, weight = as_table(rows)
+        if scores.shape[1] != self.width:
+            raise ValueError(
+                f"A report scores each column of the output, but one batch has {self.width} and another has "
+                f"{scores.shape[1]}. For one value per time step, give the output a last axis of length 1."
+            )
+        if rows.head.encoding == "binary":
+            true = labels.cpu().numpy() + 2 * np.arange(self.width)
+            [guess] = _decide(rows.head, scores, None)
+        else:
+            true, guess = labels_of(rows).cpu().numpy().ravel(), scores.max(1).indices
+        cells = (true * self.answers + guess.cpu().numpy()).ravel()
+        found = _summed(on_host(weight).ravel(), np.arange(len(span)).repeat(len(cells) // len(span)), cells)
+        row, size, (true, answer) = found.row, found.data, np.divmod(found.col, self.answers)
+        self.confusion += sparse.csr_array((size, (true, answer)), (self.classes, self.answers))
+        self.targets.append(np.bincount(row, size * np.sqrt(true + 1), len(span)))
+        guess = true - true % self.answers + answer
+        kept = (true | guess) % 2 == 1 if self.multi_label else size != 0  # most labels are true negatives
+        self._parts.append([part[kept] for part in (row + span.start, true, guess, size)])
+
+    @cached_property
+    def _cells(self) -> list[Array]:
+        return [np.concatenate(parts) for parts in zip(*self._parts, strict=True)]
+
+    def _by_unit(self, sample: Sample) -> tuple[Array, Array, Array]:
+        """Pairs of a unit and a class, and the hits, false positives and false negatives of each."""
+        if self._latest is None or self._latest[0] is not sample:
+            chosen, unit = sample.locate(self._cells[0])
+            true, guess, size = (part[chosen] for part in self._cells[1:])
+            wrong = true != guess
+            pairs = np.r_[unit, unit[wrong]], np.r_[true, guess[wrong]]
+            counts = np.zeros((3, len(pairs[0])))
+            counts[0, : len(size)], counts[2, : len(size)] = size * ~wrong, size * wrong
+            counts[1, len(size) :] = size[wrong]
+            sums = [_summed(values, *pairs) for values in counts]
+            self._latest = sample, (sums[0].row, sums[0].col, np.stack([one.data for one in sums]))
+        return self._latest[1]
+
+    def _shares(self, score: Score, counts: Array, label: Array) -> Shares:
+        hits, trials = counts[0], score.trials(counts)
+        sizes = np.bincount(label, trials, self.classes)
+        values = np.bincount(label, hits, self.classes) / sizes
+        variances = np.bincount(label, np.square(hits - values[label] * trials), self.classes) / sizes**2
+        return Shares(values, variances, score.draws(values, np.bincount(label, trials != 0, self.classes)))
+
+    def statistic(self, score: Score, sample: Sample) -> Linearised:
+        unit, label, counts = self._by_unit(sample)
+        scored = np.zeros(self.classes, bool)
+        scored[score.classes] = True
+        kept = np.flatnonzero(scored[label])
+        unit, label, counts = unit[kept], label[kept], counts.take(kept, 1)
+        hits, trials = counts[0], score.trials(counts)
+        sizes = np.bincount(label, trials, self.classes)
+        pooled = ratio(
+            np.bincount(unit, hits, sample.units), np.bincount(unit, trials, sample.units), "0 to 1"
+        )
+        if score.average == "micro" or np.count_nonzero(sizes) < 2:
+            return pooled._replace(trials=score.draws(pooled.value, pooled.trials))
+        classes, left = self._shares(score, counts, label), sizes[label] - trials
+        weights, weights_left = 1.0 * (sizes != 0), 1.0 * (left != 0)
+        if score.average == "weighted":
+            actual = hits + counts[2]
+            weights *= np.bincount(label, actual, self.classes)
+            weights_left *= weights[label] - actual
+        # Leaving a unit out changes only the classes that it touches.
+        terms = np.nan_to_num(weights * classes.value)
+        terms_left = weights_left * np.nan_to_num((np.bincount(label, hits)[label] - hits) / left, posinf=0)
+        total, weight = (
+            whole.sum() + np.bincount(unit, rest - whole[label], sample.units)
+            for whole, rest in ((terms, terms_left), (weights, weights_left))
+        )
+        return class_average(classes, weights, total / weight, pooled.trials, sample)
+
+    def per_class(self, sample: Sample) -> list[dict[str, Any]]:
+        _, label, counts = self._by_unit(sample)
+        columns: dict[str, list[Any]] = {
+            name: self._shares(score, counts, label).estimates(sample) for name, score in SCORES.items()
+        }
+        columns["support"] = self.confusion.sum(1).astype(int).tolist()
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)][
+            self.named
+        ]
+
+    def baseline(self) -> dict[str, float]:
+        """The scores of always giving the commonest answer."""
+        actual = self.confusion.sum(1).reshape(-1, self.answers)
+        given = np.arange(self.answers) == actual.argmax(1, keepdims=True)
+        counts = np.stack([actual * given, (actual.sum(1, keepdims=True) - actual) * given, actual * ~given])
+        usual = counts.reshape(3, -1)[:, POSITIVE if self.answers == 2 else slice(None)]
+        scores = {name: usual[0] / score.trials(usual) for name, score in SCORES.items()}
+        means = {name: float(np.nansum(one) / np.isfinite(one).sum()) for name, one in scores.items()}
+        return {"accuracy": float(counts[0].sum() / actual.sum()), **means}

@@ -1,0 +1,171 @@
+"""How a classifier ranks, and how well its probabilities are calibrated."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy import special
+from torch import Tensor
+
+from torchfit._head import Head, probabilities
+from torchfit.metrics._base import Rows, widest_float
+from torchfit.metrics._counts import as_table, chosen_column, truth_of
+from torchfit.metrics._curves import _log_odds
+from torchfit.reports._intervals import Linearised, Sample, Shares, class_average
+from torchfit.reports._means import on_host
+from torchfit.reports._results import Array, Calibration, Curve
+
+_CURVE_POINTS = 400
+_CALIBRATION_BINS = 10
+_BIN_EDGES = np.linspace(-16, 16, 641)  # in log odds
+_MOST_BINNED_CLASSES = 1000
+
+
+def _curve(thresholds: Array, hits: Array, misses: Array) -> Curve:
+    """From what lies at or above each threshold, highest first. A long curve is thinned evenly."""
+    recall, rate = hits / hits[-1], misses / misses[-1]
+    kept = np.arange(len(hits))
+    if len(kept) > _CURVE_POINTS:
+        kept = np.unique(np.searchsorted(recall + rate, np.linspace(0, 2, _CURVE_POINTS)))
+    return Curve(thresholds[kept], rate[kept], recall[kept], hits[kept] / (hits[kept] + misses[kept]))
+
+
+def _placements(scores: Array, positive: Array, negative: Array) -> tuple[Array, Curve]:
+    """For each score, the share of the other side that it is ranked correctly against."""
+    order = np.argsort(scores)[::-1]
+    scores, positive, negative = scores[order], positive[order], negative[order]
+    ends = np.flatnonzero(np.r_[scores[1:] != scores[:-1], True])  # the last of each run of ties
+    hits, misses = positive.cumsum()[ends], negative.cumsum()[ends]
+    ties = np.diff(ends, prepend=-1)
+    above, ahead = ((np.r_[0, part[:-1]] + part).repeat(ties) / (2 * part[-1]) for part in (hits, misses))
+    placements = np.empty(len(scores))
+    placements[order] = np.nan if np.isnan(scores[0]) else np.where(positive != 0, 1 - ahead, above)
+    return placements, _curve(scores[ends], hits, misses)
+
+
+class Areas(NamedTuple):
+    mean: Linearised
+    columns: Shares  # NaN for a column that lacks positives or negatives
+    curves: dict[int, Curve]
+
+
+class Rankings:
+    """Every score, for the exact ROC curve of each column and DeLong's variance of the area under it."""
+
+    def __init__(self, first: Rows, pooled: bool) -> None:
+        self.head, self.pooled = first.head, pooled
+        self._parts: list[list[Array]] = []
+        self._whole: Areas | None = None
+
+    def add(self, rows: Rows, span: range) -> None:
+        head, (scores, labels, weight) = rows.head, as_table(rows)
+        if head.encoding != "binary" and head.scale != "probabilities":
+            scores = _log_odds(scores)
+        columns = chosen_column(None, head, scores.shape[1])
+        table = [part[:, columns] for part in (scores, truth_of(head, labels))]
+        table.append(weight.expand(table[0].shape) if self.pooled else weight)
+        table = [part.reshape(1, -1) if self.pooled else part.T for part in table]
+        owners = np.arange(span.start, span.stop).repeat(table[0].shape[1] // len(span))
+        self._parts.append([*(part.cpu().numpy().copy() for part in table), owners])
+
+    @cached_property
+    def _table(self) -> list[Array]:
+        parts, self._parts = self._parts, []
+        return [np.concatenate(pieces, -1) for pieces in zip(*parts, strict=True)]
+
+    def areas(self, sample: Sample) -> Areas:
+        if sample.subgroup is None and self._whole is not None:
+            return self._whole
+        all_scores, all_truth, weights, owners = self._table
+        sampled, units = sample.locate(owners)
+        columns, curves = Shares(*np.full((3, len(all_scores)), np.nan)), {}
+        influence: Array = np.zeros(sample.units)
+        total, defined = np.zeros((2, sample.units))  # the sum and the number of the areas without each unit
+        for column, weight in enumerate(np.broadcast_to(weights, all_scores.shape)):
+            counted = weight[sampled] != 0
+            lines, unit = sampled[counted], units[counted]
+            truth, weight = all_truth[column][lines], weight[lines]
+            if truth.all() or not truth.any():
+                continue
+            positive, negative = weight * truth, weight * ~truth
+            placements, curve = _placements(all_scores[column][lines], positive, negative)
+            curves[column] = curve._replace(threshold=_as_probability(self.head, curve.threshold))
+            positive, negative = positive / positive.sum(), negative / negative.sum()
+            area = np.clip((positive * placements).sum(), 0, 1)
+            influence = np.bincount(unit, (positive + negative) * (placements - area), sample.units)
+            sides = [np.bincount(unit, side, sample.units) for side in (positive, negative)]
+            count = min(map(np.count_nonzero, sides))
+            # Measuring about the area hides one unit's variance: for a uniform rank, a third of a coin's.
+            variance = np.square(influence).sum() + area * (1 - area) / 3 / count**2
+            columns.value[column], columns.variance[column], columns.trials[column] = area, variance, count
+            left = (1 - sides[0] / sides[0].sum()) * (1 - sides[1] / sides[1].sum())
+            total += np.where(left != 0, area - influence / left, 0)
+            defined += left != 0
+        found = columns.trials > 0
+        trials = min(int(columns.trials[found].sum()), sample.units)
+        mean = class_average(columns, found, total / defined, trials, sample)
+        areas = Areas(mean if len(curves) > 1 else mean._replace(influence=influence), columns, curves)
+        self._whole = areas if sample.subgroup is None else self._whole
+        return areas
+
+    def statistic(self, sample: Sample) -> Linearised:
+        return self.areas(sample).mean
+
+
+def _as_probability(head: Head, ranks: Array) -> Array:
+    if head.scale == "probabilities":
+        return ranks.astype(float)
+    is_log = head.encoding == "binary" and head.scale == "log_probabilities"
+    return (np.exp if is_log else special.expit)(ranks.astype(float))
+
+
+class Histograms:
+    """Binned probabilities: for calibration, and for the curves of tokens and pixels, which are not kept."""
+
+    def __init__(self, first: Rows, with_curves: bool) -> None:
+        width = as_table(first)[0].shape[1]
+        self.columns = chosen_column(None, first.head, width)
+        self.pooled = width > _MOST_BINNED_CLASSES  # the classes of a large vocabulary share a single curve
+        self._calibration = np.zeros((3, _CALIBRATION_BINS))
+        curves = 0 if not with_curves else 1 if self.pooled else len(range(width)[self.columns])
+        self._scores = np.zeros((curves, len(_BIN_EDGES), 2))
+
+    def add(self, rows: Rows, span: range) -> None:
+        table = as_table(rows)
+        # A slice at a time, since several copies of a batch of vocabulary scores might not fit.
+        for part in zip(*(t.split(max(1, 2**20 // table[0].shape[1])) for t in table), strict=True):
+            self._add(rows.head, *part)
+
+    def _add(self, head: Head, scores: Tensor, labels: Tensor, weight: Tensor) -> None:
+        chances = probabilities(head._replace(axis=-1), scores.to(widest_float(scores)))[:, self.columns]
+        claimed, right = chances, (truth := truth_of(head, labels)[:, self.columns])
+        if head.classes > 2:
+            claimed, top = chances.max(1, keepdim=True)
+            right = truth.gather(1, top)
+        claim, hit, size = (on_host(t).ravel() for t in (claimed, right, weight))
+        size, claim = np.where(np.isnan(claim), 0, size), np.nan_to_num(claim)
+        bins = np.searchsorted(np.linspace(0, 1, _CALIBRATION_BINS + 1)[1:-1], claim)
+        self._calibration += [np.bincount(bins, size * part, _CALIBRATION_BINS) for part in (claim, hit, 1)]
+        if spare := self._scores.size:  # the cell for padding
+            edges, step = len(_BIN_EDGES), _BIN_EDGES[1] - _BIN_EDGES[0]
+            places = (chances.clamp(0, 1).logit().nan_to_num() - _BIN_EDGES[0]) / step
+            cells = places.clamp(0, edges - 1).long() * 2 + truth
+            cells += torch.arange(0, spare, 2 * edges, device=cells.device)
+            found = cells.where(weight != 0, spare).flatten().bincount(minlength=spare)
+            self._scores += on_host(found[:spare]).reshape(self._scores.shape)
+
+    def calibration(self) -> Calibration:
+        claims, hits, sizes = self._calibration[:, self._calibration[2] > 0]
+        error = np.abs(claims - hits).sum() / sizes.sum()
+        return Calibration(claims / sizes, hits / sizes, sizes.round().astype(np.int64), float(error))
+
+    def curves(self) -> dict[int, Curve]:
+        thresholds = np.r_[0, special.expit(_BIN_EDGES[1:])][::-1]
+        return {
+            column: _curve(thresholds[bins.any(1)], *bins[bins.any(1), ::-1].cumsum(0).T)
+            for column, bins in enumerate(self._scores[:, ::-1])
+            if bins.any(0).all()
+        }
