@@ -190,9 +190,14 @@ def align_for_function(output: Any, target: Any) -> Any:
     return target.to(prediction.dtype) if is_real and prediction.is_floating_point() else target
 
 
+def _comparable(target: Tensor) -> Tensor:
+    """Unsigned integers would wrap PADDING around, and the wide ones have next to no kernels."""
+    return target.long() if target.dtype is torch.int8 or not target.dtype.is_signed else target
+
+
 def is_counted(head: Head, target: Tensor) -> Tensor:
     """True wherever `target` is not padding."""
-    labels = target.long() if target.dtype in (torch.uint8, torch.int8, torch.bool) else target
+    labels = _comparable(target)
     counted = labels != PADDING
     return counted if head.ignore == PADDING else counted & (labels != head.ignore)
 
@@ -201,7 +206,7 @@ def _extent(target: Tensor) -> tuple[float, float]:
     if target.ndim == 1 and target.numel() <= 128 and not target.is_floating_point():
         labels = target.tolist()  # quicker than a kernel
         return min(labels), max(labels)
-    low, high = target.aminmax()
+    low, high = (_comparable(target) if target.itemsize > 1 else target).aminmax()
     return low.item(), high.item()
 
 
@@ -220,8 +225,9 @@ def check_labels(head: Head, target: Any) -> bool:
     low, high = _extent(target)
     if low >= 0 and high <= top and not 0 <= head.ignore <= top:
         return False
+    target = _comparable(target)
     counted = is_counted(head, target) | (head.encoding == "one_hot")  # only a label can be padding
-    wrong = target[counted & ~((target >= 0) & (target.long() <= top if top > 1 else target <= top))]
+    wrong = target[counted & ~((target >= 0) & (target <= top))]
     if len(wrong) and head.encoding == "sparse":
         raise ValueError(
             f"The target holds the label {wrong[0].item():g}, but the output has {head.classes} classes, 0 "

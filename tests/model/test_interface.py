@@ -168,6 +168,20 @@ def test_targets_become_what_the_loss_needs(dtype):
         assert value == pytest.approx(loss(x, target).item())
 
 
+def test_tokens_may_stay_unsigned():
+    batch = X.reshape(10, 4, 4)[:, :2], Y[:20].reshape(10, 2)
+    expected = F.cross_entropy(batch[0].mT, batch[1]).item()
+    model = compiled(Echo(), SPARSE)
+    assert model.evaluate([(batch[0], batch[1].to(torch.uint16))], verbose=0) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("ending", [nn.Identity(), nn.Softmax(1)])
+def test_a_loss_of_log_probabilities_warns_of_any_other_ending(ending):
+    with pytest.warns(UserWarning, match="log-softmax"):
+        value = compiled(ending, nn.NLLLoss()).evaluate(X, Y, verbose=0)
+    assert value == pytest.approx(F.nll_loss(ending(X), Y).item())
+
+
 def test_a_one_hot_target_cannot_be_padded_with_a_label():
     one_hot = F.one_hot(Y).float()
     one_hot[-1] = -100

@@ -175,6 +175,8 @@ class Forward:
 
     def _first_call(self, batch: Batch) -> Any:
         """Call the module as it is. If that fails, find the layers that need their input cast."""
+        if any((weight < 0).any() for weight in tensors(batch.weight)):
+            raise ValueError("A batch's third item is its `sample_weight`, which must be 0 or more.")
         self.layout.remember(batch)
         try:
             with _undone_on_error(self.module, self.device) if self.module.training else nullcontext():

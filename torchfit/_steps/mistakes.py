@@ -91,8 +91,21 @@ def explain_arguments(error: BaseException, layout: Layout, batch: Batch) -> Non
         ) from error
 
 
-def warn_of_loss(criterion: Criterion, traced: Scale | None, target: Any) -> None:
+def check_loss(criterion: Criterion, traced: Scale | None, output: Any, target: Any) -> None:
     """A torch loss keeps its torch meaning, even where the first batch shows that it cannot be meant."""
+    name = type(criterion.module).__name__
+    # A subclass with a `forward` of its own may do anything to the output first.
+    reads = criterion.expects if criterion.head.encoding and isinstance(output, Tensor) else None
+    if reads == "probabilities" and ((output < 0) | (output > 1)).any():
+        raise ValueError(
+            f"{name} needs probabilities, but the module returns values outside [0, 1]. End it in a sigmoid, "
+            "or use 'binary_crossentropy', which suits logits too."
+        )
+    if reads == "log_probabilities" and (output > 1e-3).any():
+        warn(
+            f"{name} expects log-probabilities, but the module returns positive values. End it in a "
+            "log-softmax, or use a Keras loss name, which suits any ending."
+        )
     if criterion.expects == "logits" and traced == "probabilities":
         warn(
             "The loss expects logits, but the module ends in a softmax or sigmoid, so it is applied "
@@ -100,6 +113,6 @@ def warn_of_loss(criterion: Criterion, traced: Scale | None, target: Any) -> Non
         )
     if isinstance(criterion.module, _SIGNED_LOSSES) and isinstance(target, Tensor) and not target.all():
         warn(
-            f"{type(criterion.module).__name__} needs labels of 1 and -1, but the target holds 0, from "
+            f"{name} needs labels of 1 and -1, but the target holds 0, from "
             "which it cannot learn. Pass 2 * y - 1."
         )

@@ -48,7 +48,9 @@ def pick_output(output: Any, name: str) -> Any:
                 return unwrap_logits(output[names.index(name)])
     if names := part_names(output):
         raise unknown_name("output in `loss`, `loss_weights` or `metrics`:", name, names)
-    raise ValueError(f"Several losses were compiled, but the module returns one output, {describe(output)}.")
+    raise ValueError(
+        f"There are several losses or targets, but the module's one output is {describe(output)}."
+    )
 
 
 def pick_target(target: Any, name: str, order: list[str]) -> Any:

@@ -12,7 +12,7 @@ from torchfit._contracts import KEPT_ELEMENTS, Criterion, Scored, StepOutput, Te
 from torchfit._head import Head, Scale, check_labels, is_counted, main_tensor, settle, spread_weight
 from torchfit._steps.class_weights import ClassWeights
 from torchfit._steps.forward import move
-from torchfit._steps.mistakes import warn_of_loss
+from torchfit._steps.mistakes import check_loss
 from torchfit._steps.outputs import (
     is_next_token_output,
     known_class_axis,
@@ -93,7 +93,8 @@ class Scoring:
         for name in weight if isinstance(weight, Mapping) else ():
             if name not in part_names(output):
                 raise unknown_name("output in `sample_weight`:", name, part_names(output))
-        self.losses.fit_to(target)
+        if tensors(target):  # a loader's text labels come as a tuple, and are not several targets
+            self.losses.fit_to(target)
         self.shift_labels |= self.losses.own_loss and is_next_token_output(output)
         known_axis = -1 if self.shift_labels else known_class_axis(output)
         predictions = {name: pick_output(output, name) for name in self.losses.criteria}
@@ -110,7 +111,7 @@ class Scoring:
         traced = next(map(self.scale_of, tensors(prediction)), None)
         head = scaled(criterion, traced)
         if criterion and head.scale != earlier.scale:  # once, and not again for each call
-            warn_of_loss(criterion, traced, target)
+            check_loss(criterion, traced, prediction, target)
         if isinstance(prediction, Mapping) and head.classifies:
             prediction = main_tensor(prediction)
         if isinstance(prediction, Tensor) and isinstance(target, Tensor):
