@@ -11,9 +11,17 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from torchfit.callbacks._dispatch import as_callbacks
 from torchfit.errors import require, unknown_name
 from torchfit.model import Model
-from torchfit.model_selection._fitting import FIT_ARGUMENTS, fit_rows, new_model, seeded
+from torchfit.model_selection._fitting import (
+    FIT_ARGUMENTS,
+    check_factory,
+    fit_rows,
+    left_unchanged,
+    new_model,
+    seeded,
+)
 from torchfit.model_selection._rows import as_dataset
 
 require("sklearn", "torchfit.sklearn", "scikit-learn")
@@ -60,38 +68,33 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         tags.input_tags.three_d_array = True
         return tags
 
-    def _sorted_arguments(self, sizes: dict[str, int]) -> tuple[Callable[[], Model], dict[str, Any]]:
+    def _sorted_arguments(self, **sizes: int) -> tuple[Callable[[], Model], dict[str, Any]]:
         """The factory with its arguments filled in, and the arguments of `fit`."""
+        check_factory(self.build_model)
         arguments = self.get_params()
-        build_model = arguments.pop("build_model")
-        del arguments["random_state"]
+        del arguments["build_model"], arguments["random_state"]
         if "sample_weight" in arguments:
             raise ValueError("`sample_weight` belongs to the rows: pass it to the estimator's `fit`.")
         for_fit = {name: arguments.pop(name) for name in FIT_ARGUMENTS if name in arguments}
-        for_fit["callbacks"] = copy.deepcopy(for_fit.get("callbacks"))
-        if not callable(build_model) or isinstance(build_model, (Model, torch.nn.Module)):
-            return build_model, for_fit  # for `new_model` to refuse
-        accepted = inspect.signature(build_model).parameters
+        for_fit["callbacks"] = copy.deepcopy(as_callbacks(for_fit.get("callbacks")))
+        if isinstance(held := for_fit.get("validation_data"), (tuple, list)):
+            for_fit["validation_data"] = (validate_data(self, held[0], allow_nd=True, reset=False), *held[1:])
+        accepted = inspect.signature(self.build_model).parameters
         if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in accepted.values()):
             for name in sorted(arguments.keys() - accepted.keys()):
                 raise unknown_name("argument of `build_model` or `fit`", name, [*accepted, *FIT_ARGUMENTS])
         wanted = {name: size for name, size in sizes.items() if name in accepted}
-        return partial(build_model, **wanted | arguments), for_fit
+        return partial(self.build_model, **wanted | arguments), for_fit
 
-    def _train(
-        self,
-        build_model: Callable[[], Model],
-        arguments: dict[str, Any],
-        data: Any,
-        labels: np.ndarray | None,
-    ) -> None:
+    def _train(self, build_model: Any, arguments: dict[str, Any], data: Any, labels: Any = None) -> None:
         if self.random_state is None:  # so that torch.manual_seed governs it, as it does a Model
             seed = int(torch.randint(2**31, (), device="cpu"))
         else:
             seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         with seeded(seed):
-            model = new_model(build_model)
-            self.history_ = fit_rows(model, data, labels, None, seed, arguments)
+            model, shared = new_model(build_model)
+            with left_unchanged(model, shared):
+                self.history_ = fit_rows(model, data, arguments, seed, labels)
         self.model_ = model
 
     def _outputs(self, method: str, X: Any) -> np.ndarray:
@@ -120,7 +123,7 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         classes, labels = np.unique(y, return_inverse=True)
         if len(classes) < 2:
             raise ValueError(f"`y` must hold at least two classes, but holds one class: {classes[0]}.")
-        build_model, arguments = self._sorted_arguments({"n_features": X.shape[1], "n_classes": len(classes)})
+        build_model, arguments = self._sorted_arguments(n_features=X.shape[1], n_classes=len(classes))
         numbers = {label: number for number, label in enumerate(classes.tolist())}
         if isinstance(weights := arguments.get("class_weight"), Mapping):
             if numbers.keys() - weights.keys():  # otherwise a key may name a class that this fold lacks
@@ -165,8 +168,8 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Regressor:
         X, y = validate_data(self, X, y, allow_nd=True, multi_output=True, y_numeric=True)
-        build_model, arguments = self._sorted_arguments({"n_features": X.shape[1], "n_outputs": y[:1].size})
-        self._train(build_model, arguments, as_dataset(X, y, _as_array(sample_weight)), None)
+        build_model, arguments = self._sorted_arguments(n_features=X.shape[1], n_outputs=y[:1].size)
+        self._train(build_model, arguments, as_dataset(X, y, _as_array(sample_weight)))
         self._target_shape = y.shape[1:]
         return self
 

@@ -6,7 +6,7 @@ from sklearn.datasets import load_diabetes, load_iris
 from sklearn.metrics import accuracy_score, f1_score, log_loss, mean_squared_error
 from sklearn.model_selection import KFold, ShuffleSplit, StratifiedKFold
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 import torchfit
 from torchfit import callbacks, cross_validate
@@ -193,12 +193,54 @@ def test_models_may_share_only_what_is_frozen():
     assert torch.equal(shared.weight, before)
 
 
+def test_parameters_made_from_one_tensor_are_shared():
+    vectors = torch.randn(150, 3)
+    with pytest.raises(ValueError, match="the same parameter 'weight' twice"):
+        cross_validate(
+            lambda: compiled(nn.Embedding.from_pretrained(vectors, freeze=False)), np.arange(150), Y
+        )
+
+
+def test_a_loss_that_trains_may_not_be_shared():
+    class Tempered(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.heat = nn.Parameter(torch.ones(()))
+
+        def forward(self, logits, target):
+            return nn.functional.cross_entropy(logits * self.heat, target)
+
+    loss = Tempered()
+    with pytest.raises(ValueError, match=r"the same parameter 'loss 0\.heat' twice"):
+        cross_validate(lambda: compiled(nn.Linear(4, 3), loss), X, Y)
+
+
+def test_a_shared_buffer_may_not_learn():
+    class Centred(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.zeros(4))
+
+        def forward(self, x):
+            return x - (self.mean.lerp_(x.mean(0), 0.1) if self.training else self.mean)
+
+    shared = Centred()
+    with pytest.raises(ValueError, match=r"'0\.mean' twice, and training has changed it"):
+        cross_validate(lambda: compiled(nn.Sequential(shared, nn.Linear(4, 3))), X, Y)
+
+
+def test_lazy_layers_are_new_in_each_fold():
+    assert cross_validate(lambda: compiled(nn.LazyLinear(3)), X, Y, cv=2).predictions.shape == (150, 3)
+
+
 @pytest.mark.filterwarnings("ignore:The groups parameter is ignored")
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
         ({"build_model": nn.Linear(4, 3)}, TypeError, "must be a function"),
         ({"build_model": lambda: nn.Linear(4, 3)}, TypeError, "returned Linear"),
+        ({"x": DataLoader(X), "y": None}, TypeError, r"pass its `\.dataset`.*`batch_size`"),
+        ({"seed": -1}, ValueError, "`seed` must be a whole number"),
         ({"cv": 1}, ValueError, "`cv` must be a whole number of at least 2"),
         ({"cv": iter([])}, ValueError, "no folds"),
         ({"cv": [([0, 1, 2], [2, 3])]}, ValueError, "same rows"),

@@ -1,6 +1,7 @@
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from sklearn.base import clone
@@ -101,6 +102,16 @@ def test_class_weight_and_validation_data_use_the_users_labels():
     assert set(estimator.set_params(random_state=0).fit(X + 3, NAMES).predict(X + 3)) == {"virginica"}
     expected = estimator.model_.evaluate(X[::7], IRIS.target[::7], verbose=0)
     assert estimator.history_.history["val_loss"][-1] == pytest.approx(expected)
+
+
+def test_a_lone_callback_needs_no_list():
+    assert "val_loss" in Classifier(classifier, callbacks=EarlyStopping()).fit(X, NAMES).history_.history
+
+
+def test_validation_data_must_have_the_columns_in_the_order_of_training():
+    frame = pd.DataFrame(X, columns=list("abcd"))
+    with pytest.raises(ValueError, match="same order as they were in fit"):
+        Classifier(classifier, validation_data=(frame[list("dcba")], NAMES)).fit(frame, NAMES)
 
 
 def test_a_linear_regressor_finds_the_least_squares_fit():

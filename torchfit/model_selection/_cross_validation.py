@@ -13,10 +13,18 @@ import numpy as np
 
 from torchfit._contracts import StepOutput
 from torchfit._predictions import Predictions
-from torchfit.callbacks import Callback, History
+from torchfit.callbacks import History
+from torchfit.callbacks._dispatch import as_callbacks
 from torchfit.errors import check_count, require, unknown_name
 from torchfit.model import Model
-from torchfit.model_selection._fitting import FIT_ARGUMENTS, fit_rows, new_model, seeded
+from torchfit.model_selection._fitting import (
+    FIT_ARGUMENTS,
+    check_factory,
+    fit_rows,
+    left_unchanged,
+    new_model,
+    seeded,
+)
 from torchfit.model_selection._rows import (
     ArrayRows,
     are_classes,
@@ -85,18 +93,29 @@ def cross_validate(
     for name in fit_arguments:
         if name not in FIT_ARGUMENTS:
             raise unknown_name("argument of `fit`", name, FIT_ARGUMENTS)
+    check_factory(build_model)
+    check_count("seed", seed, minimum=0)
     seed = secrets.randbits(32) if seed is None else seed
     dataset = as_dataset(x, y, fit_arguments.pop("sample_weight", None))
     groups = None if groups is None else one_per_row(groups, "groups", len(dataset))
     labels = read_labels(dataset)
     folds = _draw_folds(cv, len(dataset), labels, groups, seed)
+    classes = labels if are_classes(labels) else None
     with seeded(seed):
-        new_model(build_model)
-
-    run = _FoldRunner(build_model, dataset, labels if are_classes(labels) else None, groups)
+        shared = new_model(build_model)[1]
+    run = joblib.delayed(_run_fold)
     seeds = np.random.SeedSequence(seed).generate_state(len(folds)).tolist()
     results = joblib.Parallel(n_jobs=n_jobs)(
-        joblib.delayed(run)(fold, fold_seed, _own_arguments(fit_arguments, number))
+        run(
+            build_model,
+            shared,
+            dataset,
+            classes,
+            groups,
+            fold,
+            fold_seed,
+            _own_arguments(fit_arguments, number),
+        )
         for number, (fold, fold_seed) in enumerate(zip(folds, seeds, strict=True), 1)
     )
     logs, predictions, histories = map(list, zip(*results, strict=True))
@@ -137,8 +156,7 @@ def _draw_folds(
 
 
 def _own_arguments(arguments: dict[str, Any], number: int) -> dict[str, Any]:
-    callbacks = arguments.get("callbacks") or []
-    callbacks = copy.deepcopy([callbacks] if isinstance(callbacks, Callback) else callbacks)
+    callbacks = copy.deepcopy(as_callbacks(arguments.get("callbacks")))
     for callback in callbacks:
         for name in _FILES + _FOLDERS:
             if isinstance(path := getattr(callback, name, None), (str, os.PathLike)):
@@ -149,27 +167,28 @@ def _own_arguments(arguments: dict[str, Any], number: int) -> dict[str, Any]:
     return {**arguments, "callbacks": callbacks}
 
 
-@dataclass(frozen=True)
-class _FoldRunner:
-    build_model: Callable[[], Model]
-    dataset: Any
-    labels: np.ndarray | None
-    groups: np.ndarray | None
-
-    def __call__(self, fold: Fold, seed: int, arguments: dict[str, Any]) -> tuple[Any, Any, History]:
-        train, test = fold
-        labels, groups = (None if values is None else values[train] for values in (self.labels, self.groups))
-        scored = part_of(self.dataset, test)
-        if isinstance(scored, ArrayRows):  # as in scikit-learn, weights are for fitting alone
-            scored = replace(scored, columns=scored.columns._replace(weight=None))
-        size = arguments.get("validation_batch_size") or arguments.get("batch_size")
-        with seeded(seed):
-            model = self.build_model()
-            history = fit_rows(model, part_of(self.dataset, train), labels, groups, seed, arguments)
-            logs = model.evaluate(scored, batch_size=size, verbose=0, return_dict=True)
-            predictions = model.predict(scored, batch_size=size, verbose=0)
-        del history.model  # which would keep every fold's weights alive
-        return logs, predictions, history
+def _run_fold(
+    build_model: Callable[[], Model],
+    shared: list[str],
+    dataset: Any,
+    classes: np.ndarray | None,
+    groups: np.ndarray | None,
+    fold: Fold,
+    seed: int,
+    arguments: dict[str, Any],
+) -> tuple[Any, Any, History]:
+    train, test = fold
+    strata = (None if values is None else values[train] for values in (classes, groups))
+    scored = part_of(dataset, test)
+    if isinstance(scored, ArrayRows):  # as in scikit-learn, weights are for fitting alone
+        scored = replace(scored, columns=scored.columns._replace(weight=None))
+    size = arguments.get("validation_batch_size") or arguments.get("batch_size")
+    with seeded(seed), left_unchanged(model := build_model(), shared):
+        history = fit_rows(model, part_of(dataset, train), arguments, seed, *strata)
+        logs = model.evaluate(scored, batch_size=size, verbose=0, return_dict=True)
+        predictions = model.predict(scored, batch_size=size, verbose=0)
+    del history.model  # which would keep every fold's weights alive
+    return logs, predictions, history
 
 
 def _in_row_order(predictions: list[Any], folds: list[Fold], rows: int) -> Any:

@@ -59,7 +59,9 @@ def as_dataset(x: Any, y: Any = None, sample_weight: Any = None) -> Any:
     if not isinstance(source, IndexedSource):
         raise TypeError(
             f"`x` must be arrays or a Dataset whose rows can be picked by number, but is a "
-            f"{type(x).__name__}. For a DataLoader, pass its `.dataset`."
+            f"{type(x).__name__}, which is read in batches or as a stream. For a DataLoader, pass its "
+            "`.dataset`: each part of `split` can go in a DataLoader of its own, and `cross_validate` "
+            "takes a `batch_size`."
         )
     if source.data is x:
         return x

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from torchfit.errors import unknown_name
+from torchfit.errors import check_count, unknown_name
 from torchfit.model_selection._rows import are_classes, as_dataset, one_per_row, part_of, read_labels
 
 
@@ -35,6 +35,7 @@ def split(
         One Dataset per fraction. Its `.indices` are its rows' numbers in `x`.
     """
     _check_fractions(fractions)
+    check_count("seed", seed, minimum=0)
     dataset = as_dataset(x, y)
     rows = len(dataset)
     groups = None if groups is None else one_per_row(groups, "groups", rows)
