@@ -22,7 +22,7 @@ LAYERS = [
     "_data _steps _update _capture _predictions _loop metrics callbacks",
     "_compile _plan _lightning",
     "_passes",
-    "_preflight",
+    "_preflight _resume",
     "_fit",
     "_calls",
     "model",

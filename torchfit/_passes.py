@@ -174,7 +174,8 @@ class Inference:
             obstacle = "a callback watches each batch"
         elif self.dispatch.of_users().listeners(f"on_{self.phase}_begin"):
             obstacle = "a callback may change the module as the pass begins"
-        fast = self.planner.gathered(self.source, self.model.device)
+        reread = self.planner.call == "validation" and not self.dispatch.of_users().callbacks
+        fast = self.planner.gathered(self.source, self.model.device, reread=reread)
         fast = self.planner.rebatched(fast, forward, obstacle)
         if fast is not self._planned:
             self._planned = fast

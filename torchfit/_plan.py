@@ -10,7 +10,8 @@ import torch
 
 from torchfit._capture import CapturedForward, CapturedStep, gains_from_replay
 from torchfit._contracts import Step
-from torchfit._data import Cursor, Source
+from torchfit._data import Cursor, Shuttle, Source
+from torchfit._distributed import replicas
 from torchfit._inspect import choose_batch_size, impurity
 from torchfit._private import has_hooks, has_tensor_hooks
 from torchfit._steps.forward import Forward
@@ -26,8 +27,8 @@ _BATCHES_WORTH_PROBING = 16
 _BATCHES_WORTH_RECORDING = 4
 _STEPS_WORTH_RECORDING = 100
 _ROWS_TO_PROBE = 32
-# "cuda" belongs here once tests/capture, which turns it on, has passed on a real GPU.
-CAPTURING_DEVICES: tuple[str, ...] = ("cpu",)
+# CUDA graphs and the shuttle. They come on once their tests, which set this, have passed on a real GPU.
+CUDA_PATHS = False
 
 
 class Choice(NamedTuple):
@@ -55,7 +56,8 @@ class Planner:
 
     def __init__(self, plan: Plan, call: str, run_eagerly: bool) -> None:
         self.choices = plan.calls[call] = {}
-        self.run_eagerly = run_eagerly
+        self.call, self.run_eagerly = call, run_eagerly
+        self._shuttle: Shuttle | None = None
         self._lasting_step: Step | None = None
         self._module_call: Callable[..., Any] | None = None
 
@@ -67,8 +69,11 @@ class Planner:
     def refuse(self, path: str, reason: str) -> None:
         self.choices[path] = Choice(False, reason)
 
-    def gathered(self, source: Source, device: torch.device) -> Source:
-        fast = source if self.run_eagerly else source.gathered(device)
+    def gathered(self, source: Source, device: torch.device, *, reread: bool) -> Source:
+        """`reread` tells that the call reads the data again, and that no callback can change it meanwhile."""
+        if CUDA_PATHS and device.type == "cuda" and self._shuttle is None:
+            self._shuttle = Shuttle(device, torch.cuda.mem_get_info(device)[0] // 8 if reread else 0)
+        fast = source if self.run_eagerly else source.gathered(device, self._shuttle)
         allowed = self.allows("whole batches", lambda: fast if isinstance(fast, str) else None)
         return fast if allowed and not isinstance(fast, str) else source
 
@@ -144,9 +149,10 @@ def _capture_obstacle(keeping: Scorekeeping, steps: int, users: Dispatch) -> str
         return "a callback runs between batches"
     if steps < _STEPS_WORTH_RECORDING:
         return "too few steps to gain"
-    if model.device.type not in CAPTURING_DEVICES or any(one.device != model.device for one in trainable):
-        return f"the module is not wholly on {' or '.join(CAPTURING_DEVICES)}"
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    devices = ("cpu", "cuda") if CUDA_PATHS else ("cpu",)
+    if model.device.type not in devices or any(one.device != model.device for one in trainable):
+        return f"the module is not wholly on {' or '.join(devices)}"
+    if replicas().count > 1:
         return "several processes are training"
     if model._compiled().jit_compile or torch.is_anomaly_enabled():
         return "torch.compile or anomaly detection is on"

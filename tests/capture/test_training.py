@@ -17,7 +17,7 @@ ROWS = 406  # 101 batches of 4, and a short one
 
 @pytest.fixture(autouse=True)
 def _cuda_graphs(monkeypatch):
-    monkeypatch.setattr("torchfit._plan.CAPTURING_DEVICES", ("cpu", "cuda"))
+    monkeypatch.setattr("torchfit._plan.CUDA_PATHS", True)
 
 
 class Residual(nn.Module):

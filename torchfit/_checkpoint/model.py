@@ -87,7 +87,7 @@ def _read_model(path: FilePath) -> dict[str, Any]:
 def load_model(
     path: FilePath, module: nn.Module, optimization: Stateful, held: Held | None = None
 ) -> tuple[dict[str, Any] | None, dict[str, list[str]]]:
-    """Fill `module`, `optimization` and `held`, and return the history and the names of training's columns."""
+    """Fill `module`, `optimization` and `held`, and return the history and training's column names."""
     path = as_path(path)
     content = replicas().from_first("load", lambda: _read_model(path))
     with weights_restored_on_error(module), ExitStack() as undo:

@@ -146,4 +146,5 @@ def _unknown(transform: object) -> str:
 
 
 def _to_unit_range(images: Tensor) -> Tensor:
-    return blank(images.shape, torch.get_default_dtype()).copy_(images).div_(255)
+    dtype = torch.get_default_dtype()
+    return (blank(images.shape, dtype).copy_(images) if images.is_cpu else images.to(dtype)).div_(255)

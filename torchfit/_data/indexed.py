@@ -13,6 +13,7 @@ from torch.utils.data import default_collate
 
 from torchfit._data.datasets import read_table
 from torchfit._data.memory import Rows
+from torchfit._data.shuttle import Shuttle
 from torchfit._data.source import ReadTarget, Source
 from torchfit._data.tables import Table, cut
 from torchfit._rng import preserved_random_state
@@ -61,6 +62,7 @@ class IndexedSource(Source):
     size: int
     device: torch.device | None = None  # where blocks are gathered; None reads each batch by itself
     joined: bool = False
+    shuttle: Shuttle | None = None
 
     def __post_init__(self) -> None:
         self._count(len(self.order), self.size, joined=self.joined)
@@ -88,7 +90,8 @@ class IndexedSource(Source):
         # Blocks begin at the same batches after a seek, since alignment in memory can affect rounding.
         for first in range(start - start % count, len(edges) - 1, count):
             bounds = edges[first : first + count + 1]
-            block = table.take(rows[bounds[0] : bounds[-1]], self.device)
+            picked = rows[bounds[0] : bounds[-1]]
+            block = self.shuttle.take(table, picked) if self.shuttle else table.take(picked, self.device)
             batches = cut(block, [high - low for low, high in pairwise(bounds)])
             yield islice(batches, start - first, None) if first < start else batches
 
@@ -119,9 +122,9 @@ class IndexedSource(Source):
         with preserved_random_state(torch.device("cpu"), self.generators):
             return [read_target(self._fetch(rows[spot : spot + 1])) for spot in spots]
 
-    def gathered(self, device: torch.device) -> Source | str:
+    def gathered(self, device: torch.device, shuttle: Shuttle | None = None) -> Source | str:
         table = self._table()
-        return table if isinstance(table, str) else replace(self, device=device)
+        return table if isinstance(table, str) else replace(self, device=device, shuttle=shuttle)
 
     def rebatched(self, rows: int) -> Source | str:
         return super().rebatched(rows) if self.device is None else replace(self, size=rows)

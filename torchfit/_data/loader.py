@@ -18,6 +18,7 @@ from torchfit._data.datasets import is_stock, read_table
 from torchfit._data.indexed import IndexedSource
 from torchfit._data.memory import Rows
 from torchfit._data.samplers import Loader
+from torchfit._data.shuttle import Shuttle
 from torchfit._data.source import ReadTarget, Source, is_one_shot, length, skip
 from torchfit.errors import warn
 
@@ -34,6 +35,7 @@ class LoaderSource(Source):
             loader, self._drawn = samplers.in_data_set_order(loader, self.generators)
         self.loader = loader
         self.device: torch.device | None = None  # where its rows are gathered; None iterates the loader
+        self.shuttle: Shuttle | None = None
         self._note_position(loader, is_one_shot(loader.dataset) and loader.num_workers == 0)
         if loader.persistent_workers:
             self.hidden_state = "the random state inside persistent workers"
@@ -93,7 +95,9 @@ class LoaderSource(Source):
             return "the DataLoader has its own collate_fn or worker_init_fn"
         if isinstance(table := read_table(loader.dataset, inputs=inputs), str):
             return table
-        return IndexedSource(table, _LoaderOrder(loader, rule), rule.batch_size, self.device)
+        return IndexedSource(
+            table, _LoaderOrder(loader, rule), rule.batch_size, self.device, shuttle=self.shuttle
+        )
 
     def sample(self, rows: int) -> Any | None:
         source = self.stand_in()
@@ -103,14 +107,14 @@ class LoaderSource(Source):
         source = self.stand_in(inputs=False)
         return None if isinstance(source, str) else source.labels(read_target)
 
-    def gathered(self, device: torch.device) -> Source | str:
+    def gathered(self, device: torch.device, shuttle: Shuttle | None = None) -> Source | str:
         if isinstance(source := self.stand_in(), str):
             return source
         sampler = self.loader.batch_sampler.sampler  # type: ignore[union-attr]
         if isinstance(sampler, RandomSampler) and sampler.generator is torch.default_generator:
             return "the sampler draws from the global generator between steps"
         gathered = copy.copy(self)
-        gathered.device, gathered.hidden_state = device, None
+        gathered.device, gathered.shuttle, gathered.hidden_state = device, shuttle, None
         return gathered
 
     def rebatched(self, rows: int) -> Source | str:

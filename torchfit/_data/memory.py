@@ -68,7 +68,8 @@ def take(rows: Rows, column: Array | None) -> Tensor | None:
         return taken.copy_(column[key])
     # Unlike indexing, index_select does not count negative rows from the end.
     key = np.where(key < 0, key + column.shape[0], key)
-    return torch.index_select(column, 0, torch.from_numpy(key).to(column.device), out=taken)
+    index = torch.from_numpy(key).to(column.device, non_blocking=column.is_cuda)
+    return torch.index_select(column, 0, index, out=taken)
 
 
 def _is_viewable(array: np.ndarray) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Callable, Iterable, Iterator, Sized
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -22,6 +22,9 @@ from torch.utils.data import (
 from torchfit._contracts import Stateful
 from torchfit._data.arrays import as_batch
 from torchfit._data.frames import ColumnNames, library
+
+if TYPE_CHECKING:
+    from torchfit._data.shuttle import Shuttle
 
 ReadTarget = Callable[[Any], Any]
 
@@ -55,7 +58,7 @@ class Source:
         """The targets of some evenly spaced rows, for which the user's Dataset may be called."""
         return []
 
-    def gathered(self, device: torch.device) -> Source | str:
+    def gathered(self, device: torch.device, shuttle: Shuttle | None = None) -> Source | str:
         """The same batches, gathered in bulk on `device`, or the reason why not."""
         return "the batches come from an iterable"
 
@@ -184,7 +187,7 @@ class StreamSource(Source):
             yield default_collate(held[:cut])
             held = self.read_ahead
 
-    def gathered(self, device: torch.device) -> Source | str:
+    def gathered(self, device: torch.device, shuttle: Shuttle | None = None) -> Source | str:
         return "an IterableDataset is read sample by sample"
 
     def without_lone_row(self) -> Source:
