@@ -55,6 +55,8 @@ def last_changed(array, value):
         (nn.BCELoss(), {"x": X, "y": np.eye(3)[Y]}, "sigmoid"),
         ("categorical_crossentropy", {"x": X, "y": Y}, "sparse_categorical_crossentropy"),
         ("binary_crossentropy", {"x": X, "y": 2 * np.eye(3)[Y]}, r"\[0, 1\]"),
+        ("binary_crossentropy", {"x": X, "y": Y % 2}, "Class indices take"),
+        (["mse", "mse"], {"x": X, "y": [X, X]}, "one output"),
         ("mse", {"x": X, "y": Y[:, None]}, "broadcast"),
         (nn.MSELoss(), {"x": X, "y": Y}, "broadcast"),
         (None, {"x": X, "y": Y}, "No `loss` was compiled"),

@@ -1,6 +1,8 @@
 """How batches reach `forward`, and how predictions come back."""
 
 from collections import UserDict, namedtuple
+from dataclasses import dataclass
+from types import MappingProxyType
 
 import numpy as np
 import pandas as pd
@@ -31,6 +33,18 @@ class Whole(nn.Module):
         return batch["first"] - batch["second"]
 
 
+@dataclass(frozen=True)
+class Parts:
+    first: torch.Tensor
+    second: torch.Tensor
+
+
+class Fields(nn.Module):
+    def forward(self, parts):
+        assert parts.first.dtype is torch.float32
+        return parts.first - parts.second
+
+
 @pytest.mark.parametrize(
     ("module", "data"),
     [
@@ -41,6 +55,10 @@ class Whole(nn.Module):
         (Difference, ({"second": B, "first": A}, Y)),
         (Difference, ([UserDict(first=A, second=B, labels=Y, row=B)],)),
         (Optional, ([(A, B, Y)],)),
+        (Echo, ([A - B], Y)),
+        (Echo, ([([4.0, 5.0], [4.0, 3.0])],)),
+        (Whole, ([(MappingProxyType({"first": A.double(), "second": B}), Y)],)),
+        (Fields, ([(Parts(A.double(), B), Y)],)),
         (Optional, ((A.numpy(), B.numpy()), Y)),
         (Whole, ([{"first": A, "second": B, "y": Y}],)),
         (Whole, ({"first": A, "second": B}, Y)),
@@ -183,3 +201,60 @@ def test_steps_limit_each_verb():
     assert model.evaluate(x, y, 2, steps=3, verbose=0) == pytest.approx(
         model.evaluate(x[:6], y[:6], verbose=0)
     )
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_traced_module_shows_its_parameters():
+    assert compiled(torch.jit.trace(Difference(), (A, B)), "mae").evaluate([(A, B, Y)], verbose=0) == 1
+
+
+def test_a_list_of_samples_stays_a_list_in_a_short_last_batch():
+    class Lengths(nn.Module):
+        def forward(self, samples):
+            return torch.tensor([len(sample) for sample in samples])
+
+    loader = DataLoader([torch.ones(n) for n in range(1, 7)], 4, collate_fn=list)
+    assert torchfit.Model(Lengths()).predict(loader, verbose=0).tolist() == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize(
+    ("forward", "batch"),
+    [
+        (lambda self, x, truth: ((x - truth).mean(), x), (A, Y)),
+        (lambda self, x, **rest: {"loss": (x - rest["y"]).mean(), "logits": x}, {"x": A, "y": Y}),
+        (lambda self, row: ((row["x"] - row["y"]).mean(), row["x"]), {"x": A, "y": Y}),
+    ],
+)
+def test_the_target_reaches_a_module_that_computes_its_loss(forward, batch):
+    model = compiled(type("Own", (nn.Module,), {"forward": forward})(), metrics=["mse"])
+    assert model.evaluate([batch], verbose=0) == [2.5, 8.5]
+
+
+def test_a_modules_own_loss_takes_a_penalty_and_no_weights():
+    class Own(nn.Module):
+        def forward(self, x):
+            return x.mean()
+
+    class Penalised(torchfit.Model):
+        def compute_loss(self, x, y, y_pred, sample_weight=None):
+            return super().compute_loss(x, y, y_pred, sample_weight) + 1
+
+    model = Penalised(Own())
+    model.compile()
+    assert model.evaluate(A, verbose=0) == 7
+    with pytest.raises(ValueError, match="cannot be weighted"):
+        compiled(Own()).evaluate(A, sample_weight=B, verbose=0)
+
+
+def test_probabilities_replace_the_outputs_that_classify():
+    class Forked(nn.Module):
+        def forward(self, x):
+            return x, x, None
+
+    chances, values, nothing = compiled(Forked(), ["bce", "mse"]).predict_proba(A, verbose=0)
+    np.testing.assert_allclose(chances, 1 / (1 + np.exp([-5, -7])), rtol=1e-6)
+    assert (values.tolist(), nothing) == ([5, 7], None)
+    with pytest.raises(ValueError, match="needs a classifier"):
+        compiled(Echo(), "mse").predict_proba(A, verbose=0)
+    with pytest.raises(ValueError, match="axis"):
+        compiled(Echo(), "sparse_categorical_crossentropy").predict_proba(torch.ones(2, 3, 4), verbose=0)

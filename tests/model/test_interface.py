@@ -323,3 +323,24 @@ def test_the_users_code_cannot_write_to_a_ready_batch():
         model.compile()
         assert model.evaluate(batches, verbose=0) == 2
     assert [target.item() for _, target in batches] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda first, second, truth: (first + second - truth).abs(),
+        lambda output, truth: (sum(output) - truth).abs().mean(0, keepdim=True),
+    ],
+)
+def test_a_function_of_two_outputs(loss):
+    class Pair(nn.Module):
+        def forward(self, x):
+            return x, x
+
+    assert compiled(Pair(), loss).evaluate([1.0, 2.0, 6.0], [0.0] * 3, batch_size=2, verbose=0) == 6
+
+
+def test_a_half_precision_output_is_scored_in_float32():
+    model = compiled(Echo().bfloat16(), "mse")
+    assert model.evaluate([255.0], [0.5], verbose=0) == 254.5**2
+    assert model.predict([255.0], verbose=0).dtype == np.float32
