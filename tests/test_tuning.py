@@ -9,7 +9,8 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import torchfit
 from torchfit import tuning
-from torchfit.tuning import find_batch_size, find_learning_rate
+
+find_learning_rate, find_batch_size = torchfit.Model.find_learning_rate, torchfit.Model.find_batch_size
 
 GENERATOR = torch.Generator().manual_seed(0)
 X = torch.randn(100, 4, generator=GENERATOR)
@@ -26,12 +27,15 @@ class Noisy(nn.Module):
         self.register_buffer("level", torch.zeros(()), persistent=False)
         self.register_buffer("ones", torch.tensor([1]).expand(4))
         self.calls, self.fail_at = 0, None
+        self.sizes, self.drift, self.generator = [], torch.zeros(()), torch.Generator().manual_seed(0)
 
     def forward(self, x):
         self.calls += 1
         if self.calls == self.fail_at:
             raise KeyError("failed")
-        self.level = self.level + 1e-3
+        self.sizes.append(len(x))
+        self.drift += 1e-3 * torch.rand((), generator=self.generator)
+        self.level = self.level + self.drift + 1e-6 * sum(self.sizes)
         return self.layers(x * self.ones) + self.level + 1e-3 * (random.random() + np.random.rand())
 
 
@@ -266,7 +270,7 @@ def test_the_cpu_never_tries_a_batch_beyond_its_limit(monkeypatch):
         (find_learning_rate, X, {"y": Y, "min_rate": 0}, "min_rate"),
         (find_learning_rate, X, {"y": Y, "min_rate": 1, "max_rate": 0.1}, "max_rate"),
         (find_learning_rate, X, {"y": Y, "steps": 3}, "steps"),
-        (find_learning_rate, X, {"y": Y, "max_rat": 1}, "Did you mean 'max_rate'"),
+        (tuning.find_learning_rate, X, {"y": Y, "max_rat": 1}, "Did you mean 'max_rate'"),
         (find_batch_size, [(X, Y)], {}, "ready batches"),
         (find_batch_size, X, {"y": Y, "max_batch_size": 0}, "max_batch_size"),
     ],

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import gc
 import math
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -207,23 +208,25 @@ def _stand_in(model: Model, source: Source) -> Iterator[Model]:
 
 @contextmanager
 def _restored(parts: list[nn.Module], weights: list[Tensor]) -> Iterator[None]:
-    """Put back values and gradients, and the attributes that `forward` sets or replaces."""
+    """Put back values and gradients, and the attributes that `forward` sets or changes."""
+    attributes = [held for part in parts for held in (vars(part), *vars(part).values())]
     with ExitStack() as undo:
-        for part in parts:
-            for held in (vars(part), *vars(part).values()):
-                if isinstance(held, dict):
-                    undo.callback(_refill, held, dict(held))
-        for weight in weights:
-            undo.callback(_put_back, weight, weight.detach().to("cpu", copy=True))
-            if weight.is_leaf:
-                undo.callback(setattr, weight, "grad", weight.grad)
-                weight.grad = None
+        for held in [*attributes, *weights]:
+            if isinstance(held, (dict, list, deque)):
+                undo.callback(_refill, held, held.copy())
+            elif isinstance(held, torch.Generator):
+                undo.callback(held.set_state, held.get_state())
+            elif isinstance(held, Tensor):
+                undo.callback(_put_back, held, held.detach().to("cpu", copy=True))
+                if held.is_leaf:
+                    undo.callback(setattr, held, "grad", held.grad)
+                    held.grad = None
         yield
 
 
-def _refill(held: dict[str, Any], saved: dict[str, Any]) -> None:
+def _refill(held: Any, saved: Any) -> None:
     held.clear()
-    held.update(saved)
+    (held.update if isinstance(held, dict) else held.extend)(saved)
 
 
 def _put_back(weight: Tensor, saved: Tensor) -> None:
