@@ -251,7 +251,7 @@ def test_pixel_outputs_are_never_kept_whole():
 
 
 def test_a_vocabulary_needs_no_dense_matrix():
-    logits, y = noisy_logits((4, 5), 30_000, margin=5)
+    logits, y = noisy_logits((4, 5), 50_257, margin=5)
     report = passing_on().report(logits, y)
     assert report.metrics["accuracy"].value == close(np.mean(logits.argmax(-1) == y))
     assert list(report.curves) == ["all classes"]

@@ -78,24 +78,22 @@ def part_of(dataset: Any, rows: np.ndarray) -> Any:
 
 def read_labels(dataset: Any) -> np.ndarray | None:
     """Each row's target, if that is one value or one-hot. Samples are read only where nothing else tells."""
-    table = dataset if isinstance(dataset, Table) else read_table(dataset, inputs=False)
-    if isinstance(table, Table):
-        blocks = table.labels(range(len(dataset)), _target_of)
-        return _joined(_as_labels(block) if isinstance(block, Tensor) else None for block in blocks)
-    if is_stock(dataset, ConcatDataset):
-        return _joined(read_labels(part) for part in dataset.datasets if len(part))
-    if (exposed := _exposed_labels(dataset)) is not None:
-        return exposed
+    if (labels := _listed_labels(dataset)) is not None:
+        return labels
     with preserved_random_state(torch.device("cpu")):
         return _joined(_as_labels([_target_of(dataset[row])]) for row in range(len(dataset)))
 
 
-def _exposed_labels(dataset: Any) -> np.ndarray | None:
+def _listed_labels(dataset: Any) -> np.ndarray | None:
     if is_stock(dataset, Subset):
-        whole = _exposed_labels(dataset.dataset)
+        whole = _listed_labels(dataset.dataset)
         return None if whole is None else whole[np.asarray(dataset.indices)]
     if is_stock(dataset, ConcatDataset):
-        return _joined(map(_exposed_labels, dataset.datasets))
+        return _joined(_listed_labels(part) for part in dataset.datasets if len(part))
+    table = dataset if isinstance(dataset, Table) else read_table(dataset, inputs=False)
+    if isinstance(table, Table):
+        blocks = table.labels(range(len(dataset)), _target_of)
+        return _joined(_as_labels(block) if isinstance(block, Tensor) else None for block in blocks)
     for name in ("targets", "labels"):
         labels: Any = getattr(dataset, name, None)
         if not isinstance(labels, Mapping) and length(labels) == len(dataset):

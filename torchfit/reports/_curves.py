@@ -11,6 +11,7 @@ from scipy import special
 from torch import Tensor
 
 from torchfit._head import Head, probabilities
+from torchfit._tree import to_numpy
 from torchfit.metrics._base import Rows, widest_float
 from torchfit.metrics._counts import as_table, chosen_column, truth_of
 from torchfit.metrics._curves import _log_odds
@@ -69,7 +70,7 @@ class Rankings:
         table.append(weight.expand(table[0].shape) if self.pooled else weight)
         table = [part.reshape(1, -1) if self.pooled else part.T for part in table]
         owners = np.arange(span.start, span.stop).repeat(table[0].shape[1] // len(span))
-        self._parts.append([*(part.cpu().numpy().copy() for part in table), owners])
+        self._parts.append([*(to_numpy(part.contiguous()) for part in table), owners])
 
     @cached_property
     def _table(self) -> list[Array]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchfit._head import align
+from torchfit._tree import to_numpy
 from torchfit.losses._criterion import without_padding
 from torchfit.metrics._base import Rows, widest_float
 from torchfit.reports._intervals import Linearised, Range, Sample, ratio
@@ -21,7 +22,7 @@ _RESIDUALS_KEPT = 5000
 
 
 def on_host(tensor: Tensor) -> Array:
-    return tensor.detach().cpu().to(torch.float64, copy=True).numpy()
+    return to_numpy(tensor).astype(float, copy=False)
 
 
 def row_sums(values: Tensor) -> Array:

@@ -121,7 +121,7 @@ def _matrix(counts: Any, names: list[str], axes: Axes) -> None:
 
 
 def _confusions(cells: Any, names: list[str], axes: Axes) -> None:
-    wrong = np.flatnonzero(cells.row != cells.col)
+    wrong = np.flatnonzero((cells.row != cells.col) & (cells.data > 0))
     top = wrong[np.argsort(-cells.data[wrong], kind="stable")[:ROWS_SHOWN]]
     axes.barh(range(len(top)), cells.data[top])
     _name_rows(axes, [f"{label(names[cells.row[i]], 16)} as {label(names[cells.col[i]], 16)}" for i in top])

@@ -9,7 +9,7 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchfit._tree import tensors
+from torchfit._tree import tensors, to_numpy
 from torchfit.losses import as_criterion
 from torchfit.metrics._base import Rows, widest_float
 from torchfit.metrics._counts import _decide, labels_of
@@ -106,7 +106,7 @@ class RowLosses:
         losses = totals / np.where(sizes != 0, sizes, 1)
         self._losses.append(losses)
         if task is not None and task.prediction.ndim <= 2:
-            self._answers.append([part.to("cpu", copy=True).numpy() for part in _answers(task)])
+            self._answers.append([to_numpy(part) for part in _answers(task)])
         if images is not None:
             held, losses = self._pictures, np.r_[self._pictured_losses, losses]
             order = _highest_first(losses)[:WORST_SHOWN]
