@@ -43,7 +43,7 @@ def validation_epochs(frequency: int | Collection[int], epochs: range) -> frozen
     return frozenset(epoch for epoch in epochs if (epoch + 1) % frequency == 0)
 
 
-def fit(
+def prepare_fit(
     model: Model,
     source: Source,
     epochs: range,
@@ -52,7 +52,7 @@ def fit(
     validation: Validation | None,
     callbacks: Callbacks,
     verbose: Verbose,
-) -> History:
+) -> tuple[Fit, History]:
     history = History()
     dispatch = _dispatch(model, "fit", callbacks, verbose, history)
     model._place()
@@ -63,8 +63,7 @@ def fit(
     model._never_finite = non_finite_weights(model.module)
     run = Fit(model, source, epochs, steps, class_weight, validation, dispatch)
     model.history = history
-    run.run({"verbose": verbose, "epochs": epochs.stop})
-    return history
+    return run, history
 
 
 def evaluate(
@@ -118,8 +117,11 @@ def predict(
 def train_on_batch(model: Model, batch: Any, class_weight: Any, return_dict: bool) -> Any:
     settings, keeping = model._compiled(), model._keeping(True)
     keeping.weigh_classes(class_weight, lambda: iter([keeping.target_of(batch)]))
-    updater = settings.optimization.updater(steps_per_epoch=None, epochs=None, fused=not settings.run_eagerly)
-    with updater as keeping.updater, train_mode(model._modules()):
+    updating = settings.optimization.updater(
+        steps_per_epoch=None, epochs=None, fused=not settings.run_eagerly
+    )
+    with updating as updater, train_mode(model._modules()):
+        keeping.train_with(updater)
         return _score_batch(keeping, batch, return_dict)
 
 

@@ -89,6 +89,10 @@ class Criterion(Protocol):
     def module(self) -> nn.Module | None:
         """The user's loss when it is a module, which then moves, trains and is saved with the model."""
 
+    @property
+    def function(self) -> Callable[..., Any] | None:
+        """The user's code that `term` calls."""
+
     def term(self, scored: Scored) -> Term: ...
 
     def per_row(self, scored: Scored) -> Tensor | None:

@@ -72,10 +72,10 @@ class Fit:
             self.evaluation.cursor.check_epochs(len(validation.epochs))
             try_validation(model, self.evaluation.keeping, validation.source)
 
-    def run(self, params: dict[str, Any]) -> None:
+    def run(self, verbose: Any) -> None:
         model, dispatch, keeping = self.model, self.dispatch, self.keeping
         should_stop = partial(getattr, model, "stop_training")
-        with self._set_up(params), self._training():
+        with self._set_up(verbose), self._training():
             # A run may resume in the middle of the epoch that it was told to stop in.
             while self.progress.epoch < self.epochs.stop and (self.progress.batch or not model.stop_training):
                 before, after = self._begin_epoch()
@@ -92,9 +92,10 @@ class Fit:
                 self._end_epoch(logs)
 
     @contextmanager
-    def _set_up(self, params: dict[str, Any]) -> Iterator[None]:
+    def _set_up(self, verbose: Any) -> Iterator[None]:
         model, epochs = self.model, len(self.epochs)
-        params["steps"], model.stop_training = self.cursor.num_batches, False
+        params = {"verbose": verbose, "epochs": self.epochs.stop, "steps": self.cursor.num_batches}
+        model.stop_training = False
         held = Held(model).parts.values() if replicas().count > 1 else ()
         lengths = self.cursor.epoch_lengths(epochs)
         with (
@@ -108,7 +109,8 @@ class Fit:
             train_mode(model._modules(), hold_frozen_norms=False),
             closing(self),
         ):
-            self.keeping.updater, self.resumable = self.updater, Resumable(self)
+            self.keeping.train_with(self.updater)
+            self.resumable = Resumable(self)
             yield
 
     @contextmanager

@@ -72,20 +72,20 @@ class Scorekeeping:
         )
         self.forward = model._forward(own_loss=recipe.own_loss and compute_loss is None)
         self.task = Supervised(self.forward, self.scoring, self._on_first, compute_loss)
-        self.step: Step = self._train if training else self.task
-        self.custom = user_step and CustomStep(user_step, self.task, self.step)
+        self.custom = user_step and CustomStep(user_step, self.task, self.task)
+        self.step: Step = self.custom or self.task
         self.runs_user_code = bool(user_step or compute_loss)
-        if self.custom:
-            self.step = self._custom_train if training else self.custom
         self.sink = whole_scores(self.tracker)
         if training and source is None:
             copy_weights(model._modules())
-        elif training:
-            self.step = with_spares(self.step, partial(self.rehearse, self.step))
 
-    def _train(self, raw: Any) -> StepOutput:
-        assert self.updater is not None
-        return self.updater.step(partial(self.task, raw))
+    def train_with(self, updater: Updater) -> None:
+        """Make `step` a training step."""
+        self.updater, self.step = updater, partial(updater.step, self.task)
+        if self.custom:
+            self.custom.default, self.step = self.step, self._custom_train
+        if self.source is not None:
+            self.step = with_spares(self.step, partial(self.rehearse, self.step))
 
     def _custom_train(self, raw: Any) -> StepOutput:
         assert self.updater is not None
@@ -122,7 +122,22 @@ class Scorekeeping:
     def check_labels_of(self, source: Source) -> None:
         # The user's own code may score other targets than the data holds.
         if not self.runs_user_code and (targets := source.labels(self.target_of)) is not None:
-            self.scoring.check_all_labels(targets, self.tracker.label_heads(), own=source is self.source)
+            padding = self.scoring.check_labels(targets, self.tracker.label_heads())
+            if source is self.source:
+                self.scoring.padding = padding
+
+    def survey(self, raw: Any) -> dict[str, bool]:
+        """Check the labels of one batch, and tell which outputs have padding."""
+        return self.scoring.check_labels([self.target_of(raw)], []) if self.scoring.outputs else {}
+
+    def surveyed_task(self, raw: Any, padding: dict[str, bool] | None) -> StepOutput:
+        if padding is None:
+            return self.task(raw)
+        before, self.scoring.padding = self.scoring.padding, padding
+        try:
+            return self.task(raw)
+        finally:
+            self.scoring.padding = before
 
     def _on_first(self, output: StepOutput) -> None:
         self.tracker.probe(output, self.source.num_batches if self.source else None)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+from torch import Tensor, nn
 
-from torchfit._capture import CapturedForward, CapturedStep, gains_from_replay
+from torchfit._capture import CapturedForward, CapturedStep, Training, gains_from_replay
 from torchfit._contracts import Step
 from torchfit._data import Cursor, Shuttle, Source
 from torchfit._distributed import replicas
@@ -16,7 +17,8 @@ from torchfit._inspect import choose_batch_size, impurity
 from torchfit._private import has_hooks, has_tensor_hooks
 from torchfit._steps.forward import Forward
 from torchfit._steps.layout import Batch
-from torchfit._update.binding import needs_closure, parameters_of
+from torchfit._tree import leaves, map_tensors, tensors
+from torchfit._update.binding import parameters_of
 from torchfit.callbacks._dispatch import Dispatch
 
 if TYPE_CHECKING:
@@ -57,9 +59,9 @@ class Planner:
     def __init__(self, plan: Plan, call: str, run_eagerly: bool) -> None:
         self.choices = plan.calls[call] = {}
         self.call, self.run_eagerly = call, run_eagerly
+        self.first_form: str | None = None
         self._shuttle: Shuttle | None = None
         self._lasting_step: Step | None = None
-        self._module_call: Callable[..., Any] | None = None
 
     def allows(self, path: str, obstacle: Callable[[], str | None]) -> bool:
         reason = "run_eagerly=True" if self.run_eagerly else obstacle()
@@ -81,30 +83,43 @@ class Planner:
         """The step for the next epoch. Call it in train mode."""
         if self._lasting_step is not None:
             return self._lasting_step
-        model, source = keeping.model, cursor.source
-        users = dispatch.of_users()
+        model, updater, users = keeping.model, keeping.updater, dispatch.of_users()
+        assert updater is not None
         # The user's code may change the module between epochs, so a recording then lasts for one.
-        lasts = not users.callbacks and model._override("test_step") is None
+        is_alone = not (users.callbacks or model._override("test_step"))
+        lasts = is_alone and not _impurity("the schedule", updater.users_code(per_step=False))
         epochs = epochs if lasts else 1
-        steps = (cursor.num_batches or 0) * epochs
-        step = keeping.step
+        step, steps = keeping.step, (cursor.num_batches or 0) * epochs
         if self.allows("captured step", partial(_capture_obstacle, keeping, steps, users)):
-            assert keeping.updater is not None
-            step = CapturedStep(
+            updater.use_live_weights()
+            # Asked anew, because a callback may have swapped the data set's transform.
+            is_gathered = keeping.source and not isinstance(keeping.source.gathered(model.device), str)
+            training = Training(
                 step,
-                keeping.task,
-                keeping.updater.apply,
-                model.module,
+                keeping.surveyed_task,
+                None if is_gathered else keeping.survey,
+                updater.apply,
+                parameters_of(model.optimizer),
+                nn.ModuleList(model._modules()),
                 model.device,
-                rows=lambda rows: rows == source.batch_size or epochs >= _STEPS_WORTH_RECORDING,
-                report=partial(self.refuse, "captured step"),
             )
+            is_common = partial(_is_common, cursor.source, epochs) if is_gathered else self._is_like_the_first
+            step = CapturedStep(training, is_common, partial(self.refuse, "captured step"))
         self._lasting_step = step if lasts else None
         return step
 
+    def _is_like_the_first(self, raw: Any) -> bool:
+        """Batches that we do not cut may all differ. A backup keeps the first's form, to choose alike."""
+        if not all(type(one) is Tensor and _is_plain(one) for one in leaves(raw) if one is not None):
+            return False
+        form = repr(map_tensors(lambda one: (one.shape, one.stride(), one.dtype, one.device), raw))
+        self.first_form = self.first_form or form
+        return form == self.first_form
+
     def rebatched(self, source: Source, forward: Forward, obstacle: str | None) -> Source:
         """`source` in batches of the size that runs fastest. Call it in eval mode, after `gathered`."""
-        forward.call = self._module_call = self._module_call or forward.call
+        if isinstance(forward.call, CapturedForward):  # of an earlier pass, whose weights were others
+            forward.call = forward.module
         if not self.choices["whole batches"].used:
             obstacle = "the data is read batch by batch"
         elif (source.num_batches or 0) < _BATCHES_WORTH_PROBING or (source.rows or 0) < _ROWS_TO_PROBE:
@@ -139,16 +154,30 @@ class Planner:
             forward.call = CapturedForward(forward.module, forward.device, report)
 
 
+def _is_common(source: Source, epochs: int, raw: Any) -> bool:
+    return len(tensors(raw)[0]) == source.batch_size or epochs >= _STEPS_WORTH_RECORDING
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.requires_grad)
+
+
+def _impurity(subject: str, functions: Iterable[Any] | None) -> str | None:
+    is_pure = functions is not None and not any(map(impurity, functions))
+    return None if is_pure else f"{subject} runs code that may have effects"
+
+
 def _capture_obstacle(keeping: Scorekeeping, steps: int, users: Dispatch) -> str | None:
-    model = keeping.model
-    settings, module = model._compiled().optimization.describe(), model.module
-    trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    model, updater, source, recipe = keeping.model, keeping.updater, keeping.source, keeping.recipe
+    assert updater is not None
+    assert source is not None
     if keeping.runs_user_code:
         return "a step or `compute_loss` is overridden"
     if users.watches_batches("train") or users.listeners("on_step") or users.listeners("on_resume_point"):
         return "a callback runs between batches"
     if steps < _STEPS_WORTH_RECORDING:
         return "too few steps to gain"
+    trainable = [parameter for parameter in parameters_of(model.optimizer) if parameter.requires_grad]
     devices = ("cpu", "cuda") if CUDA_PATHS else ("cpu",)
     if model.device.type not in devices or any(one.device != model.device for one in trainable):
         return f"the module is not wholly on {' or '.join(devices)}"
@@ -156,14 +185,15 @@ def _capture_obstacle(keeping: Scorekeeping, steps: int, users: Dispatch) -> str
         return "several processes are training"
     if model._compiled().jit_compile or torch.is_anomaly_enabled():
         return "torch.compile or anomaly detection is on"
-    if settings["gradient_accumulation_steps"] > 1 or settings["precision"] == "mixed_float16":
-        return "gradients are accumulated or scaled"
-    if needs_closure(model.optimizer) or {*trainable} - {*parameters_of(model.optimizer)}:
-        return "the optimizer needs a closure or lacks some parameters"
-    if not keeping.recipe.has_rowwise_loss() or any(map(has_hooks, keeping.recipe.loss_modules)):
-        return "the loss is the user's own code"
-    if keeping.source is None or keeping.source.labels(keeping.target_of) is None:
-        return "the targets are not known in advance"
-    if any(map(has_tensor_hooks, trainable)):
-        return "a parameter has hooks"
-    return impurity(module)
+    if {one for one in model.module.parameters() if one.requires_grad} - {*trainable}:
+        return "the optimizer lacks some parameters"
+    if any(map(has_tensor_hooks, trainable)) or any(map(has_hooks, recipe.loss_modules)):
+        return "a parameter or the loss has hooks"
+    # What runs between steps could change what the module reads, and a recording would not follow.
+    return (
+        updater.capture_obstacle()
+        or _impurity("the schedule", updater.users_code(per_step=True))
+        or _impurity("reading the data", source.users_code())
+        or _impurity("the loss", [one.function for one in recipe.criteria.values() if one and one.function])
+        or impurity(model.module)
+    )

@@ -92,6 +92,7 @@ class Resumable:
         own = {
             "window": optimization.pop("window"),
             "cursor": fit.cursor.state_dict(),
+            "first form": fit.planner.first_form,
             "tracker": fit.keeping.tracker.state_dict() if self.batch else None,
             "random": random_state(fit.model.device, fit.source.generators),
         }
@@ -138,6 +139,7 @@ class Resumable:
         fit.progress, fit.logs = Progress(**state["progress"]), state["logs"]
         fit.model.stop_training = state["stopped"]
         fit.cursor.load_state_dict(own["cursor"])
+        fit.planner.first_form = own["first form"]
         if own["tracker"] is not None:
             fit.keeping.tracker.load_state_dict(own["tracker"])
         for callback, saved in zip(self._stateful_callbacks(), state["callbacks"], strict=True):

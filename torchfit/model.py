@@ -75,6 +75,9 @@ class Model:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_scorekeeping": None, "_on_batch": {}, "_jitted": None}
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({type(self.module).__name__}, device='{self.device}')"
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Call the module as it is."""
         return self.module(*args, **kwargs)
@@ -217,7 +220,11 @@ class Model:
             held_out = open_validation(validation_data, batch_size=rows, columns=self._columns)
         due = _calls.validation_epochs(validation_freq, span)
         validation = Validation(held_out, validation_steps, due, bool(validation_split)) if held_out else None
-        return _calls.fit(self, source, span, steps_per_epoch, class_weight, validation, callbacks, verbose)
+        run, history = _calls.prepare_fit(
+            self, source, span, steps_per_epoch, class_weight, validation, callbacks, verbose
+        )
+        run.run(verbose)
+        return history
 
     @checks_keywords
     def evaluate(

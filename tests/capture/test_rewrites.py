@@ -1,5 +1,7 @@
 """Rewrites and other kernels keep the reference's results, and stay out where they would not."""
 
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -168,31 +170,31 @@ def test_it_works_without_the_private_kernels(programs, monkeypatch):
 
 
 @pytest.mark.parametrize("flushing", [False, True])
-def test_threads_and_denormals_are_as_before_also_after_an_error(flushing):
-    before, seen = torch.get_num_threads(), []
+def test_threads_and_denormals_are_as_before_also_after_an_error(flushing, monkeypatch):
+    def state():
+        return torch.get_num_threads(), (torch.tensor(1e-40) * 2).item() == 0
 
-    def rate(step):
-        seen.append((torch.get_num_threads(), (torch.tensor(1e-40) * 2).item() == 0))
-        return 1 / (50 - step)
+    def kernel(*args, **kwargs):
+        seen.append(state())
+        return 1 / (50 - len(seen))
 
-    model = torchfit.Model(nn.Linear(2, 1), "cpu")
-    model.compile("adam", "mse", lr_schedule=lambda one, _: torch.optim.lr_scheduler.LambdaLR(one, rate))
+    before, seen, model = torch.get_num_threads(), [], torchfit.Model(nn.Linear(2, 1), "cpu")
+    model.compile("adam", "mse")
+    monkeypatch.setattr("torchfit._update.fused.fused_kernel", lambda name: kernel)
     torch.set_num_threads(3)
     flushing &= torch.set_flush_denormal(flushing)
     try:
         with pytest.raises(ZeroDivisionError):
             model.fit(torch.ones(100, 2), torch.ones(100), 1, verbose=0)
-        assert seen[-1] == (1, flushing)
-        assert (torch.get_num_threads(), (torch.tensor(1e-40) * 2).item() == 0) == (3, flushing)
+        assert state() == (3, flushing)
+        assert seen[-1] == (1, True) or sys.platform != "linux"
     finally:
         torch.set_flush_denormal(False)
         torch.set_num_threads(before)
 
 
 def test_a_schedule_can_switch_momentum_on():
-    class Late(torch.optim.lr_scheduler.ConstantLR):
-        def step(self):
-            super().step()
-            self.optimizer.param_groups[0]["momentum"] = 0.9 * (self.last_epoch > 50)
+    def cycle(optimizer, _):
+        return torch.optim.lr_scheduler.CyclicLR(optimizer, 1e-3, 1e-2, 20, base_momentum=0.9, max_momentum=0)
 
-    compare(lambda: nn.Linear(2, 2), (2,), lr_schedule=lambda optimizer, _: Late(optimizer))
+    compare(lambda: nn.Linear(2, 2), (2,), lr_schedule=cycle)

@@ -2,14 +2,17 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.optim.lr_scheduler import ChainedScheduler, LambdaLR, StepLR
+from torch.utils.data import DataLoader, Dataset, Subset
 
 import torchfit
 from tests.model.kit import compiled, mlp, snapshot, table
-from torchfit.callbacks import LambdaCallback
+from torchfit.callbacks import BackupAndRestore, LambdaCallback, SwapEMAWeights
 
 SPARSE = "sparse_categorical_crossentropy"
 ROWS = 406  # 101 batches of 4, and a short one
@@ -159,17 +162,184 @@ def test_a_loss_with_state_still_runs():
     assert len(calls) == 2 * 2 * 102
 
 
-def test_changes_between_epochs_and_optimizer_hooks_are_obeyed():
+def test_changes_between_epochs_are_obeyed():
     def prepare(model):
         def change(epoch, logs):
             model.module.scale = 2.0
             model.module.inner.requires_grad_(False)
             model.optimizer.learning_rate = 0.03
 
-        model.optimizer.register_step_post_hook(lambda *_: model.module.first.data.mul_(0.9))
         return LambdaCallback(on_epoch_end=change)
 
     assert train_both(Residual, prepare=prepare).used
+
+
+def anneal(model):
+    model.module.scale *= 0.99
+
+
+def by_an_optimizer_hook(model):
+    model.optimizer.register_step_post_hook(lambda *_: anneal(model))
+
+
+def test_an_optimizer_hook_may_change_the_module():
+    assert not train_both(Residual, prepare=by_an_optimizer_hook).used
+
+
+class Annealing(StepLR):
+    def step(self):
+        anneal(self.owner())
+        super().step()
+
+
+@pytest.mark.parametrize("interval", ["step", "epoch"])
+@pytest.mark.parametrize("kind", ["class", "function", "chained"])
+def test_a_schedule_may_change_the_module(kind, interval):
+    models = []
+
+    def schedule(optimizer, total):
+        if kind == "class":
+            return type("Owned", (Annealing,), {"owner": lambda _: models[-1]})(optimizer, 50)
+        scheduler = LambdaLR(optimizer, lambda step: anneal(models[-1]) or 1.0)
+        return ChainedScheduler([scheduler]) if kind == "chained" else scheduler
+
+    choice = train_both(Residual, {"lr_schedule": schedule, "lr_interval": interval}, prepare=models.append)
+    assert choice.used == (interval == "epoch")
+
+
+@pytest.mark.parametrize(
+    "schedule", ["onecycle", lambda one, total: LambdaLR(one, lambda step: 1 - step / total)]
+)
+def test_a_pure_schedule_keeps_the_recording(schedule):
+    assert train_both(Residual, {"lr_schedule": schedule}).used
+
+
+def focal(prediction, target):
+    losses = F.cross_entropy(prediction, target, reduction="none")
+    return (1 - torch.exp(-losses)) ** 2 * losses
+
+
+class Tempered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.temperature = nn.Parameter(torch.ones(()))
+
+    def forward(self, prediction, target):
+        return F.cross_entropy(prediction / self.temperature, target)
+
+
+def test_a_pure_loss_function_is_recorded():
+    assert train_both(Residual, {"loss": focal}) == (True, "")
+
+
+def test_the_parameters_of_a_pure_loss_are_trained():
+    temperatures = []
+    for eagerly in (True, False):
+        torch.manual_seed(0)
+        model = compiled(mlp(), loss := Tempered(), run_eagerly=eagerly)
+        model.fit(*table(ROWS), batch_size=4, verbose=0)
+        temperatures.append(loss.temperature.item())
+    assert model.plan.calls["fit"]["captured step"].used
+    assert temperatures[1] == pytest.approx(temperatures[0], rel=1e-4) != 1
+
+
+class OwnLoss(Residual):
+    def forward(self, x, labels):
+        logits = super().forward(x)
+        return {"loss": F.cross_entropy(logits, labels), "logits": logits}
+
+
+def test_a_module_that_computes_its_loss_is_recorded():
+    assert train_both(OwnLoss, {"loss": None}) == (True, "")
+
+
+class Samples(Dataset):
+    def __init__(self):
+        self.x, self.y = table(ROWS)
+        self.y[100:130] = -100
+
+    def __len__(self):
+        return ROWS
+
+    def __getitem__(self, index):
+        return self.x[index] * 1, self.y[index]
+
+
+class Drawing(Samples):
+    def __getitem__(self, index):
+        return self.x[index] * np.random.RandomState(index).rand(), self.y[index]
+
+
+def ready_mappings():
+    return [
+        dict(list({"x": x, "y": y}.items())[:: (-1) ** n])
+        for n, (x, y) in enumerate(DataLoader(Samples(), 4))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("data", "used"),
+    [
+        (lambda: DataLoader(Samples(), 4, shuffle=True), True),
+        (lambda: Subset(Samples(), range(ROWS)), True),
+        (lambda: DataLoader(Drawing(), 4, num_workers=1), True),
+        (lambda: DataLoader(Drawing(), 4), False),
+        (ready_mappings, True),
+    ],
+)
+def test_batches_that_are_read_one_by_one(data, used):
+    arguments = {"x": (x := data()), "y": None, "batch_size": 4 if isinstance(x, Dataset) else None}
+    assert train_both(Residual, {"metrics": ["accuracy", "f1"]}, arguments).used == used
+
+
+def test_a_data_set_may_change_the_module():
+    models = []
+
+    class Curriculum(Samples):
+        def __getitem__(self, index):
+            models[-1].module.scale = index / ROWS
+            return super().__getitem__(index)
+
+    assert not train_both(Residual, arguments={"x": Curriculum(), "y": None}, prepare=models.append).used
+
+
+def test_a_late_bad_label_or_id_is_explained():
+    data, model = Samples(), compiled(mlp(), SPARSE)
+    data.y[300] = 3
+    with pytest.raises(ValueError, match="label 3"):
+        model.fit(DataLoader(data, 4), verbose=0)
+    assert model.plan.calls["fit"]["captured step"].used
+    model = torchfit.Model(nn.Embedding(400, 3), "cpu")
+    model.compile(loss=SPARSE)
+    with pytest.raises((ValueError, IndexError), match="400"):
+        model.fit(torch.arange(ROWS), table(ROWS)[1], 4, shuffle=False, verbose=0)
+    assert model.plan.calls["fit"]["captured step"].used
+
+
+def test_a_run_on_batches_of_two_forms_resumes_with_the_same_bits(tmp_path, monkeypatch):
+    def run(folder, stop_at=None):
+        def save(self, run):
+            stock(self, run)
+            if run.steps == stop_at:
+                raise KeyboardInterrupt
+
+        torch.manual_seed(0)
+        model = compiled(Convolutional(), SPARSE)
+        monkeypatch.setattr(BackupAndRestore, "on_resume_point", save)
+        model.fit(batches, callbacks=[BackupAndRestore(tmp_path / folder, save_freq=25)], verbose=0)
+        assert model.plan.calls["fit"]["captured step"].used
+        return snapshot(model.module)
+
+    stock, (x, y) = BackupAndRestore.on_resume_point, table(700)
+    batches = list(zip(x.split([3, 4] * 100), y.split([3, 4] * 100), strict=True))
+    with pytest.raises(KeyboardInterrupt):
+        run("broken", stop_at=25)
+    torch.testing.assert_close(run("broken"), run("whole"), rtol=0, atol=0)
+
+
+def test_averaged_weights_are_swapped_out_before_training():
+    callback = SwapEMAWeights(swap_on_epoch=True)
+    assert train_both(Residual, {"use_ema": True}, prepare=lambda model: [callback]).used
 
 
 def test_a_loss_that_is_not_finite_names_its_step():

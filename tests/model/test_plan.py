@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -93,3 +94,9 @@ def test_a_callback_that_changes_the_module_as_a_pass_begins_is_obeyed():
     switch = torchfit.callbacks.LambdaCallback(on_predict_begin=lambda logs: model.module.train())
     batch_means = model.predict(x, batch_size=4, callbacks=switch, verbose=0).reshape(50, 4, 4).mean(1)
     np.testing.assert_allclose(batch_means, 0, atol=1e-5)
+
+
+def test_a_compiled_module_validates_more_than_once(monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    model = compiled(torch.nn.Linear(4, 3), "crossentropy", jit_compile=True)
+    assert len(model.fit(*table(), epochs=2, validation_split=0.2, verbose=0).history["val_loss"]) == 2

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -39,7 +40,8 @@ class CapturedForward:
         items = list(leaves((args, kwargs)))
         form = form_of([*items, *kwargs])
         if self.replay is not None and form == self.form:
-            return self.replay(*items)
+            with suppress(IndexError, RuntimeError):  # the module's own traceback explains more
+                return self.replay(*items)
         if self.form is None:
             self.form = form
             try:

@@ -28,99 +28,109 @@ class _Replay(NamedTuple):
     threads: AbstractContextManager[Any]
 
 
+class Training(NamedTuple):
+    """The parts of a training step whose code is known to be pure."""
+
+    reference: Step  # the whole step
+    task: Callable[[Any, Any], StepOutput]  # the loss terms of a batch, given what `survey` has found
+    survey: Callable[[Any], Any] | None  # checks a batch's values, which a replay cannot
+    apply: Callable[[bool], None]  # the gradients. It is told if they are laid out as they were last time.
+    parameters: list[Tensor]  # the optimizer's
+    module: nn.Module
+    device: torch.device
+
+
 class CapturedStep:
-    """Stands in for `reference`, for a module that is known to be pure.
+    """Stands in for the reference step.
 
     Args:
-        task: Gives a batch's loss terms.
-        update: Applies the parameters' gradients. It is told if they are laid out as they were last time.
-        rows: Tells whether batches of so many rows come often enough to repay a recording.
+        accepts: Tells whether batches like this one come often enough to repay a recording.
         report: Is told why a recording failed.
     """
 
     def __init__(
-        self,
-        reference: Step,
-        task: Step,
-        update: Callable[[bool], None],
-        module: nn.Module,
-        device: torch.device,
-        rows: Callable[[int], bool],
-        report: Callable[[str], None],
+        self, training: Training, accepts: Callable[[Any], bool], report: Callable[[str], None]
     ) -> None:
-        self.reference, self.task, self.update = reference, task, update
-        self.module, self.device, self.rows, self.report = module, device, rows, report
+        self.training, self.accepts, self.report = training, accepts, report
         self.replays: list[tuple[list[Any], _Replay | None]] = []
-        self.nested = True
+        self.is_flat = False
         self.latest: _Replay | None = None
 
     def __call__(self, raw: Any) -> StepOutput:
-        items = list(leaves(raw)) if self.nested else raw
-        form = form_of(items)
+        training, latest, self.latest = self.training, self.latest, None
+        if training.survey and not self.accepts(raw):
+            return training.reference(raw)
+        items = raw if self.is_flat else list(leaves(raw))
+        form = [*form_of(items), training.survey and training.survey(raw)]
         for known, replay in self.replays:  # noqa: B007
             if form == known:
                 break
         else:
-            return self._meet(raw)
+            replay = self._meet(raw)
         if replay is None:
-            self.latest = None
-            return self.reference(raw)
-        for parameter in replay.parameters:
+            return training.reference(raw)
+        for parameter in latest.parameters if latest else training.parameters:
             parameter.grad = None  # so that the new gradient takes its place, in memory and in the cache
         with replay.threads:
-            with without_autograd():
-                objective, gradients, output = replay.function(*[item for item in items if item is not None])
+            try:
+                with without_autograd():
+                    objective, gradients, output = replay.function(*[one for one in items if one is not None])
+            except (IndexError, RuntimeError):
+                self._rehearse(raw)
+                raise
             if not output.has_diverged(objective):
                 for parameter, gradient in zip(replay.parameters, gradients, strict=True):
                     parameter.grad = gradient
-                self.update(replay is self.latest)
+                training.apply(replay is latest)
                 self.latest = replay
         return output
 
-    def _meet(self, raw: Any) -> StepOutput:
+    def _rehearse(self, raw: Any) -> None:
+        """Settle the outputs, and raise what the reference step would."""
+        with no_trace(self.training.module, self.training.device):
+            self.training.task(raw, None)
+
+    def _meet(self, raw: Any) -> _Replay | None:
         """Record a new form of batch, if it is worth it. Nothing of the recording reaches the weights."""
-        items, self.latest = list(leaves(raw)), None
-        if len(self.replays) >= 4 or not all(item is None or type(item) is Tensor for item in items):
-            return self.reference(raw)
-        replay = None
-        if self.rows(len(tensors(raw)[0])):
-            with no_trace(self.module, self.device):
-                self.task(raw)  # settles the outputs, and raises what the reference step would
+        items, survey, replay, found = list(leaves(raw)), self.training.survey, None, None
+        if self.accepts(raw):
+            self._rehearse(raw)
+            found = survey and survey(raw)
             try:
-                replay = self._record(raw)
+                replay = self._record(raw, found)
             except Exception as obstacle:  # if it is real, the reference step will raise it
                 self.report(str(obstacle).partition("\n")[0])
-        self.nested = not isinstance(raw, (tuple, list)) or list(map(id, raw)) != list(map(id, items))
-        self.replays.append((form_of(items), replay))
-        return self(raw)
+        self.is_flat = isinstance(raw, (tuple, list)) and list(map(id, raw)) == list(map(id, items))
+        self.replays.append(([*form_of(items), found], replay))
+        return replay
 
-    def _record(self, raw: Any) -> _Replay:
-        trainable = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
+    def _record(self, raw: Any, found: Any) -> _Replay:
+        task, module, device = self.training.task, self.training.module, self.training.device
+        trainable = [parameter for parameter in self.training.parameters if parameter.requires_grad]
         reached: list[Tensor] = []
-        seed = torch.ones((), device=self.device)  # made here, or each replay would make it anew
+        seed = torch.ones((), device=device)  # made here, or each replay would make it anew
 
         def call(batch: Any, recorder: Recorder) -> tuple[Tensor, list[Tensor], StepOutput]:
-            output = self.task(batch)
+            output = task(batch, found)
             objective = output.total_loss()
-            found = torch.autograd.grad(objective, trainable, seed.to(objective), allow_unused=True)
+            gradients = torch.autograd.grad(objective, trainable, seed.to(objective), allow_unused=True)
             pairs: list[tuple[Tensor, Tensor]] = [
-                pair for pair in zip(trainable, found, strict=True) if pair[1] is not None
+                pair for pair in zip(trainable, gradients, strict=True) if pair[1] is not None
             ]
             reached[:] = [parameter for parameter, _ in pairs]
             return objective, _as_own_gradients(pairs, recorder), output
 
-        program = record(call, raw, self.module, self.device).program
+        program = record(call, raw, module, device).program
         function = program.function()
-        if self.device.type == "cuda":
+        if device.type == "cuda":
             results = [values(line.results) for line in program.lines]
             if any(made and all(value.on_cpu for value in made) for made in results):
                 raise NotCapturable("a part of it runs on the CPU")
             if sum(value.size for made in results for value in made) > _ELEMENTS_OF_A_GRAPH:
                 raise NotCapturable("its tensors are too large to gain")
-            inputs = [tensor.to(self.device) for tensor in tensors(raw)]
-            with no_trace(self.module, self.device):
+            inputs = [tensor.to(device) for tensor in tensors(raw)]
+            with no_trace(module, device):
                 function = _with_copied_output(CudaGraph(function, inputs))
-        self.module.zero_grad()
         return _Replay(function, reached, OneThread() if is_small(program) else nullcontext())
 
 

@@ -79,7 +79,7 @@ def wrong_type(argument: str, value: object, expected: str) -> TypeError:
     if type(value).__name__ == "LazyFrame":
         fix = " Call its .collect() first."
     elif isinstance(value, (str, os.PathLike)):
-        fix = " If it names a file, read that first, as with pandas.read_csv or np.load."
+        fix = " Pass a column as frame[name], and read a file first, as with pandas.read_csv or np.load."
     return TypeError(f"`{argument}` must be {expected}, but is of type {type(value).__name__}.{fix}")
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from numbers import Real
@@ -64,6 +65,30 @@ def _is_image_set(item: object, *names: str) -> bool:
 def _is_transform(item: object, *names: str) -> bool:
     known = _is_vision(item, ("transforms", "transforms.v2"), names)
     return known and not (isinstance(item, nn.Module) and has_hooks(item))
+
+
+def code_of(dataset: Any) -> list[Any] | None:
+    """The user's functions that reading a sample calls, if they can be listed."""
+    if is_stock(dataset, Subset):
+        return code_of(dataset.dataset) if lists_rows(dataset.indices) else None
+    if is_stock(dataset, TensorDataset):
+        return []
+    if _is_image_set(dataset, *_GREY, *_COLOUR, *_FOLDERS):
+        return _code_in(
+            [getattr(dataset, name, None) for name in ("loader", "transform", "target_transform")]
+        )
+    readers = [getattr(dataset, name) for name in ("__getitem__", "__getitems__") if hasattr(dataset, name)]
+    return None if any(map(_is_torchs, readers)) else readers
+
+
+def _code_in(steps: Iterable[Any]) -> list[Any]:
+    code = []
+    for step in steps:
+        if _is_transform(step, type(step).__name__):
+            code += _code_in([*getattr(step, "transforms", ()), getattr(step, "lambd", None)])
+        elif step is not None and not (inspect.isfunction(step) and _is_torchs(step)):
+            code.append(step)
+    return code
 
 
 def read_table(dataset: Any, *, inputs: bool = True) -> Table | str:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from torchfit._data.datasets import read_table
+from torchfit._data.datasets import code_of, read_table
 from torchfit._data.memory import Rows
 from torchfit._data.shuttle import Shuttle
 from torchfit._data.source import ReadTarget, Source
@@ -121,6 +121,9 @@ class IndexedSource(Source):
         spots = range(0, len(rows), -(-len(rows) // _SPOT_ROWS))
         with preserved_random_state(torch.device("cpu"), self.generators):
             return [read_target(self._fetch(rows[spot : spot + 1])) for spot in spots]
+
+    def users_code(self) -> list[Any] | None:
+        return [] if isinstance(self.data, Table) else code_of(self.data)
 
     def gathered(self, device: torch.device, shuttle: Shuttle | None = None) -> Source | str:
         table = self._table()

@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, default_collate
 
 from torchfit._data import samplers
-from torchfit._data.datasets import is_stock, read_table
+from torchfit._data.datasets import code_of, is_stock, read_table
 from torchfit._data.indexed import IndexedSource
 from torchfit._data.memory import Rows
 from torchfit._data.samplers import Loader
@@ -106,6 +106,16 @@ class LoaderSource(Source):
     def labels(self, read_target: ReadTarget) -> Iterator[Any] | None:
         source = self.stand_in(inputs=False)
         return None if isinstance(source, str) else source.labels(read_target)
+
+    def users_code(self) -> list[Any] | None:
+        loader, rule = self.loader, samplers.batching(self.loader)
+        if not (is_stock(loader, DataLoader) and is_stock(loader.batch_sampler, BatchSampler) and rule):
+            return None
+        if not samplers.is_known(rule.sampler):
+            return None
+        code = [] if loader.num_workers else code_of(loader.dataset)
+        is_own = loader.collate_fn is not default_collate and not loader.num_workers
+        return None if code is None else code + [loader.collate_fn] * is_own
 
     def gathered(self, device: torch.device, shuttle: Shuttle | None = None) -> Source | str:
         if isinstance(source := self.stand_in(), str):

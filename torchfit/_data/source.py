@@ -58,6 +58,10 @@ class Source:
         """The targets of some evenly spaced rows, for which the user's Dataset may be called."""
         return []
 
+    def users_code(self) -> list[Any] | None:
+        """The user's functions that reading a batch calls in this process, if they can be listed."""
+        return None
+
     def gathered(self, device: torch.device, shuttle: Shuttle | None = None) -> Source | str:
         """The same batches, gathered in bulk on `device`, or the reason why not."""
         return "the batches come from an iterable"
@@ -152,6 +156,9 @@ class IterableSource(Source):
 
     def batches(self, start: int = 0) -> Iterator[Any]:
         return map(self._read_frames, skip(iter(self._iterable), start))
+
+    def users_code(self) -> list[Any] | None:
+        return [] if type(self._iterable) in (list, tuple) else None
 
     def _read_frames(self, batch: Any) -> Any:
         """A chunk of a table, alone or with its targets, is checked and ordered as a whole table is."""

@@ -124,15 +124,14 @@ class Scoring:
         key = f"{name}_loss" if len(self.losses.criteria) > 1 else "loss"
         return _Output(name, head, ndim, criterion, key, self.losses.factors[name])
 
-    def check_all_labels(self, targets: Iterable[Any], heads: list[tuple[str, Head]], *, own: bool) -> None:
-        """Check a whole data set's labels at once. If they are this call's `own`, that is enough."""
+    def check_labels(self, targets: Iterable[Any], heads: list[tuple[str, Head]]) -> dict[str, bool]:
+        """Check labels ahead of `score`, and return the value of `padding` that holds for them."""
         checks = {(name, head) for name, head in [*self.heads.items(), *heads] if head.encoding != "values"}
         padding = dict.fromkeys(self.heads, self.shift_labels)
         for target in targets if checks else ():
             for name, head in checks:
                 padding[name] |= check_labels(head, pick_target(target, name, self.order))
-        if own:
-            self.padding = padding
+        return padding
 
     def score(
         self, output: Any, target: Any, weight: Any, rows: int, *, with_loss: bool = True

@@ -28,7 +28,7 @@ def obstacle(optimizer: Optimizer) -> str | None:
         return f"{type(optimizer).__name__} is not torch's Adam, AdamW or SGD"
     if not all(_kernels().values()):
         return "this torch has no fused kernels"
-    if _is_customised(optimizer):
+    if is_customised(optimizer):
         return "the optimizer has step hooks or a replaced step"
     for group in optimizer.param_groups:
         if group.get("capturable") or group.get("differentiable"):
@@ -44,7 +44,7 @@ def _kernels() -> dict[str, Any]:
     return {"adam": fused_kernel("adam"), "adamw": fused_kernel("adamw"), "sgd": fused_kernel("sgd")}
 
 
-def _is_customised(optimizer: Optimizer) -> bool:
+def is_customised(optimizer: Optimizer) -> bool:
     step = vars(optimizer).get("step")
     # A scheduler wraps the class's own step, only to note that it was called.
     replaced = step is not None and getattr(step, "__wrapped__", None) is not type(optimizer).step
@@ -105,7 +105,7 @@ class FusedStep:
         """Update the weights, or return False if this step needs `optimizer.step`."""
         if not (as_before and self._is_ready and self._moments == self._moment_names()):
             self._moments = self._moment_names()  # a schedule may switch momentum on
-            self._is_ready = not _is_customised(self._optimizer) and (
+            self._is_ready = not is_customised(self._optimizer) and (
                 self._fingerprint() == self._seen or self._prepare()
             )
         if not self._is_ready:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
 from typing import Any
 
@@ -54,13 +54,13 @@ class SharedUpdater(Updater):
         self._recorded: Callable[[], StepOutput] | None = None
         self._row_share: float | None = None  # known once its gradients are summed
 
-    def step(self, forward: Callable[[], StepOutput]) -> StepOutput:
+    def step(self, forward: Callable[..., StepOutput], *batch: Any) -> StepOutput:
         if self._hooks:
-            return self._step_without_hooks(forward)
+            return self._step_without_hooks(partial(forward, *batch))
         outputs = []
 
         def weighed() -> StepOutput:
-            outputs.append(output := forward())
+            outputs.append(output := forward(*batch))
             terms = {}
             for name, (share, whole) in self._shares(output.terms).items():
                 own = output.terms.get(name)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from torchfit._private import foreach
 from torchfit._update.average import WeightAverage
 from torchfit._update.binding import is_stock, needs_closure, parameters_of
 from torchfit._update.clipping import Clipping
-from torchfit._update.fused import FusedStep
+from torchfit._update.fused import FusedStep, is_customised
 from torchfit._update.precision import unscale
 from torchfit._update.rates import reconcile_rate
 from torchfit._update.schedule import Schedule
@@ -66,15 +67,29 @@ class Updater:
             optimizer.zero_grad()
             optimizer.step()
 
-    def step(self, forward: Callable[[], StepOutput]) -> StepOutput:
-        """Train on one batch, and return the output of the first call to `forward`."""
+    def capture_obstacle(self) -> str | None:
+        """Why `apply` on one batch's gradients would not be the whole of `step`, or None."""
+        if self._needs_closure or not is_stock(self._optimizer) or is_customised(self._optimizer):
+            return "the optimizer has hooks, needs a closure or is the user's own code"
+        return self._options.deferring
+
+    def users_code(self, *, per_step: bool) -> list[Any] | None:
+        """The user's functions that the schedule calls after each step or epoch, if they can be listed."""
+        ticks = self._schedule is not None and self._schedule.per_step == per_step
+        return self._schedule.users_code() if self._schedule and ticks else []
+
+    def use_live_weights(self) -> None:
+        if self._options.average is not None and self._options.average.swapped:
+            self._options.average.swap()
+
+    def step(self, forward: Callable[..., StepOutput], *batch: Any) -> StepOutput:
+        """Train on one batch, and return the output of the first call to `forward(*batch)`."""
         if self._hooks:
-            return self._step_without_hooks(forward)
+            return self._step_without_hooks(partial(forward, *batch))
         options = self._options
-        if options.average is not None and options.average.swapped:
-            options.average.swap()
+        self.use_live_weights()
         self._zero_grad()
-        output = forward()
+        output = forward(*batch)
         objective = _objective(output)
         if output.has_diverged(objective):
             return output
@@ -85,7 +100,7 @@ class Updater:
             if last:
                 self.end_pass()
         elif self._needs_closure:
-            self._update_by_closure(forward, [objective])
+            self._update_by_closure(partial(forward, *batch), [objective])
         else:
             self._scale(objective).backward()
             self.update()
@@ -104,8 +119,7 @@ class Updater:
     @contextlib.contextmanager
     def hooked(self) -> Iterator[None]:
         """Give the options to a `train_step` that calls `optimizer.step()` itself."""
-        if self._options.average is not None and self._options.average.swapped:
-            self._options.average.swap()
+        self.use_live_weights()
         self._add_hooks()
         try:
             yield

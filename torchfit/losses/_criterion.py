@@ -55,6 +55,7 @@ class BaseCriterion(ABC):
     rowwise: bool = False
     reduction: str | None = "mean"
     module: nn.Module | None = None  # moves to the device, and its parameters are trained
+    function: Any = None  # the user's code that it calls
     expects: Scale | None = None  # what the type of a torch loss implies
 
     @abstractmethod

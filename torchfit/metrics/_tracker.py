@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torchfit._contracts import Direction, Logs, Scored, StepOutput, Term
 from torchfit._head import Head, settle
+from torchfit._tree import to_numpy
 from torchfit.metrics._adapters import keras_style_state, merge_keras_style, set_keras_style_state
 from torchfit.metrics._base import Scorer, Tally, read_as
 from torchfit.metrics._functions import FunctionTally
@@ -186,7 +187,7 @@ class Tracker:
 def _plain(value: Any) -> Any:
     """A metric's result as a Python float, a NumPy array, or a dict or list of those."""
     if isinstance(value, Tensor):
-        value = (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
+        value = to_numpy(value)
     elif isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     elif isinstance(value, (list, tuple)):
