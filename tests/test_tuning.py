@@ -270,7 +270,7 @@ def test_the_cpu_never_tries_a_batch_beyond_its_limit(monkeypatch):
         (find_learning_rate, X, {"y": Y, "min_rate": 0}, "min_rate"),
         (find_learning_rate, X, {"y": Y, "min_rate": 1, "max_rate": 0.1}, "max_rate"),
         (find_learning_rate, X, {"y": Y, "steps": 3}, "steps"),
-        (tuning.find_learning_rate, X, {"y": Y, "max_rat": 1}, "Did you mean 'max_rate'"),
+        (find_learning_rate, X, {"y": Y, "max_rat": 1}, "Did you mean 'max_rate'"),
         (find_batch_size, [(X, Y)], {}, "ready batches"),
         (find_batch_size, X, {"y": Y, "max_batch_size": 0}, "max_batch_size"),
     ],

@@ -95,9 +95,6 @@ class Criterion(Protocol):
 
     def term(self, scored: Scored) -> Term: ...
 
-    def per_row(self, scored: Scored) -> Tensor | None:
-        """The unweighted loss of each row, where it can be had."""
-
 
 Step = Callable[[Any], StepOutput]
 

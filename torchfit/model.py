@@ -296,6 +296,7 @@ class Model:
             sink.add(self._predicting()(as_batch(x, columns=self._columns)))
         return sink.joined(None)
 
+    @checks_keywords
     def report(
         self,
         x: Any,
@@ -322,6 +323,7 @@ class Model:
             confidence=confidence, seed=seed, batch_size=batch_size, output=output,
         )  # fmt: skip
 
+    @checks_keywords
     def find_learning_rate(
         self,
         x: Any,
@@ -340,6 +342,7 @@ class Model:
             self, x, y, batch_size, min_rate, max_rate, steps, class_weight, sample_weight
         )
 
+    @checks_keywords
     def find_batch_size(self, x: Any, y: Any = None, max_batch_size: int | None = None) -> int:
         """The largest power of two that trains within memory. The model stays as it was."""
         from torchfit.tuning import find_batch_size

@@ -24,7 +24,7 @@ from torchfit._data.source import length
 from torchfit._rng import preserved_random_state
 from torchfit._tree import tensors
 from torchfit.callbacks import Callback
-from torchfit.errors import NonFiniteError, check_count, checks_keywords, require, warn
+from torchfit.errors import NonFiniteError, check_count, require, warn
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -63,7 +63,6 @@ class LearningRateSearch:
         return figure
 
 
-@checks_keywords
 def find_learning_rate(
     model: Model,
     x: Any,
@@ -86,7 +85,7 @@ def find_learning_rate(
         )
     sweep = _Sweep(np.geomspace(min_rate, max_rate, steps).tolist())
     x = with_samplers(x) if isinstance(x, DataLoader) else x  # its persistent workers must not advance
-    with _stand_in(model, _open(x, y, batch_size)) as trial:
+    with _stand_in(model, _open(model, x, y, batch_size)) as trial:
         weights = {"class_weight": class_weight, "sample_weight": sample_weight}
         trial.fit(x, y, batch_size, epochs=steps, verbose=0, callbacks=[sweep], **weights)
     rates, smoothed = sweep.rates[: len(sweep.losses)], _smoothed(sweep.losses)
@@ -127,14 +126,13 @@ class _Sweep(Callback):
         return bool(self.losses)  # before any update, the rate is not the cause
 
 
-@checks_keywords
 def find_batch_size(model: Model, x: Any, y: Any = None, max_batch_size: int | None = None) -> int:
     """The largest power of two that trains within memory, up to the rows of `x` and `max_batch_size`.
 
     On the CPU, memory means 2 GiB of layer outputs. The model and the random state stay as they were.
     """
     check_count("max_batch_size", max_batch_size)
-    source = _open(x, y, None)
+    source = _open(model, x, y, None)
     if source.batch_size is None:
         raise ValueError(
             "`x` holds ready batches, whose size cannot be changed. Pass arrays, a Dataset, or a DataLoader "
@@ -180,8 +178,8 @@ def _bytes_per_step(trial: Model, x: Any, y: Any, size: int, steps: int) -> int:
     return sum(outputs) // steps
 
 
-def _open(x: Any, y: Any, batch_size: int | None) -> Source:
-    source = open_source(x, y, training=True, batch_size=batch_size)
+def _open(model: Model, x: Any, y: Any, batch_size: int | None) -> Source:
+    source = open_source(x, y, training=True, batch_size=batch_size, columns=dict(model._columns))
     if source.one_shot:
         raise ValueError(
             "`x` is a one-shot iterator, and the search would use up its batches. Pass a list, a DataLoader "

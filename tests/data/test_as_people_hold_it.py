@@ -186,7 +186,7 @@ def test_memory_maps_at_a_path_with_spaces_and_accents(tmp_path):
     np.save(folder / "x.npy", X)
     np.save(folder / "y.npy", Y)
     assert_clean(np.load(folder / "x.npy", mmap_mode="r"), np.load(folder / "y.npy", mmap_mode="r"))
-    with pytest.raises(TypeError, match="names a file, read that first"):
+    with pytest.raises(TypeError, match="read a file first"):
         fixed().fit(folder / "x.npy", Y)
 
 

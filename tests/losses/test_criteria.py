@@ -277,19 +277,6 @@ def test_torch_ctc_counts_rows_not_time_steps():
     assert result[:2] == (F.ctc_loss(output, target, steps, lengths), 2)
 
 
-def test_loss_of_each_row():
-    output, target = normal(ROWS, 5, CLASSES), labels(ROWS, 5)
-    target[:, 3:] = -100
-    expected = F.cross_entropy(output[:, :3].movedim(-1, 1), target[:, :3], reduction="none").mean(1)
-    for case in ("name", "torch", "flat_function"):
-        criterion = as_criterion(PADDED[case])
-        torch.testing.assert_close(
-            criterion.per_row(scored(criterion, output, target, torch.rand(ROWS))), expected
-        )
-    criterion = as_criterion(PADDED["scalar_function"])
-    assert criterion.per_row(scored(criterion, output, target)) is None
-
-
 class Cubic(losses.Loss):
     def call(self, y_true, y_pred):
         return (y_pred - y_true).abs().pow(3).mean(-1)

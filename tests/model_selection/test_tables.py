@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+import torch
 from torch import nn
 
 import torchfit
@@ -68,3 +69,15 @@ def test_report(table):
 def test_estimators(table, kind):
     found = kind(build, random_state=0).fit(table[FEATURES], table["ill"]).predict(table[FEATURES])
     assert found.astype(float) == pytest.approx(kind(build, random_state=0).fit(X, Y).predict(X))
+
+
+@pytest.mark.parametrize("wrap", [lambda part: part, lambda part: torch.utils.data.DataLoader(part, 8)])
+def test_the_parts_of_a_split_keep_the_column_names(wrap):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(20, 3)), columns=list("abc"))
+    backwards, model = frame[list("cba")], torchfit.Model(nn.Linear(3, 1), "cpu")
+    model.compile(loss="mse")
+    model.fit(wrap(torchfit.split(frame, frame.a, (0.8, 0.2))[0]), verbose=0)
+    expected = model.module(torch.tensor(frame.to_numpy("float32"))).detach()
+    np.testing.assert_allclose(model.predict(backwards, verbose=0), expected, atol=1e-6)
+    with pytest.raises(ValueError, match="before you split"):
+        model.evaluate(wrap(torchfit.split(backwards, frame.a, (0.8, 0.2))[1]), verbose=0)

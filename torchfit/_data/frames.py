@@ -46,6 +46,20 @@ def in_known_order(value: Any, name: str, columns: ColumnNames | None, training:
     return value
 
 
+def check_names(names: ColumnNames, columns: ColumnNames, training: bool) -> None:
+    """`in_known_order` for frames that have already been read, and can no longer be put in order."""
+    for name, own in names.items():
+        known = columns.get(name, [])
+        is_shuffled = own != known and sorted(own) == sorted(known)
+        if training and not is_shuffled:
+            columns[name] = own
+        elif is_shuffled or (own != known and not all(map(str.isdigit, {*own} & {*known}))):
+            raise ValueError(
+                f"These rows of `{name}` have the columns {own[:10]}, but training saw {known[:10]}. "
+                "Select training's columns, in its order, before you split the frame."
+            )
+
+
 def check_row_labels(arrays: dict[str, Any]) -> None:
     """Refuse pandas objects whose indexes hold the same labels in different orders."""
     indexes = {

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from torchfit._contracts import Columns
 from torchfit._data.arrays import is_array, is_nesting, no_rows, read_arrays, wrong_type
-from torchfit._data.frames import ColumnNames
+from torchfit._data.frames import ColumnNames, check_names
 from torchfit._data.indexed import IndexedSource, Span
 from torchfit._data.loader import LoaderSource
 from torchfit._data.memory import row_major
@@ -42,6 +42,8 @@ def open_source(
     """The batches of `x`. Training records the names of data frames' columns in `columns`."""
     check_count("batch_size", batch_size)
     check_count("steps_per_epoch" if training else "steps", steps)
+    if isinstance(table := x.dataset if isinstance(x, DataLoader) else x, Table) and columns is not None:
+        check_names(table.names, columns, training)
     if _has_rows(x):
         data, rows = _read_rows(x, y, sample_weight, columns, training, within)
         return _indexed(data, range(rows), batch_size, training and shuffle, steps)

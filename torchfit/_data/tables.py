@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import repeat
 from typing import Any
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from torchfit._contracts import Columns
+from torchfit._data.frames import ColumnNames
 from torchfit._data.memory import Rows, as_indices, take
 from torchfit._data.source import ReadTarget
 from torchfit._tree import map_leaves, map_tensors, tensors
@@ -25,6 +26,7 @@ class Table:
     columns: Any  # a tree of arrays, in the shape of a batch
     subset: np.ndarray | None = None  # where each row lies in the columns
     convert: Callable[[Any], Any] | None = None  # applied to the gathered rows
+    names: ColumnNames = field(default_factory=dict)  # of the data frames that it was made from
 
     def take(self, rows: Rows, device: torch.device | None = None) -> Any:
         """A private copy of `rows`, as one batch."""

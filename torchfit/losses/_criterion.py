@@ -5,7 +5,6 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from torchfit._contracts import Scored, Term
@@ -92,15 +91,3 @@ class BaseCriterion(ABC):
                 "`class_weight` cannot weigh its rows. Make it return one value per row."
             )
         return spread_weight(weight, values.shape).to(values.dtype)
-
-    def per_row(self, scored: Scored) -> Tensor | None:
-        """The unweighted loss of each row, or None if the loss does not tell the rows apart."""
-        values, counted, _ = self.unreduced(scored)
-        rows = self.count_rows(scored)
-        if values.shape[:1] != (rows,):
-            return None
-        counted = torch.ones_like(values, dtype=torch.bool) if counted is None else counted
-        totals = values.where(counted, 0).reshape(rows, -1).sum(1)
-        if self.reduction in ("sum", "batchmean"):
-            return totals
-        return _divide(totals, counted.reshape(rows, -1).sum(1))

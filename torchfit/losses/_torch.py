@@ -84,9 +84,6 @@ class SpreadCriterion(FunctionCriterion):
     def unreduced(self, scored: Scored) -> Unreduced:
         return self.run(self.function if scored.weight is None else _unreducing(self.function), scored)
 
-    def per_row(self, scored: Scored) -> Tensor | None:
-        return FunctionCriterion(_unreducing(self.function)).per_row(scored)
-
 
 class TimeFirstCriterion(FunctionCriterion):
     """CTCLoss, whose output has time on axis 0 and ends with each row's length."""

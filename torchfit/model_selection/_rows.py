@@ -55,7 +55,8 @@ class ArrayRows(Table, Dataset[tuple[Any, ...]]):
 
 def as_dataset(x: Any, y: Any = None, sample_weight: Any = None) -> Any:
     """`x` itself if it is a Dataset, else the arrays as one, checked as `fit` checks them."""
-    source = open_source(x, y, sample_weight, training=True)
+    names: dict[str, list[str]] = {}
+    source = open_source(x, y, sample_weight, training=True, columns=names)
     if not isinstance(source, IndexedSource):
         raise TypeError(
             f"`x` must be arrays or a Dataset whose rows can be picked by number, but is a "
@@ -66,7 +67,7 @@ def as_dataset(x: Any, y: Any = None, sample_weight: Any = None) -> Any:
     if source.data is x:
         return x
     rows = np.arange(len(source.order))
-    return ArrayRows(source.data.columns, rows, indices=rows.tolist())
+    return ArrayRows(source.data.columns, rows, names=names, indices=rows.tolist())
 
 
 def part_of(dataset: Any, rows: np.ndarray) -> Any:
