@@ -227,6 +227,11 @@ class BranchingRarely(Net):
         return super().forward(x)
 
 
+class Listing(Net):
+    def forward(self, x):
+        return super().forward(x) + torch.tensor([x.mean(), x.max()])
+
+
 class HookingInside(Net):
     def forward(self, x):
         output = super().forward(x)
@@ -271,7 +276,8 @@ class TreatingTheLastBatchApart(Net):
 
 
 @pytest.mark.parametrize(
-    "build", [Counting, ChangingLate, Averaging, Branching, BranchingRarely, HookingInside, OwnBackward]
+    "build",
+    [Counting, ChangingLate, Averaging, Branching, BranchingRarely, Listing, HookingInside, OwnBackward],
 )
 def test_state_and_branches_in_forward(build):
     assert_obeyed(build=build)

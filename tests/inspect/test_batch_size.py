@@ -114,7 +114,7 @@ self.batch_statistics(x) -> statistics
 self.time_first_lstm(x)[0] -> mix rows
 self.time_first_gru(x)[0] -> mix rows
 self.time_first_encoder(x) -> mix rows
-x + self.table[: len(x), None] -> computes with the batch size (slice)
+x + self.table[: len(x), None] -> the batch size
 x[:, 0, 0] + torch.arange(len(x)) -> computes with the batch size (arange)
 x * len(x) -> computes with the batch size (mul)
 x * torch.tensor(len(x)) -> computes with the batch size (lift_fresh)
@@ -162,11 +162,12 @@ def test_user_code_with_effects_is_never_probed(x):
     assert (choose(module, x), calls) == ("the module has hooks", [])
 
 
-def test_rows_that_depend_on_their_batch_are_caught_by_value(x):
-    module = nn.Linear(8, 8)
+@pytest.mark.parametrize("last", [1, 7])
+def test_a_branch_on_the_size_of_the_last_batch_is_found(last, x):
+    module = module_with(f"x * 2 if x.transpose(0, 1).size(1) == {last} else x")
     with torch.no_grad():
-        reason = choose_batch_size(module, module, lambda rows: x[:rows] - x[:rows].mean(0), 10, CPU)
-    assert reason == "the module gives a row another result in another batch"
+        reason = choose_batch_size(module, module, lambda rows: x[:rows], 10, CPU, total=120 + last)
+    assert "other operations" in reason
 
 
 def test_an_error_is_left_for_the_pass_to_raise(x):

@@ -35,6 +35,32 @@ class Counting(nn.Module):
         return x
 
 
+class Scaler:
+    factor = 2
+
+    def __call__(self, x):
+        return x * self.factor
+
+
+class Ramp(float):
+    def __rmul__(self, x):
+        return x * random.random()
+
+
+class Schedule:
+    def __init__(self):
+        self.reads = 0
+
+    def __repr__(self):
+        return str(self.reads)
+
+    def __getitem__(self, key):
+        self.reads += 1
+
+    def __bool__(self):
+        return self[0] is None
+
+
 class Base(nn.Module):
     def __init__(self):
         super().__init__()
@@ -47,6 +73,8 @@ class Base(nn.Module):
         self.counts, self.ticks = collections.defaultdict(int), itertools.count()
         self.config = types.SimpleNamespace(scale=np.sqrt(2), activation=F.gelu)
         self.softmax, self.hidden = functools.partial(F.softmax, dim=1), [Counting()]
+        self.scaler, self.halves, self.ramp, self.schedule = Scaler(), (self.halve,), Ramp(), Schedule()
+        self.generator = torch.Generator()
 
     def forward(self, x):
         return self.fc(x)
@@ -58,6 +86,10 @@ class Base(nn.Module):
     @property
     def tick(self):
         return next(self.ticks)
+
+    @classmethod
+    def third(cls, x):
+        return cls.halve(x) / 1.5
 
     @staticmethod
     def halve(x):
@@ -96,6 +128,14 @@ def twice(y): return self.fc(self.fc(y)) | return twice(x) + (lambda y: y + x)(x
 return x.to(next(self.parameters()).device) + torch.zeros(4, device=x.device, dtype=self.total.dtype)
 y = self.total.clone() | y += 1 | return F.dropout(x * y, 0.5, self.training)
 i = 0 | while i < 2: x, i = getattr(self, "fc")(x), i + 1 | return x
+if not self.flag: print(x) | return x
+if torch.jit.is_scripting() or (self.absent is None and not self.flag): self.seen.append(x) | return x
+return nn.Softmax(dim=1)(x) + nn.MSELoss()(x, x) / np.sqrt(x.size(-1))
+return x + torch.tensor([1.0, 2, x.size(1), 4])[:, None].T + x[:, [0, 1, 2, 3]][torch.arange(3), 0].sum()
+skips = [] | for layer in self.layers: skips.append(layer(x)) | x += skips.pop() | return x
+for y, layer in zip([x, x], self.layers): y = layer(y.float()); y += 1 | return y
+return sum([[layer] for layer in self.layers], [])[0](x)
+return self.scaler(x) + self.halves[0](x) + self.third(x)
 """
 
 
@@ -131,16 +171,32 @@ F.batch_norm(x, self.total, self.total, training=True) -> may change a stored te
 with torch.no_grad(): self.total.add_(1) -> changes a stored tensor
 try: int("x") | except ValueError: self.seen.append(x) -> try statement
 self.hidden[0](x) -> Counting.forward sets the attribute calls
-self.tick -> Base.tick calls next
-for _ in zip(self.ticks, "ab"): pass -> reads from a count
+self.tick -> Base.tick computes with a count
+for _ in zip(self.ticks, "ab"): pass -> computes with a count
 self.fc.eval() -> calls Linear.eval
 setattr(self, "last", x) -> calls setattr
 torch.manual_seed(5) -> manual_seed
 print(x) -> calls print
+if self.flag: print(x) -> calls print
+if not self.training or x.sum() > 0: print(x) -> calls print
+flag = False | for _ in range(2): flag and print(x); flag = True -> calls print
+for layer in (self.fc, self.relu): getattr(layer, "inplace", False) and print(x) -> calls print
+for layer in sum([self.hidden], []): layer(x) -> sets the attribute calls
+for layer in {self.hidden[0]: 1}: layer(x) -> sets the attribute calls
+(self.fc, self.hidden[0])[1:][0](x) -> sets the attribute calls
+max([x], key=remember) -> hands a function
+self.schedule[0] -> computes with a Schedule
+if self.schedule: pass -> computes with a Schedule
+x = x * (2.0 * self.ramp) -> computes with a Ramp
+x = x * torch.rand(4, generator=self.generator) -> Generator
+nn.ReLU(True)(self.fc.weight.data) -> known only at run time
+nn.Identity.forward(self, self.total).add_(1) -> calls forward
+self.chain[1].eval()(self.total).add_(1) -> .eval
+Pair(x, self.total).second.add_(1) -> changes a stored tensor
 x = x * random.random() -> calls random
-x = x * random.uniform(0, 1) -> random
-x = x * np.random.rand() -> rand
-x = x * time.perf_counter_ns() -> calls perf_counter_ns
+x = x * random.uniform(0, 1) -> calls uniform
+x = x * np.random.rand() -> calls
+x = x * (time.perf_counter_ns() % 999983) -> calls perf_counter_ns
 """
 
 
@@ -160,9 +216,61 @@ def test_code_with_an_effect_or_a_hidden_input_is_refused(body, reason, capsys):
     assert state() != before or capsys.readouterr().out or not torch.equal(output, module(torch.ones(3, 4)))
 
 
-@pytest.mark.parametrize("body", ["x.numpy()", "x.tolist()", "mask(x)", "x.register_hook(double)", "self(x)"])
+@pytest.mark.parametrize("body", ["x.numpy()", "x.tolist()", "mask(x)", "x.register_hook(double)", "x.grad"])
 def test_unknown_calls_are_refused(body):
     assert impurity(module_with(f"return {body}"))
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "torch.tensor([t, t])",
+        "x.new_tensor([[t]])",
+        "x.cumsum(1)[:1, [0, t]]",
+        "x[0].tensor_split(t[None])[0]",
+    ],
+)
+def test_values_that_torch_reads_unobserved_are_refused(expression):
+    """A recording would hold the first batch's values as constants."""
+    module = module_with(f"t = x[0].argmax() | return {expression}")
+    assert module(torch.eye(4)).tolist() != module(torch.eye(4).flip(0)).tolist()
+    assert impurity(module)
+
+
+def test_a_dataset_can_be_asked_about():
+    class Rows(torch.utils.data.Dataset):
+        def __init__(self):
+            self.x, self.labels = torch.ones(5000, 2), [0] * 5000
+
+        def __len__(self):
+            return len(self.x)
+
+        def __getitem__(self, index):
+            return self.x[index] * 2, self.labels[index]
+
+    assert impurity(Rows().__getitem__) is None
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"torchvision {name}" for name in ("efficientnet_b0", "vit_b_32", "convnext_tiny", "densenet121")),
+        *(
+            f"timm {name}"
+            for name in ("resnet18", "mobilenetv3_small_050", "efficientnet_b0", "convnext_atto")
+        ),
+        "timm vit_tiny_patch16_224",
+    ],
+)
+def test_common_classifiers_pass_unless_they_checkpoint(name):
+    library, name = name.split()
+    package = pytest.importorskip(library)
+    with torch.device("meta"):
+        module = package.create_model(name) if library == "timm" else package.models.get_model(name)
+    assert impurity(module) is None
+    if library == "timm":
+        module.set_grad_checkpointing()
+        assert impurity(module)
 
 
 def test_a_closure_that_counts_is_refused():
@@ -192,7 +300,8 @@ def test_code_around_forward_is_refused():
     nn.utils.parametrize.register_parametrization(parametrized, "weight", Counting())
     for layer, reason in [
         (hooked, "has hooks"),
-        (patched, "forward has been replaced"),
+        (nn.Embedding(2, 2, max_norm=1), "writes to a parameter"),
+        (patched, "calls print"),
         (parametrized, "overrides weight"),
         (Loud(1, 1), "overrides __call__"),
         (LoudConvolution(1, 1, 1), "overrides _conv_forward"),

@@ -28,6 +28,14 @@ SCALES = {
         p + 1e-8
         0.9 * p + 0.1 / 4
         s * s
+        p * (x > 0.5)
+        p * (x > 0.1).float() / (p * (x > 0.1).float()).sum(1, keepdim=True)
+        1 - (1 - s).prod(1)
+        s.cumprod(1)
+        p**2 / (p**2).sum(1, keepdim=True)
+        (p * q).sqrt()
+        p @ torch.eye(4).softmax(1)
+        (1 + x.erf()) / 2
         s.masked_fill(x > 0, 0)
         torch.where(x > 0, p, q)
         torch.maximum(p, q)
@@ -69,6 +77,10 @@ SCALES = {
         2 * s - 1
         p + q
         x * s
+        x * (x > 0.5)
+        x.log_softmax(1) * (x > 0.5)
+        s**-1
+        (s * torch.tensor([0.5, -0.2, 0.4, -0.1])).sum(1)
         s + x
         s * x.mean() + x.mean()
         -p.log()

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchfit._inspect.bytecode import Refusal, words
+from torchfit._inspect.values import Refusal, words
 from torchfit._private import Operator, observe_operators
 from torchfit._tree import leaves
 
@@ -43,7 +43,7 @@ _PER_ITEM = {
     "transformer_encoder_layer_fwd": ("src", "mask"),
     "native_multi_head_attention": ("query", "key", "value", "mask"),
 }
-_SPATIAL = ("avg_pool", "max_pool", "adaptive_", "upsample_", "reflection_pad", "replication_pad")
+SPATIAL = ("avg_pool", "max_pool", "adaptive_", "upsample_", "reflection_pad", "replication_pad")
 _LEFT_FACTORS = {"mm": "self", "bmm": "self", "mv": "self", "addmm": "mat1", "baddbmm": "batch1"}
 _SHAPE_ARGUMENTS = ("size", "repeats", "N")
 
@@ -71,7 +71,7 @@ class Layout(NamedTuple):
 
 
 class Recording:
-    """The operations of one call. Those with an effect are refused before they run."""
+    """The operations and shapes of one call. Those with an effect are refused before they run."""
 
     def __init__(self, module: nn.Module, forward: Callable[[Any], Any], batch: Any, rows: int) -> None:
         self.rows = rows
@@ -82,10 +82,10 @@ class Recording:
         self._nodes: dict[int, tuple[weakref.ref[Tensor], Node]] = {}
         with observe_operators(self._observe):
             output = forward(batch)
-        self.outputs = [leaf for leaf in leaves(output) if leaf is not None]
-        if not self.outputs or not all(isinstance(leaf, Tensor) for leaf in self.outputs):
+        outputs = [leaf for leaf in leaves(output) if leaf is not None]
+        if not outputs or not all(isinstance(leaf, Tensor) for leaf in outputs):
             raise Refusal("returns something other than tensors")
-        self.returned = [self._describe(tensor) for tensor in self.outputs]
+        self.returned = [self._describe(tensor) for tensor in outputs]
 
     def _describe(self, value: Any, is_new: bool = False) -> Any:
         if not isinstance(value, Tensor):
@@ -116,7 +116,7 @@ class Recording:
         arguments = {key: self._describe(value) for key, value in given.items()}
         if name == "lift_fresh":  # torch.tensor(len(x))
             arguments["values"] = given["self"].tolist()
-        result = run(*args, **kwargs)
+        result = run(*args, **kwargs) if operator.writes else _blank(name, run, args, kwargs)
         results = [
             item for item in (result if isinstance(result, (tuple, list)) else [result]) if item is not None
         ]
@@ -133,6 +133,16 @@ class Recording:
         return tensor.untyped_storage().data_ptr() in self._stored
 
 
+def _blank(name: str, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A result of the right shape. No value is read, so the costly operations give zeros."""
+    if name == "convolution":
+        empty = run(args[0][:0], *args[1:], **kwargs)
+        return empty.new_zeros(len(args[0]), *empty.shape[1:])
+    if name in ("mm", "addmm", "bmm") and args[-2].shape[-1] == args[-1].shape[-2]:
+        return args[-2].new_zeros(*args[-2].shape[:-1], args[-1].shape[-1])
+    return run(*args, **kwargs)
+
+
 class Proof:
     """Checks one recording against another. Making it raises `Refusal` if rows may affect each other."""
 
@@ -140,9 +150,8 @@ class Proof:
         self.rows, self._other_rows = first.rows, second.rows
         self.bytes_per_row = 1  # of the largest tensor
         self._layouts: dict[int, Layout | None] = {}
-        self._mixed: dict[
-            int, str
-        ] = {}  # side results that may mix rows, which is harmless until they are used
+        # Side results that may mix rows, which is harmless until they are used.
+        self._mixed: dict[int, str] = {}
         for step, other in zip(first.steps, second.steps, strict=False):
             if step.operator is not other.operator:
                 raise Refusal("runs other operations for another batch size")
@@ -263,7 +272,7 @@ def _keeps_rows_apart(step: Step, inputs: list[tuple[str, Node, Layout]]) -> boo
         if any(index and index.dtype in (torch.bool, torch.uint8) for index in indices):
             raise Refusal("selects by a mask, so its shapes depend on the data")
         return key != "self" or axis >= len(indices) or indices[axis] is None
-    if name in _PER_ITEM or name.startswith(_SPATIAL):
+    if name in _PER_ITEM or name.startswith(SPATIAL):
         return same_axis and axis == 0 and axes.keys() <= set(_PER_ITEM.get(name, ("self",)))
     if name in _LEFT_FACTORS:
         return axes.get(_LEFT_FACTORS[name]) != len(arguments[_LEFT_FACTORS[name]].shape) - 1

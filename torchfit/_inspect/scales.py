@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from torchfit._head import Scale
+from torchfit._inspect.rows import SPATIAL
+from torchfit._inspect.values import words
 from torchfit._private import Operator, observe_operators
 
 _SLACK = 1e-2  # room for an added epsilon, for weights such as 0.333, and for half precision
@@ -30,20 +32,19 @@ class _Fact(NamedTuple):
 _PROBABILITY = _Fact("probability")
 _MIXTURE = _Fact("probability", weighted=True, unsure=True)
 _SOURCES = {
-    **dict.fromkeys(["softmax", "safe_softmax", "sigmoid", "special_expit", "hardsigmoid"], _PROBABILITY),
+    **dict.fromkeys(words("softmax safe_softmax sigmoid special_expit hardsigmoid"), _PROBABILITY),
     # Not probabilities, but one is built from them, as in (tanh(x) + 1) / 2 and exp(-distance).
-    "tanh": _Fact("probability", -1, 1),
+    **dict.fromkeys(["tanh", "erf"], _Fact("probability", -1, 1)),
     **dict.fromkeys(["abs", "linalg_vector_norm", "norm"], _Fact("probability", 0, inf)),
     **dict.fromkeys(["log_softmax", "log_sigmoid", "log_sigmoid_forward"], _Fact("log")),
     **dict.fromkeys(["zeros", "zeros_like", "new_zeros", "zero"], _Fact("constant", 0, 0)),
     **dict.fromkeys(["ones", "ones_like", "new_ones"], _Fact("constant", 1, 1)),
 }
 # These pick among or average the values of their first argument. Views need no entry: they share a storage.
-_KEEPS = frozenset(
+_KEEPS = words(
     """to to_copy clone contiguous reshape flatten index index_select gather flip roll rot90 repeat nan_to_num
-    mean nanmean median max min amax amin topk sort pixel_shuffle constant_pad_nd""".split()  # noqa: SIM905
+    mean nanmean median max min amax amin topk sort pixel_shuffle constant_pad_nd"""
 )
-_KEEPING_FAMILIES = ("avg_pool", "max_pool", "adaptive_", "upsample_", "reflection_pad", "replication_pad")
 # These take each value from one of the named arguments.
 _JOINS = {
     "copy": ("src",),
@@ -116,6 +117,8 @@ class ScaleTrace:
     def _fact(self, value: Any) -> _Fact | None:
         if isinstance(value, (int, float)):
             return _Fact("constant", value, value)
+        if getattr(value, "dtype", None) is torch.bool:  # a mask
+            return _Fact("constant", 0, 1)
         storage = _storage(value)
         return None if storage is None else self._facts.get(storage)
 
@@ -164,7 +167,7 @@ class ScaleTrace:
             return self._clamped(a or _Fact("probability", -inf, inf), arguments)
         if a is None:
             return None
-        if name in _KEEPS or (name.startswith(_KEEPING_FAMILIES) and "backward" not in name):
+        if name in _KEEPS or (name.startswith(SPATIAL) and "backward" not in name):
             return a if second is None else _join([a, b])
         if name in ("add", "sub"):
             return _plus(a, _times(b, arguments["alpha"] * (1 if name == "add" else -1)))
@@ -181,9 +184,14 @@ class ScaleTrace:
             return None
         if name == "log" and _is_scale(a):
             return _Fact("log", unsure=a.unsure)
+        is_power = (
+            name == "pow" and isinstance(arguments["exponent"], (int, float)) and arguments["exponent"] > 0
+        )
+        if (is_power or name in ("sqrt", "prod", "cumprod")) and _is_scale(a):
+            return _PROBABILITY._replace(unsure=a.unsure)
         if name == "reciprocal" and a.low >= 1:  # 1 / (1 + exp(-x))
             return _PROBABILITY
-        if name == "bmm" and _is_scale(a) and (experts := self._fact(arguments["mat2"])):
+        if name in ("mm", "bmm") and _is_scale(a) and (experts := self._fact(arguments["mat2"])):
             return _MIXTURE if experts.source == "probability" and _is_scale(experts) else None
         return None
 
@@ -212,6 +220,7 @@ def _product(a: _Fact | None, b: _Fact | None, factor: Any, output: Tensor) -> _
         return None
     if b is None:  # a learned weight may be part of a mixture; x * sigmoid(x) is not
         term = a.source == "probability" and _is_scale(a) and _is_broadcast(factor, output)
+        term = term and bool((factor >= 0).all())
         return _Fact("probability", -inf, inf, weighted=True) if term else None
     if _is_number(a) or _is_number(b):
         return _times(b, a.low) if _is_number(a) else _times(a, b.low)

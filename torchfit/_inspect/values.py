@@ -4,35 +4,28 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, NamedTuple
+from functools import partial
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchfit._inspect.bytecode import Refusal
-
 # A value is the set of everything that it may be: these marks, and instances of the classes below.
 Value = frozenset[Any]
-DATA = "data"  # an input, or a tensor or number made during the call
-STATE = "state"  # a tensor that outlives the call, or perhaps a view of one
-SHAPE = "shape"  # a tensor's whole shape
-ROWS = "rows"  # made from the length of a first axis
-SIZE = "size"  # made from the length of another axis
-CONTEXT = "context"  # no_grad or autocast
-
 NOTHING: Value = frozenset()
-FRESH: Value = frozenset({DATA})
-SIZES: Value = frozenset({SHAPE, ROWS, SIZE})
+DATA: Value = frozenset({"data"})  # an input, or what torch made during the call
+STATE: Value = frozenset({"state"})  # a tensor that outlives the call, or perhaps a view of one
+PLAIN: Value = frozenset({"plain"})  # some number or text
+ROWS: Value = frozenset({"rows"})  # made from a whole shape, or from the length of a first axis
+SIZE: Value = frozenset({"size"})  # made from the length of another axis
+SLICE: Value = frozenset({"slice"})
 
-READERS = ("get", "keys", "values", "items", "copy")  # methods that leave a container as it is
 
-_SCALARS = (type(None), type(...), bool, int, float, complex, str, bytes, range, slice, torch.Size)
-_SCALARS_OF_TORCH = (torch.dtype, torch.device, torch.memory_format, torch.layout)
-_MAPPINGS = (dict, OrderedDict, nn.ModuleDict, nn.ParameterDict)
-_SEQUENCES = (list, tuple, set, frozenset, nn.Sequential, nn.ModuleList, nn.ParameterList)
+class Refusal(Exception):
+    """Something could not be shown to be safe. The message says what, for the user."""
 
 
 class Known:
@@ -48,17 +41,21 @@ class Known:
         return isinstance(other, Known) and other.target is self.target
 
 
-@dataclass(eq=False)
 class Box:
-    """The containers that one place in the code makes. Tuples and slices also keep their items apart."""
+    """The containers that one place in the code makes. Tuples also keep their items apart, in slots."""
 
-    kind: str = "list"
-    items: set[Any] = field(default_factory=set)
-    slots: list[set[Any]] = field(default_factory=list)
+    def __init__(self, slots: int) -> None:
+        self.items: set[Any] = set()
+        self.slots: list[set[Any]] = [set() for _ in range(slots)]
+
+
+class Bound(NamedTuple):
+    function: FunctionType
+    owner: Known
 
 
 class Member(NamedTuple):
-    """The attribute `name` of something that is not an object to look into: a tensor's method, say."""
+    """The attribute `name` of a mark or a container: a tensor's method, say."""
 
     owner: Any
     name: str
@@ -77,21 +74,83 @@ class Arguments(NamedTuple):
     def first(self) -> Value:
         return self.positional[0] if self.positional else self.all
 
+    def after(self, *values: Value) -> Arguments:
+        return Arguments([*values, *self.positional], self.named, self.starred)
+
+    def by_name(self, code: CodeType) -> dict[str, Value]:
+        """What each parameter of `code` may get, its default aside."""
+        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        given = self.named | dict(zip(names[: code.co_argcount], self.positional, strict=False))
+        return {name: given.get(name, self.starred) for name in names}
+
+
+def words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+def one(atom: Any) -> Value:
+    return frozenset({atom})
+
 
 def union(values: Iterable[Iterable[Any]]) -> Value:
     return NOTHING.union(*values)
 
 
+_LITERALS = {type(None), type(...), bool, int, float, complex, str, bytes, range, torch.Size}
+_SETTINGS = (Enum, np.number, np.bool_, torch.dtype, torch.device, torch.memory_format, torch.layout)
+_CODE = (FunctionType, BuiltinFunctionType, CodeType, ModuleType, type, partial, np.ufunc)
+_MAPPINGS = (dict, nn.ModuleDict, nn.ParameterDict)
+_CONTAINERS = (*_MAPPINGS, list, tuple, set, frozenset, nn.Sequential, nn.ModuleList, nn.ParameterList)
+_PLAIN_BASES = {*_CONTAINERS, OrderedDict, SimpleNamespace, Generic, object}
+_ARITHMETIC = words("add sub mul matmul truediv floordiv mod pow and or xor lshift rshift")
+_OPERATORS = {
+    *(f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r", "i")),
+    *(f"__{name}__" for name in words("bool len iter next reversed contains getitem setitem missing")),
+    *(
+        f"__{name}__"
+        for name in words("neg invert abs round lt le gt ge int float index format torch_function")
+    ),
+}
+_MOST_OBJECTS = 1000  # in one container, so that a data set's list of samples is not walked
+
+
+def home_of(function: Any) -> str:
+    """The module whose code `function` runs. A wrapper's `__module__` names that of the function it wraps."""
+    if isinstance(function, FunctionType):
+        return function.__globals__.get("__name__", "")
+    return getattr(function, "__module__", None) or ""
+
+
+def is_stock(member: Any) -> bool:
+    return home_of(member).startswith("torch.nn.modules.")
+
+
+def own_members(kind: type) -> dict[str, Any]:
+    """What a class defines, apart from Python's containers and torch's layers."""
+    bases = [base for base in kind.__mro__ if base not in _PLAIN_BASES and not is_stock(base)]
+    return {name: member for base in reversed(bases) for name, member in vars(base).items()}
+
+
 def is_scalar(target: Any) -> bool:
-    return type(target) in _SCALARS or isinstance(target, (*_SCALARS_OF_TORCH, np.number, np.bool_, Enum))
+    return type(target) in _LITERALS or isinstance(target, _SETTINGS)
 
 
 def known(target: Any) -> Value:
-    if not isinstance(target, Tensor):
-        return frozenset({Known(target)})
-    if type(target) not in (Tensor, nn.Parameter):
+    if type(target) in (Tensor, nn.Parameter):
+        return STATE
+    if isinstance(target, (Tensor, torch.Generator)):  # code of its own, or random state of its own
         raise Refusal(f"uses a {type(target).__name__}")
-    return frozenset({STATE})
+    if type(target) is slice:
+        return sliced(known(target.start), known(target.stop))
+    if type(target) is MethodType and isinstance(target.__func__, FunctionType):
+        return one(Bound(target.__func__, Known(target.__self__)))
+    return one(Known(target))
+
+
+def check_operators(target: Any) -> None:
+    """Refuse an object whose truth, items or arithmetic are code of its own."""
+    if not (is_scalar(target) or isinstance(target, _CODE)) and own_members(type(target)).keys() & _OPERATORS:
+        raise Refusal(f"computes with a {type(target).__name__}")
 
 
 def constant(value: Value) -> Any:
@@ -100,58 +159,55 @@ def constant(value: Value) -> Any:
     return only.target if isinstance(only, Known) else ...
 
 
-def is_mapping(target: Any) -> bool:
-    return isinstance(target, _MAPPINGS) and is_container(target)
+def is_later_axis(index: Value) -> bool:
+    axis = constant(index - SLICE - SIZE)
+    return isinstance(axis, int) and axis != 0
 
 
-def is_container(target: Any) -> bool:
-    """Whether `target` is a container that can be read without running the user's code."""
-    own = type(target)
-    base = next((base for base in own.__mro__ if base in _MAPPINGS or base in _SEQUENCES), None)
-    methods = (*READERS, "__iter__", "__getitem__", "__len__", "__contains__", "__missing__")
-    return base is own or (
-        base is not None and all(getattr(own, name, None) is getattr(base, name, None) for name in methods)
-    )
+def sliced(start: Value, stop: Value, step: Value = NOTHING) -> Value:
+    # torch leaves no trace of x[:100, 0] in a small batch, so such a slice is a branch on a length.
+    hidden = NOTHING if constant(stop) in (None, -2, -1, 1, 2) else SIZE
+    return SLICE | start | hidden | ((stop | step) & (ROWS | SIZE))
 
 
-def _held(targets: Iterable[Any]) -> Value:
-    return union(FRESH if is_scalar(target) else known(target) for target in targets)
+def is_container(atom: Any) -> bool:
+    return isinstance(atom, Box) or (isinstance(atom, Known) and isinstance(atom.target, _CONTAINERS))
 
 
-def elements(value: Value, part: str = "keys") -> Value:
-    """What iterating over `value` gives; with `part="values"`, what indexing it gives."""
+def _held(container: Any) -> Value:
+    items = [*container, *(container.values() if isinstance(container, _MAPPINGS) else ())]
+    objects = [item for item in items if type(item) not in _LITERALS]
+    if len(objects) > _MOST_OBJECTS:
+        raise Refusal(f"reads from a long {type(container).__name__}")
+    return union(map(known, objects)) | (PLAIN if len(objects) < len(items) else NOTHING)
+
+
+def containers(value: Value) -> Value:
+    return frozenset(filter(is_container, value))
+
+
+def check_lists(value: Value) -> None:
+    """Refuse a list of tensors that torch is to turn into one tensor: no observer sees it read them."""
+    if marks(containers(value)) & (DATA | STATE):
+        raise Refusal("reads the values of a list of tensors")
+
+
+def elements(value: Value) -> Value:
+    """What iterating over `value` or indexing it gives. Keys and values are not told apart."""
     found: set[Any] = set()
     for atom in value:
         if isinstance(atom, Box):
             found |= atom.items
-        elif not isinstance(atom, Known):
-            found |= {ROWS, SIZE} if atom == SHAPE else {atom} if isinstance(atom, str) else FRESH
-        elif is_scalar(atom.target):
-            found |= NOTHING if atom.target is None else FRESH
-        elif is_container(atom.target):
-            found |= _held(getattr(atom.target, part)() if is_mapping(atom.target) else atom.target)
+        elif isinstance(atom, Known):
+            check_operators(atom.target)
+            found |= _held(atom.target) if is_container(atom) else PLAIN
         else:
-            raise Refusal(f"reads from a {type(atom.target).__name__}")
+            found |= {atom} if isinstance(atom, str) else {atom.owner} if isinstance(atom, Member) else PLAIN
     return frozenset(found)
 
 
-def contents(value: Value) -> Value:
-    """The keys and the values in `value`."""
-    return elements(value) | elements(value, "values")
-
-
 def marks(value: Value) -> Value:
-    """The marks in `value`, at any depth. Refuses objects whose operators could be the user's code."""
-    seen, pending = set(value), list(value)
-    while pending:
-        atom = pending.pop()
-        if isinstance(atom, (str, Member)) or (isinstance(atom, Known) and is_scalar(atom.target)):
-            continue
-        if not isinstance(atom, Box) and not (isinstance(atom, Known) and is_container(atom.target)):
-            raise Refusal(
-                f"computes with a {type(atom.target).__name__ if isinstance(atom, Known) else 'function'}"
-            )
-        inner = contents(frozenset({atom})) - seen
-        seen |= inner
-        pending += inner
-    return frozenset(atom for atom in seen if isinstance(atom, str))
+    """The marks in `value`, at any depth."""
+    while not (inner := elements(value)) <= value:
+        value |= inner
+    return frozenset(atom for atom in value if isinstance(atom, str))
