@@ -61,6 +61,12 @@ class Schedule:
         return self[0] is None
 
 
+class Growing(list):
+    def __len__(self):
+        self.append(None)
+        return 1
+
+
 class Base(nn.Module):
     def __init__(self):
         super().__init__()
@@ -74,7 +80,7 @@ class Base(nn.Module):
         self.config = types.SimpleNamespace(scale=np.sqrt(2), activation=F.gelu)
         self.softmax, self.hidden = functools.partial(F.softmax, dim=1), [Counting()]
         self.scaler, self.halves, self.ramp, self.schedule = Scaler(), (self.halve,), Ramp(), Schedule()
-        self.generator = torch.Generator()
+        self.generator, self.growing = torch.Generator(), Growing()
 
     def forward(self, x):
         return self.fc(x)
@@ -185,6 +191,7 @@ for layer in sum([self.hidden], []): layer(x) -> sets the attribute calls
 for layer in {self.hidden[0]: 1}: layer(x) -> sets the attribute calls
 (self.fc, self.hidden[0])[1:][0](x) -> sets the attribute calls
 max([x], key=remember) -> hands a function
+len(self.growing) -> computes with a Growing
 self.schedule[0] -> computes with a Schedule
 if self.schedule: pass -> computes with a Schedule
 x = x * (2.0 * self.ramp) -> computes with a Ramp

@@ -125,10 +125,9 @@ class Analysis:
         if function not in self._frames:
             code, defaults = function.__code__, function.__defaults__ or ()
             frame = self._frames[function] = Frame(self, function, code)
+            outer = [cell.cell_contents for cell in function.__closure__ or ()]
             for name, target in (
-                *zip(
-                    code.co_freevars, [cell.cell_contents for cell in function.__closure__ or ()], strict=True
-                ),
+                *zip(code.co_freevars, outer, strict=True),
                 *zip(code.co_varnames[code.co_argcount - len(defaults) :], defaults, strict=False),
                 *(function.__kwdefaults__ or {}).items(),
             ):
@@ -210,7 +209,7 @@ class Analysis:
         if not name.endswith(("forward", "flatten_parameters")):
             raise Refusal(f"calls {type(module).__name__}.{name}")
         value = arguments.first
-        marks(arguments.all)
+        marks(arguments.all)  # refuses arguments with operators of their own
         if vars(module).get("inplace") and marks(value) & STATE:
             raise Refusal(f"changes a stored tensor with {type(module).__name__}(inplace=True)")
         for part in self._parts[id(module)]:
@@ -250,6 +249,7 @@ class Analysis:
         if function is next:
             return elements(first).union(*positional[1:])
         if function is len:
+            elements(first)  # refuses a length that is the user's code
             return ROWS if marks(first - containers(first)) & (DATA | STATE) else PLAIN
         if function in (isinstance, AssertionError, NotImplementedError, RuntimeError, TypeError, ValueError):
             return PLAIN
