@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -108,15 +108,30 @@ def set_metric_states(module: nn.Module, states: dict[str, dict[str, Any]]) -> N
             )
 
 
+def _saved_statistics(module: nn.Module) -> Callable[[], Any]:
+    """What puts back the running statistics that a call may move. A subclass may do so in eval mode too."""
+    norms = [part for part in module.modules() if isinstance(part, NORM_BASE)]
+    moving = [norm for norm in norms if norm.training or not type(norm).__module__.startswith("torch.")]
+    saved = [(one, one.clone()) for norm in moving for one in norm.buffers() if not nn.parameter.is_lazy(one)]
+    return lambda: [buffer.copy_(value) for buffer, value in saved]
+
+
+@contextmanager
+def statistics_preserved(module: nn.Module) -> Iterator[None]:
+    """For a probe, which the plain loop would not run."""
+    restore = _saved_statistics(module)
+    try:
+        yield
+    finally:
+        restore()
+
+
 @contextmanager
 def buffers_restored_on_error(module: nn.Module) -> Iterator[None]:
     """A refused first batch must not have moved BatchNorm's statistics."""
-    lazy = nn.parameter.UninitializedBuffer
-    norms = [part for part in module.modules() if isinstance(part, NORM_BASE) and part.training]
-    saved = [(one, one.clone()) for norm in norms for one in norm.buffers() if not isinstance(one, lazy)]
+    restore = _saved_statistics(module)
     try:
         yield
     except Exception:
-        for buffer, value in saved:
-            buffer.copy_(value)
+        restore()
         raise

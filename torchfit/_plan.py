@@ -14,6 +14,7 @@ from torchfit._contracts import Step
 from torchfit._data import Cursor, Shuttle, Source
 from torchfit._distributed import replicas
 from torchfit._inspect import choose_batch_size, impurity
+from torchfit._modes import statistics_preserved
 from torchfit._private import has_hooks, has_tensor_hooks
 from torchfit._steps.forward import Forward
 from torchfit._steps.layout import Batch
@@ -132,26 +133,30 @@ class Planner:
                 forward(forward.read(source.sample(rows)))
             return forward.read(source.sample(rows))
 
-        rows = choose_batch_size(forward.module, forward, sample, source.batch_size or 1, forward.device)
+        module, device, unreplayable = forward.module, forward.device, _replay_obstacle(forward)
+        # Large tensors cost a replay less, since it keeps their memory mapped.
+        stretch = 1 if unreplayable else 4
+        with statistics_preserved(module):
+            rows = choose_batch_size(
+                module, forward, sample, source.batch_size or 1, device, source.rows or 0, stretch
+            )
         fast = rows if isinstance(rows, str) else source.rebatched(rows)
         if isinstance(fast, str):
             self.refuse("own batch size", fast)
             return source
         self.choices["own batch size"] = Choice(True, f"{rows} rows")
-        self._capture_forward(forward, fast)
+        is_short = (fast.num_batches or 0) < _BATCHES_WORTH_RECORDING
+        if self.allows(
+            "captured forward", lambda: "too few batches to gain" if is_short else _replay_obstacle(forward)
+        ):
+            forward.call = CapturedForward(module, device, partial(self.refuse, "captured forward"))
         return fast
 
-    def _capture_forward(self, forward: Forward, source: Source) -> None:
-        def obstacle() -> str | None:
-            if forward.call is not forward.module or forward.autocast_dtype or forward.integer_layers:
-                return "the module is compiled or its inputs are cast"
-            if (source.num_batches or 0) < _BATCHES_WORTH_RECORDING:
-                return "too few batches to gain"
-            return None if gains_from_replay(forward.module, forward.device) else "no kernel would gain"
 
-        if self.allows("captured forward", obstacle):
-            report = partial(self.refuse, "captured forward")
-            forward.call = CapturedForward(forward.module, forward.device, report)
+def _replay_obstacle(forward: Forward) -> str | None:
+    if forward.call is not forward.module or forward.autocast_dtype or forward.integer_layers:
+        return "the module is compiled or its inputs are cast"
+    return None if gains_from_replay(forward.module, forward.device) else "no kernel would gain"
 
 
 def _is_common(source: Source, epochs: int, raw: Any) -> bool:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from torchfit._data import Source, check_validation_classes
 from torchfit._head import is_counted
 from torchfit._inspect import impurity
-from torchfit._modes import eval_mode, train_mode
+from torchfit._modes import eval_mode, statistics_preserved, train_mode
 from torchfit._passes import Scorekeeping
 from torchfit._private import BATCH_NORM_BASE
 from torchfit._rng import preserved_random_state
@@ -19,6 +20,12 @@ from torchfit._steps.forward import Forward
 
 if TYPE_CHECKING:
     from torchfit.model import Model
+
+
+@contextmanager
+def _probing(model: Model) -> Iterator[None]:
+    with preserved_random_state(model.device), eval_mode([model.module]), statistics_preserved(model.module):
+        yield
 
 
 def has_one_value_per_channel(model: Model, forward: Forward, source: Source) -> bool:
@@ -35,7 +42,7 @@ def has_one_value_per_channel(model: Model, forward: Forward, source: Source) ->
     def note(norm: nn.Module, args: tuple[Any, ...]) -> None:
         values_per_channel.append(args[0].numel() // args[0].shape[1])
 
-    with ExitStack() as hooks, preserved_random_state(model.device), eval_mode([model.module]):
+    with ExitStack() as hooks, _probing(model):
         for norm in norms:
             hooks.enter_context(norm.register_forward_pre_hook(note))
         forward(forward.read(raw))
@@ -46,7 +53,7 @@ def try_validation(model: Model, keeping: Scorekeeping, source: Source) -> None:
     """Run the module on a few validation rows, where that is known to have no effect."""
     if keeping.custom or isinstance(source.gathered(model.device), str) or impurity(model.module):
         return
-    with preserved_random_state(model.device), eval_mode([model.module]):
+    with _probing(model):
         batch = keeping.forward.read(source.sample(source.batch_size or 2))
         keeping.forward(batch)
     if batch.y is None and keeping.recipe.needs_target:

@@ -374,3 +374,31 @@ def test_stepping_aside_is_silent_and_the_plan_says_why():
     model.compile("sgd", "mse")
     model.fit(stock_loader(), epochs=2, verbose=0)
     assert "Counting.forward sets the attribute calls" in str(model.plan)
+
+
+class Adapting(nn.BatchNorm1d):
+    def forward(self, x):
+        return nn.functional.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, True)
+
+
+def test_probes_leave_the_statistics_of_a_norm_that_always_learns():
+    def build():
+        return nn.Sequential(nn.Flatten(), Adapting(16), nn.Linear(16, 2))
+
+    (x, y), model, module = images(), torchfit.Model(build(), "cpu"), build()
+    model.compile(loss="mse")
+    for batch in (x[:8], *x[:128].split(8)):
+        module(batch)
+    model.fit(x[:8], y[:8], 8, validation_data=(x[:128], y[:128]), verbose=0)
+    torch.testing.assert_close(model.module[1].running_mean, module[1].running_mean, rtol=1e-5, atol=1e-7)
+
+
+class TreatingSevenApart(Net):
+    def forward(self, x):
+        return super().forward(x * 2 if x.transpose(0, 1).size(1) == 7 else x)
+
+
+def test_the_size_of_the_last_batch_is_probed_too():
+    module, x = TreatingSevenApart(), images()[0][:167]
+    predicted = torchfit.Model(module, "cpu").predict(x, 10, verbose=0)
+    assert_same(torch.tensor(predicted), torch.cat([module(part) for part in x.split(10)]).detach())

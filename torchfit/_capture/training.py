@@ -13,7 +13,7 @@ from torchfit._capture.cuda_graph import CudaGraph
 from torchfit._capture.kernels import is_small
 from torchfit._capture.program import NotCapturable, values
 from torchfit._capture.recorder import Recorder
-from torchfit._capture.recording import form_of, no_trace, record
+from torchfit._capture.recording import no_trace, record
 from torchfit._contracts import Step, StepOutput
 from torchfit._private import OneThread, observe_operators, without_autograd
 from torchfit._tree import leaves, map_tensors, tensors
@@ -44,7 +44,8 @@ class CapturedStep:
     """Stands in for the reference step.
 
     Args:
-        accepts: Tells whether batches like this one come often enough to repay a recording.
+        accepts: Tells whether batches like this one come often enough to repay a recording. Those that it
+            accepts must agree in structure, dtypes and layout, and if they are surveyed, in shapes too.
         report: Is told why a recording failed.
     """
 
@@ -52,7 +53,7 @@ class CapturedStep:
         self, training: Training, accepts: Callable[[Any], bool], report: Callable[[str], None]
     ) -> None:
         self.training, self.accepts, self.report = training, accepts, report
-        self.replays: list[tuple[list[Any], _Replay | None]] = []
+        self.replays: list[tuple[Any, _Replay | None]] = []
         self.is_flat = False
         self.latest: _Replay | None = None
 
@@ -61,7 +62,7 @@ class CapturedStep:
         if training.survey and not self.accepts(raw):
             return training.reference(raw)
         items = raw if self.is_flat else list(leaves(raw))
-        form = [*form_of(items), training.survey and training.survey(raw)]
+        form = self._form(raw, items)
         for known, replay in self.replays:  # noqa: B007
             if form == known:
                 break
@@ -85,6 +86,10 @@ class CapturedStep:
                 self.latest = replay
         return output
 
+    def _form(self, raw: Any, items: Any) -> Any:
+        """What tells the accepted batches apart: their values if they are surveyed, and else their rows."""
+        return self.training.survey(raw) if self.training.survey else items[0].shape
+
     def _rehearse(self, raw: Any) -> None:
         """Settle the outputs, and raise what the reference step would."""
         with no_trace(self.training.module, self.training.device):
@@ -92,16 +97,16 @@ class CapturedStep:
 
     def _meet(self, raw: Any) -> _Replay | None:
         """Record a new form of batch, if it is worth it. Nothing of the recording reaches the weights."""
-        items, survey, replay, found = list(leaves(raw)), self.training.survey, None, None
+        items, replay = list(leaves(raw)), None
         if self.accepts(raw):
             self._rehearse(raw)
-            found = survey and survey(raw)
+            found = self.training.survey and self.training.survey(raw)
             try:
                 replay = self._record(raw, found)
             except Exception as obstacle:  # if it is real, the reference step will raise it
                 self.report(str(obstacle).partition("\n")[0])
         self.is_flat = isinstance(raw, (tuple, list)) and list(map(id, raw)) == list(map(id, items))
-        self.replays.append(([*form_of(items), found], replay))
+        self.replays.append((self._form(raw, items), replay))
         return replay
 
     def _record(self, raw: Any, found: Any) -> _Replay:

@@ -17,6 +17,7 @@ from torchfit._tree import tensors
 # The bytes of the largest tensor. On the CPU a larger one leaves the cache and is mapped afresh each time.
 _CPU_BUDGET, _GPU_BUDGET = 4 << 20, 256 << 20
 _FEWEST_ROWS, _MOST_ROWS = 8, 1 << 14
+_BATCHES_OF_A_LONG_PASS = 64
 
 
 def choose_batch_size(
@@ -26,11 +27,13 @@ def choose_batch_size(
     current: int,
     device: torch.device,
     total: int = 0,
+    stretch: int = 1,
 ) -> int | str:
     """Rows per batch, or why re-batching is not known to keep the result.
 
     Call it in eval mode under no_grad. `sample(n)` gives a fresh batch of up to n rows, and `forward(batch)`
     runs `module` on it. `total`, the number of rows in the pass, tells the size of its last batch.
+    A long pass gets up to `stretch` times the usual rows.
     """
 
     def record(size: int) -> Recording:
@@ -43,6 +46,8 @@ def choose_batch_size(
             raise Refusal("branches on or computes with the batch size")
         few = record(2)
         rows = _fitting_rows(Proof(few, record(3)).bytes_per_row, current, device)
+        while stretch > 1 and total >= _BATCHES_OF_A_LONG_PASS * rows:
+            rows, stretch = 2 * rows, stretch // 2
         if deciders and rows != current:  # after a transpose, the length of any axis may be the batch size
             for size in sorted({current, rows, total % current, total % rows} - {0, 2, 3}):
                 Proof(few, record(size))
