@@ -24,7 +24,8 @@ from torchfit._data.source import length
 from torchfit._rng import preserved_random_state
 from torchfit._tree import tensors
 from torchfit.callbacks import Callback
-from torchfit.errors import NonFiniteError, check_count, require, warn
+from torchfit.callbacks._history import new_figure
+from torchfit.errors import NonFiniteError, check_count, warn
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -47,8 +48,7 @@ class LearningRateSearch:
 
     def plot(self) -> Figure:
         """Draw the loss against the learning rate, with the suggestion marked."""
-        pyplot = require("matplotlib.pyplot", "LearningRateSearch.plot")
-        figure: Figure = pyplot.figure(figsize=(5.5, 3.6), layout="constrained")
+        figure = new_figure(5.5, 3.6)
         axes = figure.add_subplot(xscale="log", xlabel="learning rate", ylabel="loss")
         axes.plot(self.learning_rates, self.losses, color="C0", alpha=0.3, label="each batch")
         axes.plot(self.learning_rates, _smoothed(self.losses), color="C0", label="smoothed")

@@ -71,3 +71,18 @@ def test_state_loads_without_running_code():
     restored.load_state_dict(torch.load(file, weights_only=True))
     assert isinstance(restored.history["c"][0], np.ndarray)
     np.testing.assert_equal(restored.to_dataframe().loc[1].tolist(), [1, 1, [0, 1], "range(0, 2)"])
+
+
+@pytest.mark.parametrize(
+    ("backend", "stays_open"),
+    [("module://matplotlib_inline.backend_inline", False), ("inline", False), ("agg", True)],
+)
+def test_a_notebook_that_has_shown_the_figure_does_not_show_it_again(
+    pyplot, monkeypatch, backend, stays_open
+):
+    figure = record({"loss": 1.0}).plot()
+    number = figure.number
+    monkeypatch.setattr(pyplot, "get_backend", lambda: backend)
+    assert pyplot.fignum_exists(number)
+    assert figure._repr_html_() is None  # so that the notebook goes on to draw a picture
+    assert pyplot.fignum_exists(number) == stays_open

@@ -4,6 +4,7 @@ import pickle
 import re
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -129,3 +130,14 @@ assert multiprocessing.get_start_method(allow_none=True) is None
     root = __file__.rpartition("tests")[0]
     result = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, check=False)
     assert result.returncode == 0, result.stderr.decode()
+
+
+def test_a_warning_gets_a_line_of_its_own(monkeypatch):
+    terminal, model = open_terminal(monkeypatch), build()
+    model.module.register_forward_hook(lambda *_: warnings.warn("Careful", stacklevel=1))
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = show = lambda message, *_: print(message)
+        fit(model, epochs=2, batch_size=2, verbose=1)
+        assert warnings.showwarning is show
+    assert set(untimed(terminal.screen())) == {"Careful", *LINES, ""}

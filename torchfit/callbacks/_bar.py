@@ -5,6 +5,8 @@ from __future__ import annotations
 import shutil
 import sys
 import threading
+import warnings
+from typing import Any
 
 from tqdm import tqdm
 
@@ -30,6 +32,17 @@ class Bar(tqdm):  # type: ignore[misc,type-arg]
             ncols=columns - 1,
             nrows=20,
         )
+        self._showwarning, warnings.showwarning = warnings.showwarning, self._warn_above
+
+    def _warn_above(self, *args: Any, **kwargs: Any) -> None:
+        with self.external_write_mode(sys.stdout):
+            self._showwarning(*args, **kwargs)
+            sys.stderr.flush()  # or a notebook shows it after the later lines
+
+    def close(self) -> None:
+        if warnings.showwarning == self._warn_above:
+            warnings.showwarning = self._showwarning
+        super().close()
 
     def show(self, done: int, text: str) -> None:
         # `unit` carries the text, since tqdm puts a comma before a postfix.

@@ -18,6 +18,14 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 
+def new_figure(width: float, height: float) -> Figure:
+    pyplot = require("matplotlib.pyplot", "Plotting")
+    from torchfit.callbacks._figure import ShownOnce
+
+    figure: Figure = pyplot.figure(figsize=(width, height), layout="constrained", FigureClass=ShownOnce)
+    return figure
+
+
 class History(Callback):
     """What `fit` returns: `.history` maps each log key to its values, and `.epoch` lists the epochs from 0.
 
@@ -86,13 +94,12 @@ class History(Callback):
 
     def plot(self) -> Figure:
         """Draw one panel per metric, with its training and validation curves and its best epoch."""
-        pyplot = require("matplotlib.pyplot", "History.plot")
         names = list(dict.fromkeys(key.removeprefix("val_") for key in self.history if self._curve(key)))
         if not names:
             raise ValueError("This History has nothing to plot, since no epoch has ended.")
         rows = math.ceil(len(names) / 3)
         columns = math.ceil(len(names) / rows)
-        figure = pyplot.figure(figsize=(4.4 * columns, 3.3 * rows), layout="constrained")
+        figure = new_figure(4.4 * columns, 3.3 * rows)
         for position, name in enumerate(names, start=1):
             self._draw(figure.add_subplot(rows, columns, position), name)
         return figure

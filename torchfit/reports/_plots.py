@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from torchfit.errors import require
+from torchfit.callbacks._history import new_figure
 from torchfit.reports._tables import ROWS_SHOWN, label, p_value, scalars, weakest_first
 
 if TYPE_CHECKING:
@@ -36,10 +36,9 @@ class Chart(NamedTuple):
 
 
 def together(charts: list[Chart]) -> Figure:
-    pyplot = require("matplotlib.pyplot", "Plotting a report")
     rows = math.ceil(len(charts) / 3) or 1
     columns = math.ceil(len(charts) / rows) or 1
-    figure = pyplot.figure(figsize=(WIDTH * columns, HEIGHT * rows), layout="constrained")
+    figure = new_figure(WIDTH * columns, HEIGHT * rows)
     for position, chart in enumerate(charts, 1):
         chart.on(figure.add_subplot(rows, columns, position))
     return figure
