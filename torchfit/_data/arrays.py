@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -222,7 +223,10 @@ def _not_numeric(subject: str, array: np.ndarray) -> ValueError:
     value = next(odd, array.flat[0] if array.size else None)
     if array.dtype.kind in "SUT":
         kind = "text"
-        fix = "Encode categories, as with np.unique(values, return_inverse=True) or pandas.get_dummies"
+        if re.search(r"`(validation_data\W*)?y\b", subject):
+            fix = "Number class labels, as with np.unique(labels, return_inverse=True)"
+        else:
+            fix = "Encode categories, as with pandas.get_dummies, turn sentences into token ids"
         fix += ", and parse numbers, as with pandas.to_numeric"
     elif array.dtype.kind in "mM":
         kind, fix = "dates or times", "Turn them into numbers, such as days since a start"

@@ -24,7 +24,8 @@ from torchfit._tree import describe, map_leaves, map_tensors, tensors
 from torchfit.errors import warn
 
 AUTOCAST_DTYPES = {"mixed_bfloat16": torch.bfloat16, "mixed_float16": torch.float16}
-_FLOAT_LAYERS = (nn.Linear, CONV_BASE, NORM_BASE, nn.LayerNorm, nn.RNNBase)
+_NORMS = (NORM_BASE, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+_FLOAT_LAYERS = (nn.Linear, CONV_BASE, nn.RNNBase, nn.RNNCellBase, *_NORMS)
 
 
 def as_tensors(tree: Any) -> Any:
@@ -119,7 +120,7 @@ class Forward:
 
     def read(self, raw: Any) -> Batch:
         """Split a raw batch. Its target stays where it is, so that labels are checked on the host."""
-        x, y, weight, spread, key = batch = self.layout.read(raw, self.own_loss, self.predicting)
+        x, y, weight, spread, key = batch = self.layout.split(raw, self.own_loss, self.predicting)
         moved = move(x if type(x) is Tensor else as_tensors(x), self.device, self.dtype)
         if moved is x and weight is None and (type(y) is Tensor or self.predicting):
             return batch
@@ -175,8 +176,6 @@ class Forward:
 
     def _first_call(self, batch: Batch) -> Any:
         """Call the module as it is. If that fails, find the layers that need their input cast."""
-        if any((weight < 0).any() for weight in tensors(batch.weight)):
-            raise ValueError("A batch's third item is its `sample_weight`, which must be 0 or more.")
         self.layout.remember(batch)
         try:
             with _undone_on_error(self.module, self.device) if self.module.training else nullcontext():

@@ -9,12 +9,13 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from torchfit._contracts import Columns
 from torchfit._private import unwrap
-from torchfit._tree import describe, leaves, map_tensors
+from torchfit._tree import describe, leaves, map_tensors, to_numpy
 
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
@@ -70,7 +71,14 @@ class Layout:
         if all(isinstance(leaf, Tensor) for leaf in leaves(batch.x)):
             self.last_shapes = Batch(map_tensors(lambda x: x.to("meta"), batch.x), None, None, batch.spread)
 
-    def read(self, raw: Any, own_loss: bool = False, predicting: bool = False) -> Batch:
+    def read(self, raw: Any, own_loss: bool) -> Batch:
+        """Split `raw` ahead of its step, and check its weights, which a replay of the step cannot."""
+        batch = self.split(raw, own_loss, False)
+        if batch.weight is not None and type(raw) is not Columns:
+            check_weights(batch.weight)
+        return batch
+
+    def split(self, raw: Any, own_loss: bool, predicting: bool) -> Batch:
         """Split `raw`. With `own_loss` the target is going to `forward` too, as one more argument."""
         if type(raw) is Columns:
             x, y, weight = raw
@@ -218,6 +226,19 @@ def _has_target_per_sample(x: Any, y: Any) -> bool:
 
 def _is_floating(leaf: Any) -> bool:
     return "float" in str(getattr(leaf, "dtype", type(leaf)))
+
+
+def check_weights(weights: Any) -> None:
+    """In NumPy, which a recording of the step does not see. Weights on a GPU are not waited for."""
+    for leaf in leaves(weights):
+        if isinstance(leaf, Tensor) and not leaf.is_cpu:
+            continue
+        values = to_numpy(leaf) if isinstance(leaf, Tensor) else np.asarray(leaf)
+        if values.size and not 0 <= values.min() <= values.max() < math.inf:
+            raise ValueError(
+                "A batch's third item is its `sample_weight`, which must be finite and 0 or more, but it "
+                f"runs from {values.min():g} to {values.max():g}."
+            )
 
 
 def count_rows(x: Any, y: Any = None, spread: Spread = "whole") -> int:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import numbers
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -89,6 +92,21 @@ def explain_arguments(error: BaseException, layout: Layout, batch: Batch) -> Non
             f"{call} takes {layout.required} inputs, but `x` is one array, here {describe(batch.x)}. "
             f"Pass a list with an array for each input, as in [{columns}], or a dict by name."
         ) from error
+
+
+@contextmanager
+def explaining_samples(raw: Any) -> Iterator[None]:
+    """Raise a clearer error if a batch that fails looks like one sample."""
+    try:
+        yield
+    except (TypeError, ValueError, RuntimeError) as error:
+        target = raw[-1] if type(raw) in (tuple, list) and len(raw) > 1 else None
+        if isinstance(target, numbers.Number) or getattr(target, "ndim", None) == 0:
+            raise ValueError(
+                f"The batch {describe(raw)} has a lone number as its target, so it looks like one sample. "
+                "A list of tuples or a generator must hold batches: pass DataLoader(samples, batch_size=32)."
+            ) from error
+        raise
 
 
 def check_loss(criterion: Criterion, traced: Scale | None, output: Any, target: Any) -> None:

@@ -83,6 +83,7 @@ class Scoring:
         self.scale_of: Callable[[Tensor], Scale | None] = lambda tensor: None  # knows the first batch
         self.outputs: list[_Output] = []
         self.order: list[str] = []
+        self.is_weighted = False
         self.padding: dict[str, bool] = {}  # for outputs whose labels have all been checked already
 
     @property
@@ -90,6 +91,7 @@ class Scoring:
         return {output.name: output.head for output in self.outputs}
 
     def _settle(self, output: Any, target: Any, weight: Any) -> None:
+        self.is_weighted = weight is not None
         for name in weight if isinstance(weight, Mapping) else ():
             if name not in part_names(output):
                 raise unknown_name("output in `sample_weight`:", name, part_names(output))
@@ -128,7 +130,7 @@ class Scoring:
         """Check labels ahead of `score`, and return the value of `padding` that holds for them."""
         checks = {(name, head) for name, head in [*self.heads.items(), *heads] if head.encoding != "values"}
         padding = dict.fromkeys(self.heads, self.shift_labels)
-        for target in targets if checks else ():
+        for target in targets if checks or self.is_weighted else ():  # reading them checks the weights
             for name, head in checks:
                 padding[name] |= check_labels(head, pick_target(target, name, self.order))
         return padding

@@ -10,12 +10,13 @@ from typing import Any
 
 from torch import Tensor
 
-from torchfit._contracts import StepOutput, Term
+from torchfit._contracts import Columns, StepOutput, Term
 from torchfit._head import spread_weight
 from torchfit._inspect import trace_scales
 from torchfit._modes import buffers_restored_on_error, loss_mode
 from torchfit._steps.forward import Forward, move
-from torchfit._steps.layout import Batch, count_rows
+from torchfit._steps.layout import Batch, check_weights, count_rows
+from torchfit._steps.mistakes import explaining_samples
 from torchfit._steps.outputs import own_losses
 from torchfit._steps.scoring import Scoring, scaled
 from torchfit._tree import describe, map_tensors
@@ -51,9 +52,11 @@ class Supervised:
 
     def __call__(self, raw: Any) -> StepOutput:
         batch = self.forward.read(raw)
+        if batch.weight is not None and type(raw) is not Columns:  # arrays were checked as they came
+            check_weights(batch.weight)
         if self.on_first is None:
             return self._score(batch, self.forward(batch))
-        with buffers_restored_on_error(self.forward.module), ExitStack() as tracing:
+        with buffers_restored_on_error(self.forward.module), explaining_samples(raw), ExitStack() as tracing:
             self.scoring.scale_of = tracing.enter_context(trace_scales()).scale_of
             output = self.forward(batch)
             if self.compute_loss is None:  # an override may still apply a softmax

@@ -77,7 +77,10 @@ class Tracker:
         if not (tallies and self.readers):
             self._start(scored, tallies)
         for (name, head, weighted), keys in self.readers.items():
-            rows = read_as(head, scored[name], weighted)
+            try:
+                rows = read_as(head, scored[name], weighted)
+            except ValueError as error:
+                raise _misfit(keys[0], error) from error
             for key in keys:
                 tallies[key].add(rows)
 
@@ -86,7 +89,10 @@ class Tracker:
         for key, (name, scorer, weighted) in self.declared().items():
             if key not in self.heads:
                 base, output, target, _, _ = scored[name]
-                self.heads[key] = settle(scorer.head.over(base), output, target)
+                try:
+                    self.heads[key] = settle(scorer.head.over(base), output, target)
+                except ValueError as error:
+                    raise _misfit(key, error) from error
             if key not in tallies:
                 tallies[key] = scorer.start(self.heads[key], self.device)
             self.readers.setdefault((name, self.heads[key], weighted), []).append(key)
@@ -182,6 +188,10 @@ class Tracker:
             for key, saved in summary["own"].items():
                 merge_keras_style(whole.own[key], saved)
         return whole
+
+
+def _misfit(key: str, error: ValueError) -> ValueError:
+    return ValueError(f"The metric {key!r} does not suit these targets: remove it or choose another. {error}")
 
 
 def _plain(value: Any) -> Any:

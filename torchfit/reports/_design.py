@@ -80,7 +80,8 @@ class Design:
             if values is not None and (len(values) < rows if so_far else len(values) != rows):
                 raise ValueError(
                     f"`{argument}` has {len(values)} values, but the data set has {'at least ' * so_far}"
-                    f"{rows} rows. Give one value for each row of the data set, in its order."
+                    f"{rows} rows. Give one value for each row of the data set, in its order: for a part "
+                    f"of a split, {argument}[part.indices]."
                 )
 
     def indices(self, start: int, stop: int) -> Array:
