@@ -1,6 +1,7 @@
 """Rewrites and other kernels keep the reference's results, and stay out where they would not."""
 
 import sys
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -159,6 +160,43 @@ def convolutions():
 def test_packed_weights_are_those_that_validation_swaps_in(programs):
     model = compare(convolutions, (2, 7, 7), callbacks=lambda: [SwapEMAWeights()], use_ema=True)
     assert model.plan.calls["validation"]["captured forward"].used
+
+
+def test_global_average_pooling_trains_with_channels_last(programs):
+    compare(convolutions, (2, 7, 7))
+    assert next(line for line in programs[0].lines if line.name == "convolution").results.stride[1] == 1
+
+
+def test_instance_norm_on_single_images():
+    def build():
+        layers = nn.Conv2d(2, 4, 3), nn.InstanceNorm2d(4, affine=True), nn.Conv2d(4, 2, 5)
+        return nn.Sequential(*layers, nn.Flatten())
+
+    compare(build, (2, 7, 7), rows=1)
+
+
+def test_batch_norm_keeps_its_digits_on_large_images(monkeypatch):
+    monkeypatch.setattr("torchfit._plan._STEPS_WORTH_RECORDING", 1)
+    torch.manual_seed(0)
+    conv, norm, x = nn.Conv2d(1, 2, 1), nn.BatchNorm2d(2, momentum=1), torch.randn(4, 1, 1024, 1024)
+    expected = conv(x).detach().double().var((0, 2, 3)).float()
+    model = torchfit.Model(nn.Sequential(conv, norm, nn.AdaptiveAvgPool2d(1), nn.Flatten()), "cpu")
+    model.compile("sgd", "mse")
+    model.fit(x, torch.ones(4, 2), 4, verbose=0)
+    assert model.plan.calls["fit"]["captured step"].used
+    torch.testing.assert_close(norm.running_var, expected, rtol=1e-5, atol=0)
+
+
+class Thinned(nn.Conv2d):
+    def forward(self, x):
+        return OrderedDict(out=F.conv2d(x, self.weight[::2], self.bias[::2]))
+
+
+def test_a_strided_bias_and_an_ordered_output(programs):
+    module, x = Thinned(2, 8, 3), torch.randn(200, 2, 7, 7)
+    model = torchfit.Model(module, "cpu")
+    torch.testing.assert_close(torch.tensor(model.predict(x, 8, verbose=0)["out"]), module(x)["out"].detach())
+    assert model.plan.calls["predict"]["captured forward"].used
 
 
 def test_it_works_without_the_private_kernels(programs, monkeypatch):

@@ -127,7 +127,12 @@ class Masking(Residual):
         return super().forward(x) + x[x > 0].sum()
 
 
-@pytest.mark.parametrize("build", [Counting, Branching, Masking])
+class Windows(Residual):
+    def forward(self, x):
+        return self.outer(x.as_strided(x.shape, (1, len(x)), x.storage_offset()))
+
+
+@pytest.mark.parametrize("build", [Counting, Branching, Masking, Windows])
 def test_state_and_branches_in_forward_still_run(build):
     assert not train_both(build).used
 
@@ -241,6 +246,38 @@ def test_the_parameters_of_a_pure_loss_are_trained():
         temperatures.append(loss.temperature.item())
     assert model.plan.calls["fit"]["captured step"].used
     assert temperatures[1] == pytest.approx(temperatures[0], rel=1e-4) != 1
+
+
+def test_a_network_that_the_loss_calls_gets_its_gradients():
+    def gradient(eagerly):
+        torch.manual_seed(0)
+        critic = nn.Linear(3, 3)
+        model = compiled(mlp(), lambda output, y: F.cross_entropy(critic(output), y), run_eagerly=eagerly)
+        model.fit(*table(400), batch_size=4, verbose=0)
+        return critic.weight.grad
+
+    torch.testing.assert_close(gradient(False), gradient(True), rtol=1e-3, atol=1e-3)
+
+
+class Exempt(Residual):
+    def forward(self, x):
+        with torch.autocast("cpu", enabled=False):
+            return super().forward(x)
+
+
+def test_the_users_own_autocast_leaves_exempt_layers_alone():
+    with torch.autocast("cpu"):
+        train_both(Exempt)
+
+
+def test_buffers_that_cannot_be_written_are_not():
+    def build():
+        module = Residual()
+        with torch.inference_mode():
+            module.register_buffer("constant", torch.ones(3))
+        return module
+
+    assert train_both(build).used
 
 
 class OwnLoss(Residual):

@@ -7,14 +7,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchfit._capture.program import NotCapturable
+from torchfit._capture.program import NotCapturable, is_channels_last
 from torchfit._capture.recorder import Recorder
 from torchfit._private import Operator
 from torchfit._tree import tensors
 
+# With channels last, BatchNorm adds up a channel one float32 at a time, and past this many it loses digits.
+_LONGEST_SUM = 1 << 18
+
 
 def _has_channels_last(tensor: Tensor) -> bool:
     return tensor.ndim == 4 and tensor.stride(1) == 1 and tensor.stride(3) == tensor.shape[1]
+
+
+def _has_one_layout(tensor: Tensor) -> bool:
+    """True of what global average pooling restrides, in both passes."""
+    return tensor.is_contiguous() and (tensor.ndim == 1 or tensor.shape[2:] == (1, 1))
+
+
+def _suits_channels_last(norm: str, given: dict[str, Any]) -> bool:
+    images = given["input"]
+    if "group" in norm or not is_channels_last(images.shape, images.stride()):
+        return False  # GroupNorm would take the variance as a difference of squares
+    return given.get("training") is False or images.numel() <= _LONGEST_SUM * images.shape[1]
 
 
 class ChannelsLast:
@@ -47,17 +62,27 @@ class ChannelsLast:
                 copy = self.recorder.copy(args[0], torch.contiguous_format)
                 self.detached |= {memory_of(one) for one in (args[0], copy)}
                 args = (copy, *args[1:])
-        elif name == "native_group_norm" and not args[0].is_contiguous():
-            # With channels last, this kernel takes the variance as a difference of squares.
-            args = (self.recorder.copy(args[0], torch.contiguous_format), *args[1:])
+        elif name.startswith(("native_batch_norm", "native_group_norm")):
+            count = 1 + name.endswith("backward")
+            args = (*self._for_norm(args[:count], _suits_channels_last(name, given)), *args[count:])
         elif name == "empty_like" and _has_channels_last(args[0]):
             # Dropout fills its mask in memory order, and must draw the plain loop's.
             kwargs = kwargs | {"memory_format": torch.contiguous_format}
         elif "nondeterministic_seeded" in operator.tags and not all(map(Tensor.is_contiguous, tensors(args))):
             raise NotCapturable("its random numbers depend on the memory layout")
-        elif name == "as_strided" and args[0].shape[2:] != (1, 1):
+        elif name == "as_strided" and not _has_one_layout(args[0]):
             raise NotCapturable("it depends on the memory layout")
         return self.recorder(operator, function, args, kwargs)
+
+    def _for_norm(self, images: tuple[Tensor, ...], channels_last: bool) -> list[Tensor]:
+        """All in one layout, since BatchNorm's backward pass can mistake two layouts for the same."""
+        layout = torch.channels_last if channels_last else torch.contiguous_format
+        return [
+            one
+            if (is_channels_last(one.shape, one.stride()) if channels_last else one.is_contiguous())
+            else self.recorder.copy(one, layout)
+            for one in images
+        ]
 
     def _converted(self, tensor: Tensor) -> Tensor:
         return tensor if _has_channels_last(tensor) else self.recorder.copy(tensor, torch.channels_last)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchfit._capture.program import Line, Program, Value, values
+from torchfit._capture.program import Line, Program, is_channels_last, values
 from torchfit._private import onednn_convolution, onednn_product
 
 # Below these sizes, handing work to a second core costs more than it saves.
@@ -83,8 +83,8 @@ def _product(line: Line) -> Kernel | None:
 
 def _convolution(line: Line) -> Kernel | None:
     """oneDNN otherwise rearranges the weight at each call, which can be half of a deep network's time."""
-    images, weight, _, stride, padding, dilation, transposed, _, groups = line.args
-    fits = _is_float32(line) and _is_channels_last(images) and _is_channels_last(line.results)
+    images, weight, bias, stride, padding, dilation, transposed, _, groups = line.args
+    fits = _is_float32(line) and _keeps_channels_last(line) and (bias is None or bias.is_contiguous)
     if weight.bound is None or transposed or not fits:
         return None
     pairs = [list(one) * (2 // len(one)) for one in (padding, stride, dilation)]
@@ -92,20 +92,15 @@ def _convolution(line: Line) -> Kernel | None:
     return convolve and (lambda images, _, bias, *settings: convolve(images, bias))
 
 
-def _is_channels_last(value: Value) -> bool:
-    if len(value.shape) != 4:
-        return False
-    _, channels, height, width = value.shape
-    return value.stride == (height * width * channels, 1, width * channels, channels)
+def _keeps_channels_last(line: Line) -> bool:
+    return all(is_channels_last(one.shape, one.stride) for one in (line.args[0], values(line.results)[0]))
 
 
 def _max_pool(line: Line) -> Kernel | None:
     """torch's kernel also writes the indices, which take twice the memory of the result."""
-    images, pooled = line.args[0], line.results[0]
-    if line.args[1:] not in (([2, 2],), ([2, 2], [2, 2])) or not all(
-        map(_is_channels_last, (images, pooled))
-    ):
+    if line.args[1:] not in (([2, 2],), ([2, 2], [2, 2])) or not _keeps_channels_last(line):
         return None
+    pooled = line.results[0]
     height, width = (2 * size for size in pooled.shape[2:])
 
     def pool(images: Tensor, *_: Any) -> tuple[Tensor, None]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +33,14 @@ class Value:
         return all(
             getattr(self, key) == getattr(other, key) for key in ("shape", "stride", "dtype", "on_cpu")
         )
+
+
+def is_channels_last(shape: Sequence[int], stride: tuple[int, ...]) -> bool:
+    """Exactly so. Kernels disagree about other strides on an axis of length 1."""
+    if len(shape) != 4:
+        return False
+    _, channels, height, width = shape
+    return stride == (height * width * channels, 1, width * channels, channels)
 
 
 def values(tree: Any) -> list[Value]:
@@ -100,14 +109,17 @@ class _Source:
             return self.names[item]
         if not values(item):
             return self._constant(item)
-        if type(item) is dict:
-            return f"{{{', '.join(f'{self.of(key)}: {self.of(part)}' for key, part in item.items())}}}"
-        if not isinstance(item, (tuple, list)):
-            raise NotCapturable(f"it returns a {type(item).__name__}")
-        parts = "".join(f"{self.of(part)}, " for part in item)
+        kind = type(item)
+        if kind in (dict, OrderedDict):
+            display = f"{{{', '.join(f'{self.of(key)}: {self.of(part)}' for key, part in item.items())}}}"
+        elif isinstance(item, (tuple, list)):
+            parts = "".join(f"{self.of(part)}, " for part in item)
+            display = f"[{parts}]" if kind is list else f"({parts})"
+        else:
+            raise NotCapturable(f"it returns a {kind.__name__}")
         if hasattr(item, "_fields"):
-            return f"{self.of(tuple.__new__)}({self.of(type(item))}, ({parts}))"
-        return f"[{parts}]" if isinstance(item, list) else f"({parts})"
+            return f"{self.of(tuple.__new__)}({self.of(kind)}, {display})"
+        return display if kind in (dict, list, tuple) else f"{self.of(kind)}({display})"
 
     def target(self, results: Any) -> str:
         if isinstance(results, (tuple, list)):

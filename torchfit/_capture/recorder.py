@@ -30,7 +30,8 @@ class Recorder:
         self._memories: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         self._numbers = itertools.count()
         self._values: dict[tuple[Any, ...], Value] = {}
-        self.own = {self.memory_of(tensor) for tensor in inputs}  # what the call made or was given
+        self._given = {self.memory_of(tensor) for tensor in inputs}
+        self.own = set(self._given)  # what the call made or was given
         self.writable = {self.memory_of(tensor) for tensor in writable}
         self.inputs = [self._new_value(tensor) for tensor in inputs]
         self.lines: list[Line] = []
@@ -45,6 +46,8 @@ class Recorder:
     ) -> Any:
         given = operator.bind(args, kwargs)
         _refuse_data_dependence(operator, given)
+        if given.get("storage_offset") is not None and self.memory_of(args[0]) in self._given:
+            raise NotCapturable("it depends on where the batch lies in memory")
         written = [self.memory_of(tensor) for name in operator.writes for tensor in tensors(given[name])]
         for memory in written:
             if memory not in self.own and memory not in self.writable:

@@ -14,6 +14,7 @@ from torchfit._capture.kernels import choose_kernels
 from torchfit._capture.program import NotCapturable, Program
 from torchfit._capture.recorder import Recorder
 from torchfit._capture.rewrites import lighten_unpooling, pool_before_relu, reuse_memory, sum_without_view
+from torchfit._modes import statistics_preserved
 from torchfit._private import observe_operators
 from torchfit._rng import preserved_random_state
 from torchfit._tree import map_tensors, tensors
@@ -28,22 +29,19 @@ class Recording(NamedTuple):
 
 @contextmanager
 def no_trace(module: nn.Module, device: torch.device) -> Iterator[None]:
-    """Put back all that a call of a pure module can change: its buffers and the random state."""
-    buffers = [one for one in module.buffers() if module.training and one.layout is torch.strided]
-    saved = [(one, one.clone()) for one in buffers if 0 not in one.stride()]  # expanded ones cannot change
-    try:
-        with preserved_random_state(device):
-            yield
-    finally:
-        with torch.no_grad():
-            for buffer, value in saved:
-                buffer.copy_(value)
+    """Put back all that a call of a pure module can change: running statistics and the random state."""
+    with statistics_preserved(module), preserved_random_state(device):
+        yield
 
 
 def record(
     call: Callable[[Any, Recorder], Any], example: Any, module: nn.Module, device: torch.device
 ) -> Recording:
     """Record `call` on a copy of `example`, and tune the program. Only a module in train mode may change."""
+    if torch.is_autocast_enabled(
+        device.type
+    ):  # it would also cast what the module exempts, and the gradients
+        raise NotCapturable("it runs inside `torch.autocast`")
 
     def attempt(channels_last: bool) -> tuple[Recorder, Any]:
         copy = map_tensors(lambda tensor: tensor.to(device, copy=True), example)

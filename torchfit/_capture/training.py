@@ -118,6 +118,8 @@ class CapturedStep:
         def call(batch: Any, recorder: Recorder) -> tuple[Tensor, list[Tensor], StepOutput]:
             output = task(batch, found)
             objective = output.total_loss()
+            if _leaves_behind(objective) - {*trainable}:
+                raise NotCapturable("the loss has a gradient for tensors that the optimizer lacks")
             gradients = torch.autograd.grad(objective, trainable, seed.to(objective), allow_unused=True)
             pairs: list[tuple[Tensor, Tensor]] = [
                 pair for pair in zip(trainable, gradients, strict=True) if pair[1] is not None
@@ -137,6 +139,16 @@ class CapturedStep:
             with no_trace(module, device):
                 function = _with_copied_output(CudaGraph(function, inputs))
         return _Replay(function, reached, OneThread() if is_small(program) else nullcontext())
+
+
+def _leaves_behind(objective: Tensor) -> set[Tensor]:
+    """Every tensor that `backward` would give a gradient, such as those of a network that the loss calls."""
+    nodes: set[Any] = set()
+    edge = {objective.grad_fn}
+    while edge:
+        nodes |= edge
+        edge = {earlier for node in edge if node for earlier, _ in node.next_functions} - nodes
+    return {node.variable for node in nodes if hasattr(node, "variable")}
 
 
 def _as_own_gradients(pairs: list[tuple[Tensor, Tensor]], recorder: Recorder) -> list[Tensor]:
