@@ -167,6 +167,16 @@ def test_global_average_pooling_trains_with_channels_last(programs):
     assert next(line for line in programs[0].lines if line.name == "convolution").results.stride[1] == 1
 
 
+def test_a_weight_that_outweighs_its_input_keeps_the_plain_layout(programs):
+    def build():
+        layers = nn.Conv2d(2, 8, 3), nn.Conv2d(8, 32, 3, padding=1), nn.BatchNorm2d(32), nn.Conv2d(32, 2, 2)
+        return nn.Sequential(*layers, nn.Flatten())
+
+    compare(build, (2, 4, 4))
+    strides = [line.args[0].stride[1] for line in programs[0].lines if line.name == "convolution"]
+    assert strides == [1, 4, 1]
+
+
 def test_instance_norm_on_single_images():
     def build():
         layers = nn.Conv2d(2, 4, 3), nn.InstanceNorm2d(4, affine=True), nn.Conv2d(4, 2, 5)
@@ -175,16 +185,20 @@ def test_instance_norm_on_single_images():
     compare(build, (2, 7, 7), rows=1)
 
 
-def test_batch_norm_keeps_its_digits_on_large_images(monkeypatch):
+@pytest.mark.parametrize("side", [45, 256, 1024])
+def test_batch_norm_keeps_its_digits_on_a_plain_background(side, monkeypatch):
     monkeypatch.setattr("torchfit._plan._STEPS_WORTH_RECORDING", 1)
-    torch.manual_seed(0)
-    conv, norm, x = nn.Conv2d(1, 2, 1), nn.BatchNorm2d(2, momentum=1), torch.randn(4, 1, 1024, 1024)
-    expected = conv(x).detach().double().var((0, 2, 3)).float()
-    model = torchfit.Model(nn.Sequential(conv, norm, nn.AdaptiveAvgPool2d(1), nn.Flatten()), "cpu")
-    model.compile("sgd", "mse")
-    model.fit(x, torch.ones(4, 2), 4, verbose=0)
+    results = []
+    for dtype in (torch.float64, torch.float32):
+        torch.manual_seed(0)
+        x, norm = F.threshold(torch.rand(4, 1, side, side), 0.9, 0), nn.BatchNorm2d(2, momentum=0.9)
+        layers = nn.Conv2d(1, 2, 1), norm, nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+        model = torchfit.Model(nn.Sequential(*layers).to(dtype), "cpu")
+        model.compile("sgd", "mse", run_eagerly=dtype is torch.float64)
+        loss = model.fit(x, torch.ones(4, 2), 4, verbose=0).history["loss"]
+        results.append((loss, snapshot(norm.float())))
     assert model.plan.calls["fit"]["captured step"].used
-    torch.testing.assert_close(norm.running_var, expected, rtol=1e-5, atol=0)
+    torch.testing.assert_close(*results, rtol=0, atol=1e-4)
 
 
 class Thinned(nn.Conv2d):

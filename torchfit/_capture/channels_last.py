@@ -12,8 +12,10 @@ from torchfit._capture.recorder import Recorder
 from torchfit._private import Operator
 from torchfit._tree import tensors
 
-# With channels last, BatchNorm adds up a channel one float32 at a time, and past this many it loses digits.
+# With channels last, BatchNorm's gradients are summed one float32 at a time, which loses digits past this.
 _LONGEST_SUM = 1 << 18
+# A weight is rearranged for channels last at each call, which an input so many times smaller does not repay.
+_HEAVY_WEIGHT = 4
 
 
 def _has_channels_last(tensor: Tensor) -> bool:
@@ -35,8 +37,8 @@ def _suits_channels_last(norm: str, given: dict[str, Any]) -> bool:
 class ChannelsLast:
     """An observer that changes memory layouts alone, and only in the recording: the module keeps its own."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
+    def __init__(self, recorder: Recorder, *, fixed_weights: bool) -> None:
+        self.recorder, self.fixed_weights = recorder, fixed_weights
         self.converted = False
         self.detached: set[int] = set()  # memory that a copy stands for, so that a write would go astray
 
@@ -50,9 +52,11 @@ class ChannelsLast:
             raise NotCapturable("it writes through a view")
         if name in ("convolution", "convolution_backward") and args[0].ndim == 4:
             count, self.converted = 1 + (name != "convolution"), True
-            args = (*map(self._converted, args[:count]), *args[count:])
+            images, weight = args[count - 1 : count + 1]
+            is_heavy = weight.shape[2:] != (1, 1) and weight.numel() > _HEAVY_WEIGHT * images.numel()
+            args = self._laid_out(args, count, self.fixed_weights or not is_heavy)
         elif name == "max_pool2d_with_indices_backward" and _has_channels_last(args[1]):
-            args = (self._converted(args[0]), *args[1:])
+            args = self._laid_out(args, 1, True)
         elif not self.converted:
             pass
         elif name in ("view", "unsafe_view") and not args[0].is_contiguous():
@@ -63,8 +67,8 @@ class ChannelsLast:
                 self.detached |= {memory_of(one) for one in (args[0], copy)}
                 args = (copy, *args[1:])
         elif name.startswith(("native_batch_norm", "native_group_norm")):
-            count = 1 + name.endswith("backward")
-            args = (*self._for_norm(args[:count], _suits_channels_last(name, given)), *args[count:])
+            # Given a gradient in another layout than the input's, BatchNorm's kernel can mix them up.
+            args = self._laid_out(args, 1 + name.endswith("backward"), _suits_channels_last(name, given))
         elif name == "empty_like" and _has_channels_last(args[0]):
             # Dropout fills its mask in memory order, and must draw the plain loop's.
             kwargs = kwargs | {"memory_format": torch.contiguous_format}
@@ -74,15 +78,14 @@ class ChannelsLast:
             raise NotCapturable("it depends on the memory layout")
         return self.recorder(operator, function, args, kwargs)
 
-    def _for_norm(self, images: tuple[Tensor, ...], channels_last: bool) -> list[Tensor]:
-        """All in one layout, since BatchNorm's backward pass can mistake two layouts for the same."""
-        layout = torch.channels_last if channels_last else torch.contiguous_format
-        return [
-            one
-            if (is_channels_last(one.shape, one.stride()) if channels_last else one.is_contiguous())
-            else self.recorder.copy(one, layout)
-            for one in images
-        ]
+    def _laid_out(self, args: tuple[Any, ...], count: int, channels_last: bool) -> tuple[Any, ...]:
+        """`args`, with the first `count` of them in one layout."""
 
-    def _converted(self, tensor: Tensor) -> Tensor:
-        return tensor if _has_channels_last(tensor) else self.recorder.copy(tensor, torch.channels_last)
+        def converted(tensor: Tensor) -> Tensor:
+            fits = (
+                is_channels_last(tensor.shape, tensor.stride()) if channels_last else tensor.is_contiguous()
+            )
+            layout = torch.channels_last if channels_last else torch.contiguous_format
+            return tensor if fits else self.recorder.copy(tensor, layout)
+
+        return (*map(converted, args[:count]), *args[count:])

@@ -17,6 +17,7 @@ from torchfit._private import onednn_convolution, onednn_product
 _SMALL_TENSOR, _SMALL_PRODUCT = 1 << 16, 1 << 21
 _LARGE_PRODUCT = 1 << 20  # multiplications that repay oneDNN's 10 µs for each call
 _PACKED_BYTES = 64 << 20
+_SHORT_SUM = 1 << 8
 _PRODUCTS = ("mm", "conv", "rnn", "attention")
 
 Kernel = Callable[..., Any]
@@ -55,6 +56,8 @@ def choose_kernels(program: Program, *, fixed_weights: bool) -> None:
         kernel = None
         if line.name in ("mm", "addmm"):
             kernel = _product(line)
+        elif line.name == "native_batch_norm" and line.args[5]:
+            kernel = _batch_norm(line)
         elif line.name == "bernoulli":
             kernel = _bernoulli(line)
         elif line.name == "max_pool2d_with_indices" and line.results[1].memory not in readers:
@@ -94,6 +97,31 @@ def _convolution(line: Line) -> Kernel | None:
 
 def _keeps_channels_last(line: Line) -> bool:
     return all(is_channels_last(one.shape, one.stride) for one in (line.args[0], values(line.results)[0]))
+
+
+def _batch_norm(line: Line) -> Kernel | None:
+    """With channels last, torch's one long sum for each channel loses three digits. Short sums keep them."""
+    channels = line.args[0].shape[1]
+    count = line.args[0].size // channels
+    if count <= 8 * _SHORT_SUM or not _keeps_channels_last(line):
+        return None
+    rows = next(size for size in range(_SHORT_SUM, 0, -1) if count % size == 0)
+    # Never read. Running statistics tell the kernel which precision to answer in.
+    unused = torch.zeros(count // rows * channels, dtype=line.results[1].dtype, device="cpu")
+
+    def normalise(images: Tensor, weight: Any, bias: Any, *settings: Any) -> tuple[Tensor, Tensor, Tensor]:
+        running_mean, running_var, _, momentum, eps = settings
+        parts = torch.batch_norm_update_stats(images.permute(0, 2, 3, 1).view(rows, -1), unused, None, 0)
+        means, variances = (part.view(-1, channels) for part in parts)
+        mean = means.mean(0)
+        variance = variances.add_(means.sub_(mean).square_()).mean(0)
+        if running_mean is not None:
+            running_mean.lerp_(mean, momentum)
+            running_var.lerp_(variance * (count / (count - 1)), momentum)
+        result = torch.native_batch_norm(images, weight, bias, mean, variance, False, 0, eps)[0]
+        return result, mean, variance.add_(eps).rsqrt_()
+
+    return normalise
 
 
 def _max_pool(line: Line) -> Kernel | None:

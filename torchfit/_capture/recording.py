@@ -48,7 +48,7 @@ def record(
         if form_of(tensors(copy)) != form_of(tensors(example)):
             raise NotCapturable("the batch has an unusual memory layout")
         recorder = Recorder(tensors(copy), module.buffers() if module.training else ())
-        observer = ChannelsLast(recorder) if channels_last else recorder
+        observer = ChannelsLast(recorder, fixed_weights=not module.training) if channels_last else recorder
         with no_trace(module, device), observe_operators(observer):
             return recorder, call(copy, recorder)
 
