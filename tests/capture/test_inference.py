@@ -32,3 +32,9 @@ def test_predictions_equal_the_modules_own(through_view):
     )
     assert model.plan.calls["predict"]["captured forward"].used
     assert all(parameter.is_contiguous() for parameter in module.parameters())
+
+
+def test_lazy_layers_predict_before_any_training():
+    module, x = nn.Sequential(nn.LazyConv2d(2, 3), nn.Flatten(), nn.LazyLinear(2)), torch.randn(200, 3, 4, 4)
+    predicted = torchfit.Model(module, "cpu").predict(x, batch_size=4, verbose=0)
+    torch.testing.assert_close(torch.tensor(predicted), module(x).detach())

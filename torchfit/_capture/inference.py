@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torchfit._capture.kernels import prefers_onednn
-from torchfit._capture.recording import form_of, prefers_channels_last, record
+from torchfit._capture.recording import form_of, prefers_channels_last, record, weights_of
 from torchfit._tree import leaves, map_tensors
 
 _WEIGHTS_WORTH_REPLAYING = 1 << 15
@@ -18,11 +18,8 @@ _WEIGHTS_WORTH_REPLAYING = 1 << 15
 
 def gains_from_replay(module: nn.Module, device: torch.device) -> bool:
     """Batches of our own size leave little Python to save, so the gain must come from better kernels."""
-    if device.type == "cpu" and prefers_onednn():
-        weights = sum(part.weight.numel() for part in module.modules() if isinstance(part, nn.Linear))
-        if weights >= _WEIGHTS_WORTH_REPLAYING:
-            return True
-    return prefers_channels_last(module, device)
+    is_wide = sum(map(Tensor.numel, weights_of(module, nn.Linear))) >= _WEIGHTS_WORTH_REPLAYING
+    return (is_wide and device.type == "cpu" and prefers_onednn()) or prefers_channels_last(module, device)
 
 
 class CapturedForward:

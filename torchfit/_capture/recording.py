@@ -74,8 +74,14 @@ def record(
     return Recording(program, returned)
 
 
+def weights_of(module: nn.Module, kind: type[nn.Module]) -> list[Tensor]:
+    """Not through `.weight`, which may be missing, lazy or computed by the user's code."""
+    layers = [part for part in module.modules() if isinstance(part, kind)]
+    return [one for layer in layers for one in layer.parameters(False) if not nn.parameter.is_lazy(one)]
+
+
 def prefers_channels_last(module: nn.Module, device: torch.device) -> bool:
-    weights = [part.weight for part in module.modules() if isinstance(part, nn.Conv2d)]
+    weights = weights_of(module, nn.Conv2d)
     return device.type == "cpu" and bool(weights) and all(weight.is_contiguous() for weight in weights)
 
 
