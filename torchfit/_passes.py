@@ -22,7 +22,7 @@ from torchfit._predictions import Predictions
 from torchfit._rng import preserved_random_state
 from torchfit._steps.class_weights import ClassWeights
 from torchfit._steps.custom import CustomStep, rows_of
-from torchfit._steps.forward import as_tensors
+from torchfit._steps.forward import Forward, as_tensors
 from torchfit._steps.outputs import predicts_next_token
 from torchfit._steps.predicting import Predicting
 from torchfit._steps.scoring import Scoring
@@ -148,9 +148,7 @@ class Scorekeeping:
         if self.after_first is not None:
             self.after_first(output)
 
-    def rebatching_obstacle(self) -> str | None:
-        if self.runs_user_code:
-            return "a step or `compute_loss` is overridden"
+    def batch_dependence(self) -> str | None:
         if not self.recipe.has_rowwise_loss():
             return "the loss may depend on the batch"
         dependent = self.recipe.batch_dependent_metric()
@@ -181,20 +179,24 @@ class Inference:
         self._planned: Source | None = None
         check_same_rows(source)
 
-    def _plan(self, forward: Any, obstacle: str | None) -> None:
-        """Choose afresh for each pass, since a callback may have changed the module or the data."""
-        if self.steps is not None:
-            obstacle = "`steps` counts batches"
-        elif self.dispatch.watches_batches(self.phase):
-            obstacle = "a callback watches each batch"
-        elif self.dispatch.of_users().listeners(f"on_{self.phase}_begin"):
-            obstacle = "a callback may change the module as the pass begins"
-        reread = self.planner.call == "validation" and not self.dispatch.of_users().callbacks
+    def _plan(self, forward: Forward, override: str | None, dependence: str | None) -> None:
+        """Choose afresh for each pass, since a callback may have changed the module or the data.
+
+        `override` names code of the user's that runs the module, and `dependence` what depends on the batch.
+        """
+        users = self.dispatch.of_users()
+        if self.dispatch.watches_batches(self.phase):
+            override = "a callback watches each batch"
+        elif users.listeners(f"on_{self.phase}_begin"):
+            override = "a callback may change the module as the pass begins"
+        dependence = dependence if self.steps is None else "`steps` counts batches"
+        reread = self.planner.call == "validation" and not users.callbacks
         fast = self.planner.gathered(self.source, self.model.device, reread=reread)
-        fast = self.planner.rebatched(fast, forward, obstacle)
+        fast = self.planner.rebatched(fast, forward, override or dependence)
         if fast is not self._planned:
             self._planned = fast
             self.cursor = Cursor(divided(fast), self.model.device, self.steps, carry_on=False)
+        self.planner.capture_forward(forward, fast, self.cursor.num_batches or 0, override)
 
     def _fitting_memory(self, step: Step, sink: Sink, done: Observer | None = None) -> Step:
         """`step`, retried on fewer rows if their number was our choice. `done` sees what has run."""
@@ -256,7 +258,8 @@ class Evaluation(Inference):
             eval_mode(modules),
             keeping.active(),
         ):
-            self._plan(keeping.forward, keeping.rebatching_obstacle())
+            override = "a step or `compute_loss` is overridden" if keeping.runs_user_code else None
+            self._plan(keeping.forward, override, keeping.batch_dependence())
             if params is not None:
                 params["steps"] = self.cursor.num_batches
             observer, hooks = whole_observer(self.observer) if self.observer else (None, [])
@@ -272,7 +275,7 @@ class Prediction(Inference):
         own, modules = Predictions(), [self.model.module]
         sink = whole_outputs(own)
         with replicas().together("predict"), same_weights(modules), eval_mode(modules):
-            self._plan(step.forward, step.user_step and "`predict_step` is overridden")
+            self._plan(step.forward, step.user_step and "`predict_step` is overridden", None)
             params["steps"] = self.cursor.num_batches
             self._run(with_spares(self._fitting_memory(step, own), step), sink)
         return sink.joined(self.cursor.source.row_order)

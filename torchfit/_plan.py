@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 # Below these counts, setting a fast path up costs more than it saves.
 _BATCHES_WORTH_PROBING = 16
 _BATCHES_WORTH_RECORDING = 4
+_BATCHES_WORTH_PROVING = 50
 _STEPS_WORTH_RECORDING = 100
 _ROWS_TO_PROBE = 32
 # CUDA graphs and the shuttle. They come on once their tests, which set this, have passed on a real GPU.
@@ -133,30 +134,42 @@ class Planner:
                 forward(forward.read(source.sample(rows)))
             return forward.read(source.sample(rows))
 
-        module, device, unreplayable = forward.module, forward.device, _replay_obstacle(forward)
+        module, device, size = forward.module, forward.device, source.batch_size or 1
         # Large tensors cost a replay less, since it keeps their memory mapped.
-        stretch = 1 if unreplayable else 4
+        stretch = 4 if gains_from_replay(module, device) and not _replay_obstacle(forward) else 1
         with statistics_preserved(module):
-            rows = choose_batch_size(
-                module, forward, sample, source.batch_size or 1, device, source.rows or 0, stretch
-            )
+            rows = choose_batch_size(module, forward, sample, size, device, source.rows or 0, stretch)
         fast = rows if isinstance(rows, str) else source.rebatched(rows)
         if isinstance(fast, str):
             self.refuse("own batch size", fast)
             return source
         self.choices["own batch size"] = Choice(True, f"{rows} rows")
-        is_short = (fast.num_batches or 0) < _BATCHES_WORTH_RECORDING
-        if self.allows(
-            "captured forward", lambda: "too few batches to gain" if is_short else _replay_obstacle(forward)
-        ):
-            forward.call = CapturedForward(module, device, partial(self.refuse, "captured forward"))
         return fast
+
+    def capture_forward(self, forward: Forward, source: Source, batches: int, obstacle: str | None) -> None:
+        """Have `forward` replay its module, if that gains. Call it after `rebatched`."""
+
+        def first_obstacle() -> str | None:
+            if reason := obstacle or _replay_obstacle(forward):
+                return reason
+            is_proven = self.choices["own batch size"].used
+            if batches < (_BATCHES_WORTH_RECORDING if is_proven else _BATCHES_WORTH_PROVING):
+                return "too few batches to gain"
+            if is_proven:  # such batches leave little Python to save
+                return None if gains_from_replay(forward.module, forward.device) else "no kernel would gain"
+            return _impurity("reading the data", source.users_code()) or impurity(forward.module)
+
+        if self.allows("captured forward", first_obstacle):
+            report = partial(self.refuse, "captured forward")
+            forward.call = CapturedForward(forward.module, forward.device, report)
 
 
 def _replay_obstacle(forward: Forward) -> str | None:
+    if forward.device.type != "cpu" or forward.own_loss:
+        return "the module is not on the CPU, or computes its own loss"
     if forward.call is not forward.module or forward.autocast_dtype or forward.integer_layers:
         return "the module is compiled or its inputs are cast"
-    return None if gains_from_replay(forward.module, forward.device) else "no kernel would gain"
+    return None
 
 
 def _is_common(source: Source, epochs: int, raw: Any) -> bool:
