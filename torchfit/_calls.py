@@ -11,6 +11,7 @@ from torchfit._data.inputs import DEFAULT_BATCH_SIZE
 from torchfit._fit import Fit, Validation
 from torchfit._modes import eval_mode, train_mode
 from torchfit._passes import Evaluation, Observer, Prediction, Scorekeeping
+from torchfit._preflight import check_frozen_as_in_torch
 from torchfit._rng import preserved_random_state
 from torchfit._steps.predicting import Predicting
 from torchfit._weights import non_finite_weights
@@ -53,6 +54,7 @@ def prepare_fit(
     callbacks: Callbacks,
     verbose: Verbose,
 ) -> tuple[Fit, History]:
+    check_frozen_as_in_torch(model)
     history = History()
     dispatch = _dispatch(model, "fit", callbacks, verbose, history)
     model._place()
@@ -141,5 +143,9 @@ def _score_batch(keeping: Scorekeeping, batch: Any, return_dict: bool) -> Any:
 def listed(keeping: Scorekeeping) -> Any:
     """The values of `metrics_names`, or all values if there are none of those. A lone one is bare."""
     values = keeping.tracker.values
-    named = [values[key] for key in keeping.recipe.keys if key in values] or list(values.values())
+    # A LightningModule logs its loss under the name of the stage.
+    found = (
+        [one for one in (key, f"test_{key}", f"val_{key}") if one in values] for key in keeping.recipe.keys
+    )
+    named = [values[keys[0]] for keys in found if keys] or list(values.values())
     return named[0] if len(named) == 1 else named

@@ -28,9 +28,11 @@ def unknown_name(argument: str, name: object, choices: Iterable[str]) -> ValueEr
     by_lower_case = {choice.lower(): choice for choice in choices}
     typed = str(name).lower()
     transposed = [choice for choice in by_lower_case if sorted(choice) == sorted(typed)]
-    nearest = transposed or difflib.get_close_matches(typed, by_lower_case, n=1, cutoff=0.5)
+    nearest = transposed or difflib.get_close_matches(typed, by_lower_case, n=1, cutoff=0.55)
     hint = f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
-    return ValueError(f"Unknown {argument} {name!r}.{hint} Choices: {', '.join(by_lower_case.values())}.")
+    return ValueError(
+        f"Unknown {argument} {name!r}.{hint} Choices: {', '.join(by_lower_case.values()) or 'none'}."
+    )
 
 
 def checks_keywords(function: Callable[_P, _R]) -> Callable[_P, _R]:

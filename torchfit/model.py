@@ -397,18 +397,30 @@ class Model:
         """The moving average that `use_ema` keeps."""
         return self._settings.optimization.average if self._settings else None
 
-    def summary(self, x: Any = None, *, print_fn: Callable[[str], Any] | None = None, **layout: Any) -> None:
-        """Print the layers and their parameters, with output shapes from `x` or from the last data seen.
-
-        It also takes Keras's `line_length`, `positions`, `expand_nested`, `show_trainable` and `layer_range`.
-        """
+    @checks_keywords
+    def summary(
+        self,
+        x: Any = None,
+        *,
+        line_length: int | None = None,
+        positions: Sequence[float] | None = None,
+        print_fn: Callable[[str], Any] | None = None,
+        expand_nested: bool = False,
+        show_trainable: bool = False,
+        layer_range: Sequence[str] | None = None,
+    ) -> None:
+        """Print the layers and their parameters, with output shapes from `x` or from the last data seen."""
         forward, batch = self._forward(predicting=True), self._layout.last_shapes
         if x is not None:
             batch = forward.read(as_batch(x, columns=self._columns))
         elif batch is not None:
             batch = batch._replace(x=map_tensors(partial(torch.ones_like, device=self.device), batch.x))
         with preserved_random_state(self.device), eval_mode([self.module]):
-            table = summarize(self.module, None if batch is None else partial(forward, batch), **layout)
+            table = summarize(
+                self.module, None if batch is None else partial(forward, batch),
+                line_length=line_length, positions=positions, expand_nested=expand_nested,
+                show_trainable=show_trainable, layer_range=layer_range,
+            )  # fmt: skip
         if print_fn or replicas().is_first:
             (print_fn or print)(table)
 

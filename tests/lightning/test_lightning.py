@@ -332,3 +332,12 @@ def test_torchfit_imports_none_of_these_libraries():
     names = {"lightning", "pytorch_lightning", "transformers", "timm", "torch_geometric"}
     script = f"import sys, torchfit; assert not {names} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_evaluate_lists_a_loss_that_was_logged_under_the_name_of_its_stage():
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", F.cross_entropy(self(batch[0]), batch[1]))
+
+    module, (x, y) = variant(Bare, validation_step=validation_step), VALIDATION.dataset.tensors
+    expected = [F.cross_entropy(module(x), y).item(), (module(x).argmax(1) == y).double().mean().item()]
+    assert compiled(module, metrics=["accuracy"]).evaluate(VALIDATION, verbose=0) == pytest.approx(expected)

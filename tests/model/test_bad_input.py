@@ -108,3 +108,20 @@ def test_a_broken_metric_shows_before_the_first_update():
     with pytest.raises(RuntimeError, match="shapes"):
         model.fit(X, Y, verbose=0)
     assert same_bits(before, snapshot(model.module))
+
+
+@pytest.mark.parametrize(
+    ("habit", "fix"),
+    [
+        (lambda model: setattr(model, "trainable", False), "requires_grad_"),
+        (lambda model: setattr(model.module[0], "trainable", False), "requires_grad_"),
+        (lambda model: setattr(model.optimizer, "lr", 0.0), "learning_rate"),
+    ],
+)
+def test_keras_habits_that_torch_would_ignore(habit, fix):
+    model = compiled(mlp(), SPARSE)
+    before = snapshot(model.module)
+    habit(model)
+    with pytest.raises(ValueError, match=fix):
+        model.fit(X, Y, verbose=0)
+    assert same_bits(before, snapshot(model.module))

@@ -40,6 +40,9 @@ def set_rate(optimizer: Optimizer, rate: float) -> None:
 def reconcile_rate(optimizer: Optimizer) -> None:
     """Carry an assignment to `optimizer.learning_rate` into the groups, then show the first group's rate."""
     attributes = vars(optimizer)
+    if "lr" in attributes and type(optimizer).__module__.startswith("torch.optim"):
+        del attributes["lr"]  # a refused value is reported once
+        raise ValueError("`optimizer.lr` was assigned, which torch never reads. Assign `learning_rate`.")
     shown, assigned = attributes.get("_shown_learning_rate"), attributes.get("learning_rate")
     if assigned is not shown:
         attributes["learning_rate"] = shown  # a refused value is reported once
