@@ -1,5 +1,7 @@
 """Three processes lose one to a kill, and torchrun resumes them on two nodes that share no folder."""
 
+import re
+
 import pytest
 import torch
 
@@ -33,6 +35,7 @@ def test_two_torchrun_nodes_resume_to_the_same_bits(killed, first_node, tmp_path
     ]
     (first_code, first, errors), (second_code, second, more_errors) = finish(nodes)
     assert (first_code, second_code) == (0, 0), errors + more_errors
+    first, second = (re.sub(r"\[Gloo\].*?\d+\n", "", text) for text in (first, second))  # torch 2.9 prints it
     scores = killed[0][1].partition("unbroken")[2].splitlines()[0]
     assert [line[:9] for line in first.splitlines()[:-1]] == ["Epoch 2/3", "Epoch 3/3"]
     assert [first.splitlines()[-1], *second.splitlines()] == [f"resumed{scores}"] * 3

@@ -160,7 +160,8 @@ def test_evaluate_uses_test_step_and_else_validation_step():
     def test_step(self, batch):
         self.log("test_error", (self(batch[0]).argmax(1) != batch[1]).float().mean())
 
-    for module, run in ((Logging(), trainer().validate), (variant(test_step=test_step), trainer().test)):
+    theirs = trainer(inference_mode=False)  # it would leave the metrics with states that cannot be updated
+    for module, run in ((Logging(), theirs.validate), (variant(test_step=test_step), theirs.test)):
         [expected] = run(module, VALIDATION, verbose=False)
         assert compiled(module).evaluate(VALIDATION, verbose=0, return_dict=True) == pytest.approx(expected)
     assert compiled(module).evaluate(VALIDATION, verbose=0) == pytest.approx(expected["test_error"])

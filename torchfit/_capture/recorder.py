@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from torchfit._capture.program import Line, NotCapturable, Program, Value, values
 from torchfit._private import Operator, direct_call, without_writing
@@ -27,7 +27,8 @@ class Recorder:
     """
 
     def __init__(self, inputs: Sequence[Tensor], writable: Iterable[Tensor]) -> None:
-        self._memories: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+        # In torch 2.9, collecting what `torch.save` leaves clears Python's weak references to live storages.
+        self._memories: dict[StorageWeakRef, int] = {}
         self._numbers = itertools.count()
         self._values: dict[tuple[Any, ...], Value] = {}
         self._given = {self.memory_of(tensor) for tensor in inputs}
@@ -100,7 +101,7 @@ class Recorder:
     def memory_of(self, tensor: Tensor) -> int:
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_complex():
             raise NotCapturable("it uses sparse, nested or complex tensors")
-        return self._memories.setdefault(tensor.untyped_storage(), next(self._numbers))
+        return self._memories.setdefault(StorageWeakRef(tensor.untyped_storage()), next(self._numbers))
 
     def _identity(self, tensor: Tensor) -> tuple[Any, ...]:
         """Tensors that agree on this are one value, so views that change nothing cost nothing."""
