@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -25,7 +25,7 @@ def _loss(
     arguments: dict[str, Any] | None = None,
     aliases: tuple[str, ...] = (),
     **traits: Any,
-) -> type[Any]:
+) -> type[FormulaLoss]:
     arguments = arguments or {}
     takes = function.__code__.co_varnames[3 : function.__code__.co_argcount]
     options = tuple(option for option in takes if option != "reduction")
@@ -112,6 +112,10 @@ Circle = _loss(
 
 # Each name is also a function, as in Keras: torchfit.losses.mean_squared_error(y_true, y_pred).
 globals().update({name: LossFunction(kind, name) for name, kind in _BY_NAME.items()})
+if TYPE_CHECKING:
+
+    def __getattr__(name: str) -> LossFunction: ...
+
 
 __all__ = ["Loss", *dict.fromkeys(kind.__name__ for kind in _BY_NAME.values()), *_BY_NAME]
 

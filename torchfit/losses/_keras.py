@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from inspect import Parameter, Signature
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -76,6 +76,10 @@ class FormulaLoss(Loss):
     """A built-in loss."""
 
     formula: ClassVar[Formula]
+
+    if TYPE_CHECKING:  # `define` gives each subclass its own
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None: ...
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         criterion = FormulaCriterion(self, None)

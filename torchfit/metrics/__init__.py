@@ -8,30 +8,42 @@ from torchfit import losses
 from torchfit.losses._arguments import REQUIRED
 from torchfit.metrics import _counts, _curves, _sums
 from torchfit.metrics._functions import BatchMean
-from torchfit.metrics._keras import EqualityMetric, Mean, MeanMetricWrapper, Metric, OverlapMetric, Sum
+from torchfit.metrics._keras import (
+    EqualityMetric,
+    Mean,
+    MeanMetricWrapper,
+    Metric,
+    OverlapMetric,
+    Sum,
+    TallyMetric,
+)
 from torchfit.metrics._named import CLASSES, built_in
 
 
-def _loss(loss: Any, arguments: dict[str, Any] | None = None, *names: str, title: str = "") -> type[Any]:
+def _loss(
+    loss: Any, arguments: dict[str, Any] | None = None, *names: str, title: str = ""
+) -> type[TallyMetric]:
     formula, title = loss.formula, title or loss.__name__
     traits = {"loss": loss, "scaled": formula.scaled, "margins": formula.signed}
     return built_in(title, _sums.LossAverage, formula.encoding, "min", arguments, names, **traits)
 
 
-def _of_classes(title: str, tally: type, arguments: Any, direction: Any = "max", **traits: Any) -> type[Any]:
+def _of_classes(
+    title: str, tally: type, arguments: Any, direction: Any = "max", **traits: Any
+) -> type[TallyMetric]:
     return built_in(title, tally, "classes", direction, arguments, scaled=True, **traits)
 
 
-def _pooled(title: str, score: Any, direction: Any = "max", **arguments: Any) -> type[Any]:
+def _pooled(title: str, score: Any, direction: Any = "max", **arguments: Any) -> type[TallyMetric]:
     return _of_classes(title, _counts.Pooled, {"thresholds": None, **arguments}, direction, score=score)
 
 
-def _best_at(wanted: str, held: str) -> type[Any]:
+def _best_at(wanted: str, held: str) -> type[TallyMetric]:
     arguments = {held: REQUIRED, "num_thresholds": None, "class_id": None}
     return _of_classes(f"{wanted.title()}At{held.title()}", _curves.BestAt, arguments, rates=(wanted, held))
 
 
-def _overlap(title: str, one_hot: bool = False, **ids: Any) -> type[Any]:
+def _overlap(title: str, one_hot: bool = False, **ids: Any) -> type[TallyMetric]:
     sparse = {"sparse_y_pred": False} if one_hot else {"sparse_y_true": True, "sparse_y_pred": True}
     arguments = {"num_classes": REQUIRED, **ids, **_NAMED, "ignore_class": None, **sparse, "axis": None}
     encoding: Any = "one_hot" if one_hot else "classes"

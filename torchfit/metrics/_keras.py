@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -110,6 +110,10 @@ class TallyMetric(Metric):
     scaled: ClassVar[bool]  # logits and probabilities are read differently
     margins: ClassVar[bool] = False  # it reads the output as it is, whatever the loss makes of it
     _own: Any = None  # the tally of the calls made outside a Model
+
+    if TYPE_CHECKING:  # `define` gives each subclass its own
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None: ...
 
     @property
     def rowwise(self) -> bool:  # type: ignore[override]

@@ -28,7 +28,7 @@ def built_in(
     names: tuple[str, ...] = (),
     base: type = TallyMetric,
     **attributes: Any,
-) -> type[Any]:
+) -> type[TallyMetric]:
     """A metric class. Its names are its default `name` and `names`."""
     arguments = arguments or {}
     required = [argument for argument, default in arguments.items() if default is REQUIRED]

@@ -45,7 +45,7 @@ def report(
         usual = {key: metric for key, metric in evidence.usual.items() if key not in logs}
         metrics = {key: Estimate(value, value * np.nan, value * np.nan) for key, value in logs.items()}
         metrics |= _estimates(recomputed | evidence.statistics(usual, whole), whole)
-        by_group = ByName()
+        by_group: ByName[dict[str, Estimate]] = ByName()
         for name, sample in subgroups.items():
             found = _estimates(evidence.statistics(evidence.compiled | usual, sample), sample)
             by_group[name] = {key: found.get(key, Estimate(np.nan)) for key in [*recomputed, *usual]}

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -79,10 +79,13 @@ class Residuals(NamedTuple):
     residual: Array
 
 
-class ByName(dict[str, Any]):
+_Value = TypeVar("_Value")
+
+
+class ByName(dict[Any, _Value]):
     """Keyed by text, and also read by the number or flag that the text spells."""
 
-    def __missing__(self, key: Any) -> Any:
+    def __missing__(self, key: Any) -> _Value:
         whole = isinstance(key, (numbers.Real, np.bool_)) and float(key).is_integer()
         spellings = [kind(key) for kind in (int, float, bool) if whole and kind(key) == key]
         for name in map(str, [key, *spellings]):
@@ -148,12 +151,12 @@ class Report(_Readable):
     groups: int | None
     confidence: float
     metrics: dict[str, Estimate]
-    by_group: ByName
-    rows_by_group: ByName
+    by_group: ByName[dict[str, Estimate]]
+    rows_by_group: ByName[int]
     _worst: Ranking
     baseline: dict[str, float] = field(default_factory=dict)
-    per_class: ByName = field(default_factory=ByName)
-    curves: ByName = field(default_factory=ByName)
+    per_class: ByName[dict[str, Any]] = field(default_factory=ByName)  # Estimates, and "support"
+    curves: ByName[Curve] = field(default_factory=ByName)
     calibration: Calibration | None = None
     residuals: Residuals | None = None
     _confusion: Any = None  # sparse
