@@ -7,6 +7,7 @@ import torch
 import torchfit
 from tests.callbacks.support import Crash, CrashError, Script, X, Y, build, fit, weight
 from torchfit.callbacks import BackupAndRestore, EarlyStopping, LambdaCallback, TerminateOnNaN
+from torchfit.callbacks._monitor import direction_of
 from torchfit.errors import NonFiniteError
 
 
@@ -122,3 +123,8 @@ def test_terminate_on_nan(capsys):
     assert capsys.readouterr().out == ""
     with pytest.raises(NonFiniteError):
         run(TerminateOnNaN(raise_error=True))
+
+
+@pytest.mark.parametrize(("key", "direction"), [("val_map", "max"), ("mar_100", "max"), ("val_mape", None)])
+def test_the_scores_of_a_detector_should_rise(key, direction):
+    assert direction_of(key, {}) == direction

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,7 +16,9 @@ LEARNING_RATE = "learning_rate"  # logged by callbacks, so never among the keys 
 
 
 def direction_of(key: str, declared: Mapping[str, Direction | None]) -> Direction | None:
-    return declared.get(key) or ("min" if key.endswith("loss") else None)
+    # Mean average precision and recall of detectors come in a dict, whose keys declare nothing.
+    by_name: Direction | None = "max" if re.match(r"(val_)?ma[pr](_|$)", key) else None
+    return declared.get(key) or ("min" if key.endswith("loss") else by_name)
 
 
 def improves(value: float, reference: float | None, direction: Direction, min_delta: float = 0.0) -> bool:

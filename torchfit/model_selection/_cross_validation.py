@@ -89,7 +89,7 @@ def cross_validate(
         **fit_arguments: For `fit`. Each fold gets copies of the callbacks, with files of its own. The
             `validation_split` is cut from the training rows, and is 0.1 if a callback needs one.
     """
-    joblib = require("joblib", "cross_validate")
+    joblib = require("joblib", "cross_validate", "scikit-learn")  # which brings it along
     for name in fit_arguments:
         if name not in FIT_ARGUMENTS:
             raise unknown_name("argument of `fit`", name, FIT_ARGUMENTS)
