@@ -16,14 +16,17 @@ from torchfit._distributed import replicas
 from torchfit._inspect import choose_batch_size, impurity
 from torchfit._modes import statistics_preserved
 from torchfit._private import has_hooks, has_tensor_hooks
+from torchfit._rng import preserved_random_state
 from torchfit._steps.forward import Forward
 from torchfit._steps.layout import Batch
 from torchfit._tree import leaves, map_tensors, tensors
 from torchfit._update.binding import parameters_of
+from torchfit.callbacks import LearningRateScheduler
 from torchfit.callbacks._dispatch import Dispatch
 
 if TYPE_CHECKING:
     from torchfit._passes import Scorekeeping
+    from torchfit.model import Model
 
 # Below these counts, setting a fast path up costs more than it saves.
 _BATCHES_WORTH_PROBING = 16
@@ -88,8 +91,9 @@ class Planner:
         model, updater, users = keeping.model, keeping.updater, dispatch.of_users()
         assert updater is not None
         # The user's code may change the module between epochs, so a recording then lasts for one.
-        is_alone = not (users.callbacks or model._override("test_step"))
-        lasts = is_alone and not _impurity("the schedule", updater.users_code(per_step=False))
+        lasts = _is_alone(model, dispatch) and not _impurity(
+            "the schedule", updater.users_code(per_step=False)
+        )
         epochs = epochs if lasts else 1
         step, steps = keeping.step, (cursor.num_batches or 0) * epochs
         if self.allows("captured step", partial(_capture_obstacle, keeping, steps, users)):
@@ -137,7 +141,7 @@ class Planner:
         module, device, size = forward.module, forward.device, source.batch_size or 1
         # Large tensors cost a replay less, since it keeps their memory mapped.
         stretch = 4 if gains_from_replay(module, device) and not _replay_obstacle(forward) else 1
-        with statistics_preserved(module):
+        with statistics_preserved(module), preserved_random_state(device):
             rows = choose_batch_size(module, forward, sample, size, device, source.rows or 0, stretch)
         fast = rows if isinstance(rows, str) else source.rebatched(rows)
         if isinstance(fast, str):
@@ -162,6 +166,16 @@ class Planner:
         if self.allows("captured forward", first_obstacle):
             report = partial(self.refuse, "captured forward")
             forward.call = CapturedForward(forward.module, forward.device, report)
+
+
+def _is_alone(model: Model, dispatch: Dispatch) -> bool:
+    """Whether no callback or override can change the module between epochs."""
+    if dispatch.of_users().callbacks or model._override("test_step"):
+        return False
+    kinds = {type(part) for module in model._modules() for part in module.modules()}
+    schedules = [one.schedule for one in dispatch.callbacks if isinstance(one, LearningRateScheduler)]
+    is_stock = all(kind.train is nn.Module.train and kind.eval is nn.Module.eval for kind in kinds)
+    return is_stock and not any(map(impurity, schedules))
 
 
 def _replay_obstacle(forward: Forward) -> str | None:

@@ -83,6 +83,7 @@ class Analysis:
         self.round, self.grew = 0, True
         self._frames: dict[FunctionType, Frame] = {}
         self._admitted: set[int] = set()
+        self._owned = set(map(id, function.modules())) if isinstance(function, nn.Module) else set()
         self._parts: dict[int, list[Value]] = {}
         subject = "the module" if isinstance(function, nn.Module) else "the function"
         try:
@@ -152,6 +153,9 @@ class Analysis:
                 return PLAIN
             if name in _STATISTICS and isinstance(target, NORM_BASE):
                 return DATA
+            moves = isinstance(target, NORM_BASE) and target.training and target.track_running_stats
+            if moves and name == "forward" and id(target) not in self._owned:
+                raise Refusal(f"moves the statistics of a {kind.__name__} that is not its submodule")
         classes = kind.__mro__[kind.__mro__.index(atom.start) + 1 if isinstance(atom, Super) else 0 :]
         member = next((vars(base)[name] for base in classes if name in vars(base)), None)
         if type(member) is property and isinstance(member.fget, FunctionType):
