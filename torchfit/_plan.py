@@ -153,10 +153,11 @@ class Planner:
     def capture_forward(self, forward: Forward, source: Source, batches: int, obstacle: str | None) -> None:
         """Have `forward` replay its module, if that gains. Call it after `rebatched`."""
 
+        is_proven = self.choices["own batch size"].used
+
         def first_obstacle() -> str | None:
             if reason := obstacle or _replay_obstacle(forward):
                 return reason
-            is_proven = self.choices["own batch size"].used
             if batches < (_BATCHES_WORTH_RECORDING if is_proven else _BATCHES_WORTH_PROVING):
                 return "too few batches to gain"
             if is_proven:  # such batches leave little Python to save
@@ -165,7 +166,7 @@ class Planner:
 
         if self.allows("captured forward", first_obstacle):
             report = partial(self.refuse, "captured forward")
-            forward.call = CapturedForward(forward.module, forward.device, report)
+            forward.call = CapturedForward(forward.module, forward.device, report, is_rowwise=is_proven)
 
 
 def _is_alone(model: Model, dispatch: Dispatch) -> bool:

@@ -1,5 +1,7 @@
 """The channels-last replay gives the module's own outputs, and leaves the module alone."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -38,3 +40,40 @@ def test_lazy_layers_predict_before_any_training():
     module, x = nn.Sequential(nn.LazyConv2d(2, 3), nn.Flatten(), nn.LazyLinear(2)), torch.randn(200, 3, 4, 4)
     predicted = torchfit.Model(module, "cpu").predict(x, batch_size=4, verbose=0)
     torch.testing.assert_close(torch.tensor(predicted), module(x).detach())
+
+
+class Sampling(Net):
+    def forward(self, x):
+        return super().forward(x.mul_(2)) + torch.randn(len(x), 3) - x.mean()
+
+
+class Stubborn(Net):
+    def train(self, mode=True):
+        return super().train(True)
+
+
+@pytest.mark.parametrize("build", [Net, Sampling, Stubborn])
+def test_ready_batches_of_any_shape_give_the_modules_own_outputs(build):
+    torch.manual_seed(0)
+    module, x = build(), torch.randn(130, 1, 32, 32)
+    twin, batches = copy.deepcopy(module).eval(), [(part,) for part in x.clone().split([2] * 50 + [3, 2] * 6)]
+    model = torchfit.Model(module, "cpu")
+    torch.manual_seed(1)
+    predicted = torch.tensor(model.predict(batches, verbose=0))
+    torch.manual_seed(1)
+    expected = torch.cat([twin(part.clone()) for (part,) in batches]).detach()
+    torch.testing.assert_close((predicted, module.state_dict()), (expected, twin.state_dict()))
+    assert torch.equal(torch.cat([part for (part,) in batches]), x)
+    assert model.plan.calls["predict"]["captured forward"].used
+
+
+def test_a_generator_may_change_the_module_between_batches():
+    class Steered(list):
+        def __iter__(self):
+            for index, batch in enumerate(super().__iter__()):
+                module.negative_slope = index
+                yield batch
+
+    module = nn.LeakyReLU()
+    predicted = torchfit.Model(module, "cpu").predict(Steered([(-torch.ones(1),)] * 60), verbose=0)
+    assert predicted.tolist() == [-index for index in range(60)]

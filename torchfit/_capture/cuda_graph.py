@@ -23,15 +23,20 @@ class CudaGraph:
         device = self.inputs[0].device
         stream = _capture_stream(device)
         stream.wait_stream(torch.cuda.current_stream(device))
-        with torch.cuda.stream(stream):
-            function(*self.inputs)  # libraries set up their workspaces on a stream's first use
-            # Not torch.cuda.graph, which empties the allocator's cache and collects garbage each time.
-            self.graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                self.outputs = function(*self.inputs)
-            finally:
-                self.graph.capture_end()
-        torch.cuda.current_stream(device).wait_stream(stream)
+        try:
+            with torch.cuda.stream(stream):
+                self._capture()
+        finally:
+            torch.cuda.current_stream(device).wait_stream(stream)
+
+    def _capture(self) -> None:
+        self.function(*self.inputs)  # libraries set up their workspaces on a stream's first use
+        # Not torch.cuda.graph, which empties the allocator's cache and collects garbage each time.
+        self.graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            self.outputs = self.function(*self.inputs)
+        finally:
+            self.graph.capture_end()
 
     def __call__(self, *inputs: Tensor) -> Any:
         for static, tensor in zip(self.inputs, inputs, strict=True):

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchfit._capture.kernels import prefers_onednn
+from torchfit._capture.program import NotCapturable
 from torchfit._capture.recording import form_of, prefers_channels_last, record, weights_of
-from torchfit._tree import leaves, map_tensors
+from torchfit._tree import map_tensors
 
 _WEIGHTS_WORTH_REPLAYING = 1 << 15
 
@@ -25,26 +25,34 @@ def gains_from_replay(module: nn.Module, device: torch.device) -> bool:
 class CapturedForward:
     """Stands in for a pure module in eval mode, for as long as its weights stay as the first call saw them.
 
-    The first call is recorded as it runs. Batches of another form go to the module.
+    The first call is recorded, and batches of another form go to the module. If the module `is_rowwise`, it
+    draws no random numbers and moves no statistics, so the recorded call can give the first result.
     """
 
-    def __init__(self, module: nn.Module, device: torch.device, report: Callable[[str], None]) -> None:
-        self.module, self.device, self.report = module, device, report
+    def __init__(
+        self, module: nn.Module, device: torch.device, report: Callable[[str], None], *, is_rowwise: bool
+    ) -> None:
+        self.module, self.device, self.report, self.is_rowwise = module, device, report, is_rowwise
         self.replay: Callable[..., Any] | None = None
         self.form: list[Any] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        items = list(leaves((args, kwargs)))
-        form = form_of([*items, *kwargs])
-        if self.replay is not None and form == self.form:
-            with suppress(IndexError, RuntimeError):  # the module's own traceback explains more
-                return self.replay(*items)
-        if self.form is None:
-            self.form = form
+        items = [*args, *kwargs.values()]
+        if self.replay is not None:
             try:
-                return self._record(args, kwargs, items)
+                if form_of([*items, *kwargs]) == self.form:
+                    return self.replay(*items)
+            except (IndexError, RuntimeError):
+                pass  # the module's own traceback explains more
+        elif self.form is None:
+            self.form = []
+            try:
+                output = self._record(args, kwargs, items)
             except Exception as obstacle:  # if it is real, the module itself will raise it
                 self.report(str(obstacle).partition("\n")[0])
+            else:
+                if self.is_rowwise:
+                    return output
         return self.module(*args, **kwargs)
 
     def _record(self, args: Any, kwargs: Any, items: list[Any]) -> Any:
@@ -52,7 +60,7 @@ class CapturedForward:
             return map_tensors(Tensor.contiguous, self.module(*batch[0], **batch[1]))
 
         if not all(type(item) is Tensor for item in items):
-            raise TypeError("an input is not a tensor")
+            raise NotCapturable("an input is not a tensor")
         program, output = record(call, (args, kwargs), self.module, self.device)
-        self.replay = program.function()
+        self.replay, self.form = program.function(), form_of([*items, *kwargs])
         return output

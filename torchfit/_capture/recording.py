@@ -38,9 +38,8 @@ def record(
     call: Callable[[Any, Recorder], Any], example: Any, module: nn.Module, device: torch.device
 ) -> Recording:
     """Record `call` on a copy of `example`, and tune the program. Only a module in train mode may change."""
-    if torch.is_autocast_enabled(
-        device.type
-    ):  # it would also cast what the module exempts, and the gradients
+    if torch.is_autocast_enabled(device.type):
+        # It would also cast what the module exempts, and the gradients.
         raise NotCapturable("it runs inside `torch.autocast`")
 
     def attempt(channels_last: bool) -> tuple[Recorder, Any]:

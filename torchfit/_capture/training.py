@@ -131,7 +131,9 @@ class CapturedStep:
         function = program.function()
         if device.type == "cuda":
             results = [values(line.results) for line in program.lines]
-            if any(made and all(value.on_cpu for value in made) for made in results):
+            sent = [value for line in program.lines for value in line.reads if value.on_cpu and value.shape]
+            is_sent = any(value.bound is not None for value in sent)  # a copy that a graph cannot hold
+            if is_sent or any(made and all(value.on_cpu for value in made) for made in results):
                 raise NotCapturable("a part of it runs on the CPU")
             if sum(value.size for made in results for value in made) > _ELEMENTS_OF_A_GRAPH:
                 raise NotCapturable("its tensors are too large to gain")
