@@ -140,7 +140,7 @@ class Planner:
 
         module, device, size = forward.module, forward.device, source.batch_size or 1
         # Large tensors cost a replay less, since it keeps their memory mapped.
-        stretch = 4 if gains_from_replay(module, device) and not _replay_obstacle(forward) else 1
+        stretch = 4 if gains_from_replay(module, device, size) and not _replay_obstacle(forward) else 1
         with statistics_preserved(module), preserved_random_state(device):
             rows = choose_batch_size(module, forward, sample, size, device, source.rows or 0, stretch)
         fast = rows if isinstance(rows, str) else source.rebatched(rows)
@@ -160,8 +160,10 @@ class Planner:
                 return reason
             if batches < (_BATCHES_WORTH_RECORDING if is_proven else _BATCHES_WORTH_PROVING):
                 return "too few batches to gain"
-            if is_proven:  # such batches leave little Python to save
-                return None if gains_from_replay(forward.module, forward.device) else "no kernel would gain"
+            if not gains_from_replay(forward.module, forward.device, source.batch_size or 1):
+                return "no kernel would gain"
+            if is_proven:
+                return None
             return _impurity("reading the data", source.users_code()) or impurity(forward.module)
 
         if self.allows("captured forward", first_obstacle):

@@ -71,9 +71,10 @@ def test_a_generator_may_change_the_module_between_batches():
     class Steered(list):
         def __iter__(self):
             for index, batch in enumerate(super().__iter__()):
-                module.negative_slope = index
+                module[1].negative_slope = index
                 yield batch
 
-    module = nn.LeakyReLU()
-    predicted = torchfit.Model(module, "cpu").predict(Steered([(-torch.ones(1),)] * 60), verbose=0)
+    module = nn.Sequential(nn.Conv2d(1, 1, 1, bias=False), nn.LeakyReLU(), nn.Flatten(0))
+    nn.init.ones_(module[0].weight)
+    predicted = torchfit.Model(module, "cpu").predict(Steered([(-torch.ones(1, 1, 1, 1),)] * 60), verbose=0)
     assert predicted.tolist() == [-index for index in range(60)]

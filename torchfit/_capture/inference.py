@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchfit._capture.kernels import prefers_onednn
+from torchfit._capture.kernels import prefers_onednn, threads_for
 from torchfit._capture.program import NotCapturable
 from torchfit._capture.recording import form_of, prefers_channels_last, record, weights_of
 from torchfit._tree import map_tensors
 
-_WEIGHTS_WORTH_REPLAYING = 1 << 15
+_MULTIPLICATIONS_WORTH_REPLAYING = 1 << 23
 
 
-def gains_from_replay(module: nn.Module, device: torch.device) -> bool:
-    """Batches of our own size leave little Python to save, so the gain must come from better kernels."""
-    is_wide = sum(map(Tensor.numel, weights_of(module, nn.Linear))) >= _WEIGHTS_WORTH_REPLAYING
+def gains_from_replay(module: nn.Module, device: torch.device, rows: int) -> bool:
+    """Without a backward pass there is little Python to save, so the gain must come from better kernels."""
+    is_wide = rows * sum(map(Tensor.numel, weights_of(module, nn.Linear))) >= _MULTIPLICATIONS_WORTH_REPLAYING
     return (is_wide and device.type == "cpu" and prefers_onednn()) or prefers_channels_last(module, device)
 
 
@@ -41,7 +41,8 @@ class CapturedForward:
         if self.replay is not None:
             try:
                 if form_of([*items, *kwargs]) == self.form:
-                    return self.replay(*items)
+                    with self.threads:
+                        return self.replay(*items)
             except (IndexError, RuntimeError):
                 pass  # the module's own traceback explains more
         elif self.form is None:
@@ -62,5 +63,6 @@ class CapturedForward:
         if not all(type(item) is Tensor for item in items):
             raise NotCapturable("an input is not a tensor")
         program, output = record(call, (args, kwargs), self.module, self.device)
+        self.threads = threads_for(program)
         self.replay, self.form = program.function(), form_of([*items, *kwargs])
         return output

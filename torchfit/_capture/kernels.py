@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchfit._capture.program import Line, Program, is_channels_last, values
-from torchfit._private import onednn_convolution, onednn_product
+from torchfit._private import OneThread, onednn_convolution, onednn_product
 
 # Below these sizes, handing work to a second core costs more than it saves.
 _SMALL_TENSOR, _SMALL_PRODUCT = 1 << 16, 1 << 21
@@ -23,13 +24,14 @@ _PRODUCTS = ("mm", "conv", "rnn", "attention")
 Kernel = Callable[..., Any]
 
 
-def is_small(program: Program) -> bool:
-    """Whether the program runs best on one thread."""
-    return all(
+def threads_for(program: Program) -> AbstractContextManager[Any]:
+    """What to replay the program in."""
+    is_small = all(
         _multiplications(line) <= _SMALL_PRODUCT
         and all(one.on_cpu and one.size <= _SMALL_TENSOR for one in (*line.reads, *values(line.results)))
         for line in program.lines
     )
+    return OneThread() if is_small else nullcontext()
 
 
 def _multiplications(line: Line) -> float:

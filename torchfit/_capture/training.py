@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from torchfit._capture.cuda_graph import CudaGraph
-from torchfit._capture.kernels import is_small
+from torchfit._capture.kernels import threads_for
 from torchfit._capture.program import NotCapturable, values
 from torchfit._capture.recorder import Recorder
 from torchfit._capture.recording import no_trace, record
 from torchfit._contracts import Step, StepOutput
-from torchfit._private import OneThread, observe_operators, without_autograd
+from torchfit._private import observe_operators, without_autograd
 from torchfit._tree import leaves, map_tensors, tensors
 
 # A CUDA graph keeps its results to itself, and past this many elements it leaves little to gain.
@@ -140,7 +140,7 @@ class CapturedStep:
             inputs = [tensor.to(device) for tensor in tensors(raw)]
             with no_trace(module, device):
                 function = _with_copied_output(CudaGraph(function, inputs))
-        return _Replay(function, reached, OneThread() if is_small(program) else nullcontext())
+        return _Replay(function, reached, threads_for(program))
 
 
 def _leaves_behind(objective: Tensor) -> set[Tensor]:
