@@ -310,11 +310,13 @@ class Torchfit(Contender):
             run_eagerly=self.job.run_eagerly,
         )
         # Not a callback: one of the user's has `fit` plan each epoch anew, which a default run does not.
-        record = self.torchfit.History.on_epoch_end
+        record, ended = self.torchfit.History.on_epoch_end, set()
 
         def on_epoch_end(history, epoch, logs=None):
             record(history, epoch, logs)
-            end_epoch()
+            if epoch not in ended:  # a checkpoint has the epoch recorded early
+                ended.add(epoch)
+                end_epoch()
 
         self.torchfit.History.on_epoch_end = on_epoch_end
         self.model.fit(**self.arguments(data), epochs=epochs, callbacks=self.callbacks(epochs), verbose=0)

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import torchfit
 
@@ -133,3 +134,16 @@ def test_the_methods_of_model_are_frozen_and_documented():
         "test_on_batch test_step to train_on_batch train_step weight_average"
     )
     assert all(map(inspect.getdoc, public.values()))
+
+
+def test_a_batch_reaches_the_module_through_the_frames_that_the_docs_name():
+    class Tracing(torch.nn.Linear):
+        def forward(self, x):
+            self.stack = [frame for frame in inspect.stack(0) if PACKAGE in Path(frame.filename).parents]
+            return super().forward(x)
+
+    model = torchfit.Model(Tracing(1, 1))
+    model.compile(loss="mse")
+    model.fit(torch.ones(2, 1), torch.ones(2), batch_size=1, verbose=0)
+    files = [Path(frame.filename).stem for frame in reversed(model.module.stack)]
+    assert files == ["errors", "model", "_fit", "_loop", "updater", "supervised", "forward"]
