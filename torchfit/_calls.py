@@ -142,10 +142,8 @@ def _score_batch(keeping: Scorekeeping, batch: Any, return_dict: bool) -> Any:
 
 def listed(keeping: Scorekeeping) -> Any:
     """The values of `metrics_names`, or all values if there are none of those. A lone one is bare."""
-    values = keeping.tracker.values
+    values, keys = keeping.tracker.values, keeping.recipe.keys
     # A LightningModule logs its loss under the name of the stage.
-    found = (
-        [one for one in (key, f"test_{key}", f"val_{key}") if one in values] for key in keeping.recipe.keys
-    )
-    named = [values[keys[0]] for keys in found if keys] or list(values.values())
+    found = ([one for one in (key, f"test_{key}", f"val_{key}") if one in values] for key in keys)
+    named = [values[names[0]] for names in found if names] if values.keys() & keys else list(values.values())
     return named[0] if len(named) == 1 else named

@@ -342,3 +342,10 @@ def test_evaluate_lists_a_loss_that_was_logged_under_the_name_of_its_stage():
     module, (x, y) = variant(Bare, validation_step=validation_step), VALIDATION.dataset.tensors
     expected = [F.cross_entropy(module(x), y).item(), (module(x).argmax(1) == y).double().mean().item()]
     assert compiled(module, metrics=["accuracy"]).evaluate(VALIDATION, verbose=0) == pytest.approx(expected)
+
+
+def test_without_compiled_metrics_evaluate_lists_all_that_was_logged():
+    def test_step(self, batch, batch_idx):
+        self.log_dict({"test_loss": 1.0, "test_score": 2.0})
+
+    assert compiled(variant(Bare, test_step=test_step)).evaluate(VALIDATION, verbose=0) == [1.0, 2.0]
