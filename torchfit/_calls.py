@@ -80,7 +80,6 @@ def evaluate(
     observer: Observer | None = None,
 ) -> tuple[Evaluation, Logs]:
     model._compiled()
-    check_count("steps", steps)
     model._place()
     dispatch, params = _dispatch(model, "evaluate", callbacks, verbose), {"verbose": verbose, "epochs": 1}
     source = open_source(
@@ -104,7 +103,6 @@ def predict(
     steps: int | None,
     callbacks: Callbacks,
 ) -> Any:
-    check_count("steps", steps)
     check_count("batch_size", batch_size)
     model._place()
     dispatch, params = _dispatch(model, "predict", callbacks, verbose), {"verbose": verbose, "epochs": 1}

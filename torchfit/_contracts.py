@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
 from torchfit._head import Head, Scale
+from torchfit._tree import concatenate
 
 Logs = dict[str, Any]
 Phase = Literal["train", "test", "predict"]
@@ -35,6 +36,14 @@ class Scored(NamedTuple):
     target: Any
     weight: Tensor | None = None
     padded: bool = True  # False promises that no label is padding
+
+
+def joined(batches: Sequence[Scored]) -> Scored:
+    """The rows of several batches as one."""
+    if len(batches) == 1:
+        return batches[0]
+    heads, outputs, targets, weights, padded = map(list, zip(*batches, strict=True))
+    return Scored(heads[0], concatenate(outputs), concatenate(targets), concatenate(weights), any(padded))
 
 
 class Term(NamedTuple):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from torchfit._private import NORM_BASE
+from torchfit._rng import preserved_random_state
 from torchfit._tree import map_tensors
 
 
@@ -117,11 +118,12 @@ def _saved_statistics(module: nn.Module) -> Callable[[], Any]:
 
 
 @contextmanager
-def statistics_preserved(module: nn.Module) -> Iterator[None]:
-    """For a probe, which the plain loop would not run."""
+def no_trace(module: nn.Module, device: torch.device) -> Iterator[None]:
+    """For a probe, which the plain loop would not run: put back running statistics and the random state."""
     restore = _saved_statistics(module)
     try:
-        yield
+        with preserved_random_state(device):
+            yield
     finally:
         restore()
 

@@ -14,9 +14,8 @@ from torchfit._contracts import Step
 from torchfit._data import Cursor, Shuttle, Source
 from torchfit._distributed import replicas
 from torchfit._inspect import choose_batch_size, impurity
-from torchfit._modes import statistics_preserved
+from torchfit._modes import no_trace
 from torchfit._private import has_hooks, has_tensor_hooks
-from torchfit._rng import preserved_random_state
 from torchfit._steps.forward import Forward
 from torchfit._steps.layout import Batch
 from torchfit._tree import leaves, map_tensors, tensors
@@ -141,7 +140,7 @@ class Planner:
         module, device, size = forward.module, forward.device, source.batch_size or 1
         # Large tensors cost a replay less, since it keeps their memory mapped.
         stretch = 4 if gains_from_replay(module, device, size) and not _replay_obstacle(forward) else 1
-        with statistics_preserved(module), preserved_random_state(device):
+        with no_trace(module, device):
             rows = choose_batch_size(module, forward, sample, size, device, source.rows or 0, stretch)
         fast = rows if isinstance(rows, str) else source.rebatched(rows)
         if isinstance(fast, str):

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,10 +11,9 @@ from torch import Tensor, nn
 from torchfit._data import Source, check_validation_classes
 from torchfit._head import is_counted
 from torchfit._inspect import impurity
-from torchfit._modes import eval_mode, statistics_preserved, train_mode
+from torchfit._modes import eval_mode, no_trace, train_mode
 from torchfit._passes import Scorekeeping
 from torchfit._private import BATCH_NORM_BASE
-from torchfit._rng import preserved_random_state
 from torchfit._steps.forward import Forward
 
 if TYPE_CHECKING:
@@ -34,12 +32,6 @@ def check_frozen_as_in_torch(model: Model) -> None:
             )
 
 
-@contextmanager
-def _probing(model: Model) -> Iterator[None]:
-    with preserved_random_state(model.device), eval_mode([model.module]), statistics_preserved(model.module):
-        yield
-
-
 def has_one_value_per_channel(model: Model, forward: Forward, source: Source) -> bool:
     """Whether a training BatchNorm would get a single value per channel from a batch of one row."""
     with train_mode([model.module]):
@@ -54,7 +46,7 @@ def has_one_value_per_channel(model: Model, forward: Forward, source: Source) ->
     def note(norm: nn.Module, args: tuple[Any, ...]) -> None:
         values_per_channel.append(args[0].numel() // args[0].shape[1])
 
-    with ExitStack() as hooks, _probing(model):
+    with ExitStack() as hooks, eval_mode([model.module]), no_trace(model.module, model.device):
         for norm in norms:
             hooks.enter_context(norm.register_forward_pre_hook(note))
         forward(forward.read(raw))
@@ -65,7 +57,7 @@ def try_validation(model: Model, keeping: Scorekeeping, source: Source) -> None:
     """Run the module on a few validation rows, where that is known to have no effect."""
     if keeping.custom or isinstance(source.gathered(model.device), str) or impurity(model.module):
         return
-    with _probing(model):
+    with eval_mode([model.module]), no_trace(model.module, model.device):
         batch = keeping.forward.read(source.sample(source.batch_size or 2))
         keeping.forward(batch)
     if batch.y is None and keeping.recipe.needs_target:

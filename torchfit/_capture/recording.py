@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -14,9 +14,8 @@ from torchfit._capture.kernels import choose_kernels
 from torchfit._capture.program import NotCapturable, Program
 from torchfit._capture.recorder import Recorder
 from torchfit._capture.rewrites import lighten_unpooling, pool_before_relu, reuse_memory, sum_without_view
-from torchfit._modes import statistics_preserved
+from torchfit._modes import no_trace
 from torchfit._private import observe_operators
-from torchfit._rng import preserved_random_state
 from torchfit._tree import map_tensors, tensors
 
 _LARGEST_REUSED_BLOCK = (32 << 20) - (64 << 10)
@@ -25,13 +24,6 @@ _LARGEST_REUSED_BLOCK = (32 << 20) - (64 << 10)
 class Recording(NamedTuple):
     program: Program
     returned: Any  # by the call that was recorded
-
-
-@contextmanager
-def no_trace(module: nn.Module, device: torch.device) -> Iterator[None]:
-    """Put back all that a call of a pure module can change: running statistics and the random state."""
-    with statistics_preserved(module), preserved_random_state(device):
-        yield
 
 
 def record(

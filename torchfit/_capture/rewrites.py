@@ -70,14 +70,12 @@ def lighten_unpooling(program: Program) -> None:
     for line in [line for line in program.lines if line.name == _POOL_BACKWARD[0] and not line.kwargs]:
         pooled, _, *settings = line.args
         spread = line.results
-        for user in readers.get(spread.memory, []):
-            if user and _sums_bias(user, spread) and len(readers[spread.memory]) == 1:
-                total = Line("sum", torch.sum, (pooled, (0, 2, 3)), user.results[2])
-                program.lines.insert(program.lines.index(line), total)
-                user.args, user.results = (
-                    (*user.args[:-1], [*user.args[-1][:2], False]),
-                    [*user.results[:2], None],
-                )
+        user, *others = readers.get(spread.memory, [None])
+        if user and not others and _sums_bias(user, spread):
+            total = Line("sum", torch.sum, (pooled, (0, 2, 3)), user.results[2])
+            program.lines.insert(program.lines.index(line), total)
+            user.args = (*user.args[:-1], [*user.args[-1][:2], False])
+            user.results = [*user.results[:2], None]
         lighter = replace(line, function=_unpool, args=(spread.shape, spread.stride, pooled, *settings))
         program.lines[program.lines.index(line)] = lighter
 

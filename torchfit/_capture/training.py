@@ -13,8 +13,9 @@ from torchfit._capture.cuda_graph import CudaGraph
 from torchfit._capture.kernels import threads_for
 from torchfit._capture.program import NotCapturable, values
 from torchfit._capture.recorder import Recorder
-from torchfit._capture.recording import no_trace, record
+from torchfit._capture.recording import record
 from torchfit._contracts import Step, StepOutput
+from torchfit._modes import no_trace
 from torchfit._private import observe_operators, without_autograd
 from torchfit._tree import leaves, map_tensors, tensors
 

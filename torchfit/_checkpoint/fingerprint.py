@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
+from torchfit._distributed.wire import bytes_of
 from torchfit._tree import tensors
 
 _NOT_SETTINGS = ("training", "epoch", "dataset", "data_source")
@@ -22,8 +22,7 @@ def digest(batches: Iterable[Any]) -> str:
     hashed = hashlib.sha256()
     for batch in batches:
         for tensor in tensors(batch):
-            flat = tensor.detach().cpu().to_dense().flatten().contiguous()
-            hashed.update(flat.view(torch.uint8).numpy().data)
+            hashed.update(bytes_of(tensor.to_dense()).data)
     return hashed.hexdigest()[:16]
 
 

@@ -80,8 +80,8 @@ class LoaderSource(Source):
             return None
         return np.argsort(list(chain.from_iterable(self._drawn[: self._yielded])), kind="stable")
 
-    def stand_in(self, *, inputs: bool = True) -> IndexedSource | str:
-        """A source of the same rows without the loader, if none of its parts is the user's code."""
+    def _stock_batching(self) -> BatchSampler | str:
+        """The rule by which the loader picks rows, if none of the user's code has a part in it."""
         loader, rule = self.loader, samplers.batching(self.loader)
         if not is_stock(loader, DataLoader):
             return f"{type(loader).__name__} is not a plain DataLoader"
@@ -91,6 +91,13 @@ class LoaderSource(Source):
             return "the DataLoader has ready batches or its own batch_sampler"
         if not samplers.is_known(rule.sampler):
             return f"the sampler {type(rule.sampler).__name__} is custom"
+        return rule
+
+    def stand_in(self, *, inputs: bool = True) -> IndexedSource | str:
+        """A source of the same rows without the loader, if none of its parts is the user's code."""
+        loader, rule = self.loader, self._stock_batching()
+        if isinstance(rule, str):
+            return rule
         if loader.collate_fn is not default_collate or loader.worker_init_fn is not None:
             return "the DataLoader has its own collate_fn or worker_init_fn"
         if isinstance(table := read_table(loader.dataset, inputs=inputs), str):
@@ -108,14 +115,13 @@ class LoaderSource(Source):
         return None if isinstance(source, str) else source.labels(read_target)
 
     def users_code(self) -> list[Any] | None:
-        loader, rule = self.loader, samplers.batching(self.loader)
-        if not (is_stock(loader, DataLoader) and is_stock(loader.batch_sampler, BatchSampler) and rule):
+        loader = self.loader
+        if isinstance(self._stock_batching(), str):
             return None
-        if not samplers.is_known(rule.sampler):
-            return None
-        code = [] if loader.num_workers else code_of(loader.dataset)
-        is_own = loader.collate_fn is not default_collate and not loader.num_workers
-        return None if code is None else code + [loader.collate_fn] * is_own
+        if loader.num_workers:
+            return []
+        code = code_of(loader.dataset)
+        return code if code is None or loader.collate_fn is default_collate else [*code, loader.collate_fn]
 
     def gathered(self, device: torch.device, shuttle: Shuttle | None = None) -> Source | str:
         if isinstance(source := self.stand_in(), str):

@@ -94,7 +94,7 @@ class SharedUpdater(Updater):
             shares[name] = share, Term(0.0, total, summed, factor)
         return shares
 
-    def update(self, as_before: bool = False) -> None:
+    def update(self) -> None:
         sum_gradients(parameters_of(self._optimizer))
         super().update()
 

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Size, Tensor
 
-from torchfit._contracts import KEPT_ELEMENTS, Logs, Scored
+from torchfit._contracts import KEPT_ELEMENTS, Logs, Scored, joined
 from torchfit._head import Head
 from torchfit._tree import map_tensors
 from torchfit.metrics._tracker import Tracker
@@ -50,7 +49,7 @@ class CoalescedTracker(Tracker):
     def _release(self) -> None:
         held, self.held = self.held, []
         if held:
-            super()._take({name: _joined([batch[name] for batch in held]) for name in held[0]})
+            super()._take({name: joined([batch[name] for batch in held]) for name in held[0]})
 
     def running(self) -> Logs:
         self._release()
@@ -80,11 +79,3 @@ def _capacity(shapes: list[Size]) -> int:
     elements = sum(shape.numel() for shape in shapes)
     can_wait = 0 < elements <= KEPT_ELEMENTS and all(shapes)
     return min(_HELD_BATCHES, _HELD_ELEMENTS // elements) if can_wait else 1
-
-
-def _joined(parts: list[Scored]) -> Scored:
-    if len(parts) == 1:
-        return parts[0]
-    heads, outputs, targets, weights, padded = zip(*parts, strict=True)
-    weight = None if weights[0] is None else torch.cat(weights)
-    return Scored(heads[0], torch.cat(outputs), torch.cat(targets), weight, any(padded))

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchfit._contracts import KEPT_ELEMENTS, Scored, StepOutput
+from torchfit._contracts import KEPT_ELEMENTS, Scored, StepOutput, joined
 from torchfit._head import PADDING, Head, check_labels, main_tensor, same_rows, settle
 from torchfit._tree import tensors
 from torchfit.errors import unknown_name
@@ -23,7 +23,7 @@ from torchfit.reports._curves import Histograms, Rankings
 from torchfit.reports._design import Design
 from torchfit.reports._intervals import Linearised, Sample, Statistic
 from torchfit.reports._means import Means, ResidualSample, Spread, loss_terms, row_sums
-from torchfit.reports._resampling import Resampler, form_of, joined
+from torchfit.reports._resampling import Resampler, form_of
 from torchfit.reports._worst import RowLosses, images_in
 
 if TYPE_CHECKING:

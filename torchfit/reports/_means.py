@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchfit._head import align
 from torchfit._tree import to_numpy
-from torchfit.losses._criterion import without_padding
+from torchfit.losses._criterion import for_loss, without_padding
 from torchfit.metrics._base import Rows, widest_float
 from torchfit.reports._intervals import Linearised, Range, Sample, ratio
 from torchfit.reports._resampling import take
@@ -31,12 +30,7 @@ def row_sums(values: Tensor) -> Array:
 
 def loss_terms(criterion: Any, rows: Rows) -> tuple[Array, Array]:
     """Each row's part in the numerator and in the denominator of a loss."""
-    scored = rows.scored
-    if scored.head.encoding is not None:
-        prediction, target = align(scored.head, scored.output, scored.target)
-        if scored.head.encoding == "values" and target.dtype != prediction.dtype:
-            prediction, target = prediction.to(widest_float(prediction)), target.to(widest_float(prediction))
-        scored = scored._replace(output=prediction, target=target)
+    scored = for_loss(rows.scored, exact=True)
     values, counted, size = criterion.unreduced(scored)
     count = criterion.count_rows(scored)
     if values.shape[:1] != (count,):

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchfit._contracts import Scored
-from torchfit._tree import concatenate, map_tensors
+from torchfit._contracts import Scored, joined
+from torchfit._tree import map_tensors
 from torchfit.metrics._base import Rows, Tally
 from torchfit.reports._design import Design
 from torchfit.reports._intervals import Bootstrapped, Linearised, Sample, Statistic
@@ -33,13 +33,6 @@ def form_of(scored: Scored) -> object:
     if not (isinstance(scored.output, Tensor) and isinstance(scored.target, Tensor)):
         return object()
     return [None if part is None else part.shape[1:] for part in scored[1:4]]
-
-
-def joined(batches: list[Scored]) -> Scored:
-    if len(batches) == 1:
-        return batches[0]
-    heads, outputs, targets, weights, padded = map(list, zip(*batches, strict=True))
-    return Scored(heads[0], concatenate(outputs), concatenate(targets), concatenate(weights), any(padded))
 
 
 def take(scored: Scored, rows: int, chosen: Array) -> Scored:
