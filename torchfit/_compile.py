@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import numbers
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchfit import optimizers
 from torchfit._contracts import Criterion
-from torchfit._head import Head
+from torchfit._head import Head, Task
 from torchfit._steps.outputs import part_names
 from torchfit._update import Optimization
 from torchfit.errors import unknown_name
@@ -30,12 +31,16 @@ class Compiled(NamedTuple):
     jit_compile: bool
 
 
-def name_positionals(positional: tuple[Any, ...], **keywords: Any) -> dict[str, Any]:
+def name_positionals(module: nn.Module, positional: tuple[Any, ...], **keywords: Any) -> dict[str, Any]:
     """Merge `([optimizer,] loss, metrics)` into the keyword arguments of those names."""
     leads = bool(positional) and _is_optimizer(positional[0])
-    if positional and isinstance(positional[0], str) and not leads:
+    if positional and not leads and keywords["optimizer"] is None:
+        first, is_loss_taken = positional[0], keywords["loss"] is not None or len(positional) == 3
         # A misspelt optimizer shows by what follows it.
-        leads = keywords["loss"] is not None or len(positional) == 3 or _is_loss_name(positional[1:])
+        if isinstance(first, str):
+            leads = is_loss_taken or _is_loss_name(positional[1:])
+        elif callable(first) and not isinstance(first, (nn.Module, type)):
+            leads = _builds_optimizer(first, module)
     names = ["optimizer", "loss", "metrics"][not leads :]
     if len(positional) > len(names):
         raise TypeError(f"`compile` takes ([optimizer,] loss, metrics) by position, but got {positional!r}.")
@@ -51,7 +56,18 @@ def _is_optimizer(value: Any) -> bool:
         return value.lower() in (
             name.lower() for name in optimizers.__all__ if name not in ("Optimizer", "get")
         )
-    return issubclass(value if isinstance(value, type) else type(value), (Optimizer, optimizers.Optimizer))
+    kind = value if isinstance(value, type) else type(value)
+    # Keras's own optimizers count too, so that the message about them names the right argument.
+    return issubclass(kind, (Optimizer, optimizers.Optimizer)) or hasattr(kind, "apply_gradients")
+
+
+def _builds_optimizer(function: Any, module: nn.Module) -> bool:
+    """A loss of the output alone also takes one argument, so only a call tells the two apart."""
+    try:
+        inspect.signature(function).bind(None)
+        return isinstance(function(list(module.parameters())), Optimizer)
+    except Exception:
+        return False
 
 
 def _is_loss_name(rest: tuple[Any, ...]) -> bool:
@@ -61,23 +77,41 @@ def _is_loss_name(rest: tuple[Any, ...]) -> bool:
 class Recipe:
     """Losses and metrics by output name. A lone output is named ""."""
 
-    def __init__(self, loss: Any, loss_weights: Any, metrics: Any, weighted_metrics: Any) -> None:
-        self.loss, self.loss_weights = loss, loss_weights
+    def __init__(
+        self,
+        loss: Any = None,
+        loss_weights: Any = None,
+        metrics: Any = None,
+        weighted_metrics: Any = None,
+        task: Any = None,
+    ) -> None:
+        self.loss, self.loss_weights, self.task = loss, loss_weights, task
         self.listed = {False: metrics, True: weighted_metrics}
         self.own_loss = loss is None
-        self.heads: dict[str, Head] = {}
+        self.warned: set[str] = set()  # the outputs about whose loss a warning has been given
         nested = [one for one in self.listed.values() if _has_lists(one)]
-        names = next((part_names(one) for one in (loss, loss_weights, *nested) if part_names(one)), [""])
+        names = next(
+            (part_names(one) for one in (loss, loss_weights, task, *nested) if part_names(one)), [""]
+        )
         self._bind([""] if names == ["output_1"] else names)
 
-    def fit_to(self, target: Any) -> None:
-        """A lone built-in loss applies to every output, which shows once there are several targets."""
-        lone = self.criteria.get("")
+    def fit_to(self, output: Any, target: Any) -> None:
+        """Name the outputs as the module does, and let a lone built-in loss serve each of several targets."""
+        names, lone = list(self.criteria), self.criteria.get("")
         several = isinstance(target, (Mapping, tuple, list)) and len(target) > 1
         if several and lone is not None and lone.head.encoding is not None:
-            self._bind(part_names(target))
-        elif several and not part_names(self.loss) and isinstance(target, Mapping) and lone is None:
-            self._bind([""] if self.own_loss else part_names(target))
+            names = part_names(target)
+        elif (
+            several
+            and not (part_names(self.loss) or part_names(self.task))
+            and isinstance(target, Mapping)
+            and lone is None
+        ):
+            names = [""] if self.own_loss else part_names(target)
+        if isinstance(output, Mapping) and names == part_names(list(output)) and not set(names) & set(output):
+            names = list(output)
+        if names != list(self.criteria):
+            self._bind(names)
 
     def _bind(self, names: list[str]) -> None:
         losses = _by_output("loss", self.loss, names)
@@ -87,13 +121,21 @@ class Recipe:
         if not self.own_loss and not any(self.criteria.values()):
             raise ValueError(f"`loss` must give at least one output a loss, but is {self.loss!r}.")
         weights = _by_output("loss_weights", self.loss_weights, names)
-        if not all(
-            one is None or (isinstance(one, numbers.Real) and math.isfinite(one)) for one in weights.values()
-        ):
-            raise ValueError(f"`loss_weights` must be finite numbers, but is {self.loss_weights!r}.")
+        if not all(map(_is_loss_weight, weights.values())):
+            raise ValueError(
+                "`loss_weights` must be finite numbers, or tensors of one number that need no gradient, but is "
+                f"{self.loss_weights!r}. To learn the weights, override `compute_loss`."
+            )
         if self.own_loss and self.loss_weights is not None:
             raise ValueError("`loss_weights` needs a `loss` to weigh.")
-        self.factors = {name: 1.0 if weight is None else float(weight) for name, weight in weights.items()}
+        self.loss_factors: dict[str, float | Tensor] = {
+            name: weight if isinstance(weight, Tensor) else 1.0 if weight is None else float(weight)
+            for name, weight in weights.items()
+        }
+        self.tasks: dict[str, Task | None] = _by_output("task", self.task, names)
+        for task in self.tasks.values():
+            if task is not None and task not in get_args(Task):
+                raise unknown_name("`task`", task, get_args(Task))
         self.loss_keys = ["loss"]
         if len(names) > 1:
             self.loss_keys += [f"{name}_loss" for name, criterion in self.criteria.items() if criterion]
@@ -124,6 +166,16 @@ class Recipe:
                 key = f"{stem}_{repeat}" if key in taken else key
             self.metrics[key] = Declared(output, scorer, weighted)
 
+    def class_metrics(self, name: str) -> list[Head]:
+        """What each metric that reads the output `name` as classes states about it."""
+        heads = [metric.scorer.head for metric in self.metrics.values() if metric.output == name]
+        return [head for head in heads if head.classifies]
+
+    @property
+    def factors(self) -> dict[str, float]:
+        """The present value of each output's weight."""
+        return {name: float(factor) for name, factor in self.loss_factors.items()}
+
     def declared(self) -> dict[str, Declared]:
         return self.metrics
 
@@ -144,6 +196,12 @@ class Recipe:
 
     def has_rowwise_loss(self) -> bool:
         return not self.own_loss and all(one is None or one.rowwise for one in self.criteria.values())
+
+
+def _is_loss_weight(weight: Any) -> bool:
+    if isinstance(weight, Tensor):
+        return weight.numel() == 1 and not weight.requires_grad and bool(weight.isfinite())
+    return weight is None or (isinstance(weight, numbers.Real) and math.isfinite(weight))
 
 
 def _has_lists(metrics: Any) -> bool:

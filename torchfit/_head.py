@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -11,17 +12,23 @@ from torch import Tensor
 from torchfit._tree import describe
 
 PADDING = -100
-# A function whose first parameter has one of these names takes the target first, as in Keras.
-TARGET_NAMES = ("y", "y_true", "target", "targets", "label", "labels")
-_MAIN_KEYS = ("logits", "out")  # torchvision's segmentation models give "out"
 
+MAIN_KEYS = ("logits", "out")  # torchvision's segmentation models give "out"
+_BOTH_FORMS = " Where the two forms alternate, as under MixUp, use 'crossentropy' or nn.CrossEntropyLoss."
+
+Task = Literal["binary", "multiclass", "multilabel", "regression", "next_token"]
 # "binary" covers multi-label outputs. "classes" asks `settle` to choose among the three before it.
 Encoding = Literal["values", "binary", "sparse", "one_hot", "classes"]
 Scale = Literal["logits", "probabilities", "log_probabilities"]
 
+ONE_OF_SEVERAL = ("multiclass", "next_token")  # the tasks in which the classes exclude each other
+
 
 class Head(NamedTuple):
-    """The reading of one output. A loss or metric states what it knows; `settle` fills in the rest."""
+    """The reading of one output. A loss or metric states what it knows; `settle` fills in the rest.
+
+    Backups hold it as a plain tuple, so a new field goes last and has a default.
+    """
 
     encoding: Encoding | None = None  # None: the user's own code reads the raw output
     scale: Scale | None = None
@@ -30,14 +37,26 @@ class Head(NamedTuple):
     classes: int = 0
     channels_first: bool = False  # torch's convention: axis 1 wins when both axes fit
     signed: bool = False  # a hinge loss's negative label may be -1 as well as 0
+    task: Task | None = None
+    rule: Literal["sums to 1", "not 0"] | None = None  # what the targets of every batch must satisfy
+    # Targets that the user's loss leaves out: (v, v) is one value, and (low, high) all between the two.
+    masked: tuple[tuple[float, float], ...] = ()
+    masks_nan: bool = False
+    squashed: bool = False  # the user's loss was seen to apply a softmax or sigmoid to the output
 
     @property
     def classifies(self) -> bool:
         return self.encoding not in (None, "values")
 
+    @property
+    def has_masks(self) -> bool:
+        return self.masks_nan or bool(self.masked)
+
     def over(self, base: Head) -> Head:
         """A metric's wishes, completed from the head that the loss settled."""
-        follows_base = self.encoding == "classes" and base.classifies
+        # A binary loss may train classes that exclude each other, if the user has declared that.
+        differs = base.encoding == "binary" and base.task in ONE_OF_SEVERAL
+        follows_base = self.encoding == "classes" and base.classifies and not differs
         return base._replace(
             encoding=base.encoding if follows_base else self.encoding,
             scale=self.scale or base.scale,
@@ -45,12 +64,20 @@ class Head(NamedTuple):
             ignore=base.ignore if self.ignore == PADDING else self.ignore,
         )
 
+    def for_target(self, ndim: int, target: Any) -> Head:
+        """This head, for class indices or class probabilities as `target` holds them. MixUp alternates."""
+        if self.encoding not in ("sparse", "one_hot") or not isinstance(target, Tensor):
+            return self
+        is_soft = target.ndim == ndim and target.shape[self.axis or -1] == self.classes
+        encoding: Encoding = "one_hot" if is_soft else "sparse"
+        return self if encoding == self.encoding else self._replace(encoding=encoding)
+
 
 def main_tensor(output: Any) -> Tensor:
     """What built-in losses and metrics read: the output, a tuple's first item, or a mapping's main one."""
     item = output[0] if isinstance(output, (tuple, list)) and output else output
     if isinstance(output, Mapping):
-        item = next((output[key] for key in output if key in _MAIN_KEYS or len(output) == 1), None)
+        item = next((output[key] for key in output if key in MAIN_KEYS or len(output) == 1), None)
     if not isinstance(item, Tensor):
         raise TypeError(
             f"A built-in loss or metric needs a tensor, but the module returned {describe(output)}. Give a "
@@ -72,7 +99,7 @@ def _without(shape: Sequence[int], axis: int) -> tuple[int, ...]:
     return tuple(lengths)
 
 
-def _label_axes(prediction: Tensor, target: Tensor) -> list[int]:
+def label_axes(prediction: Tensor, target: Tensor) -> list[int]:
     """The axes that could hold the classes if `target` holds labels."""
     axes = [-1, 1][: max(prediction.ndim - 1, 0)]
     wide = [axis for axis in axes if prediction.shape[axis] > 1]
@@ -85,14 +112,29 @@ def unsigned(head: Head, target: Tensor) -> Tensor:
     return target.where(target != -1, 0) if is_signed else target
 
 
-def _infer_encoding(head: Head, prediction: Tensor, target: Tensor) -> Encoding:
-    if not same_rows(prediction.shape, target.shape):
-        return "sparse"
+def has_one_unit(prediction: Tensor, axis: int = -1) -> bool:
+    return prediction.ndim < 2 or 1 in (prediction.shape[1], prediction.shape[axis])
+
+
+def sums_to_one(target: Tensor, axis: int) -> bool:
+    """Whether `target` holds one class, or one distribution over the classes, along `axis`."""
+    return bool(((target.sum(axis, dtype=torch.float32) - 1).abs() < 1e-3).all())
+
+
+def _with_encoding(head: Head, prediction: Tensor, target: Tensor) -> Head:
+    """`head` with "classes" narrowed down. Without a task, this batch decides and later ones must agree."""
     axis = _one_hot_axis(head)
-    if prediction.ndim < 2 or prediction.shape[axis] == 1 or prediction.shape[1] == 1:
-        return "binary"
-    totals = unsigned(head, target).reshape(prediction.shape).sum(axis, dtype=torch.float32)
-    return "one_hot" if bool(((totals - 1).abs() < 1e-3).all()) else "binary"
+    if head.task == "regression":
+        raise ValueError("It reads classes, but the task is regression. Name another in compile(task=...).")
+    if not same_rows(prediction.shape, target.shape):
+        return head._replace(encoding="sparse")
+    if head.task in ("binary", "multilabel") or has_one_unit(prediction, axis):
+        return head._replace(encoding="binary")
+    if head.task is not None:
+        return head._replace(encoding="one_hot")
+    if sums_to_one(unsigned(head, target).reshape(prediction.shape), axis):
+        return head._replace(encoding="one_hot", rule="sums to 1")
+    return head._replace(encoding="binary")
 
 
 def _one_hot_axis(head: Head) -> int:
@@ -104,12 +146,14 @@ def settle(head: Head, output: Any, target: Any) -> Head:
     if not head.classifies:
         return head
     prediction, target = main_tensor(output), _tensor_target(target)
-    encoding = _infer_encoding(head, prediction, target) if head.encoding == "classes" else head.encoding
+    if head.encoding == "classes":
+        head = _with_encoding(head, prediction, target)
+    encoding = head.encoding
     if encoding == "binary":
-        return head._replace(encoding=encoding, classes=2)
+        return head._replace(classes=2)
     axes = [_one_hot_axis(head)]
     if encoding == "sparse" and head.axis is None:
-        axes = _label_axes(prediction, target)
+        axes = label_axes(prediction, target)
         if len(axes) > 1 and not head.channels_first:
             raise ValueError(
                 f"The classes could lie on axis 1 or on the last axis of the output {describe(prediction)}. "
@@ -117,7 +161,7 @@ def settle(head: Head, output: Any, target: Any) -> Head:
             )
     if not axes or prediction.ndim < 2 or prediction.shape[axes[-1]] < 2:
         raise _mismatch(encoding, prediction, target)
-    return head._replace(encoding=encoding, axis=axes[-1], classes=prediction.shape[axes[-1]])
+    return head._replace(axis=axes[-1], classes=prediction.shape[axes[-1]])
 
 
 def _tensor_target(target: Any) -> Tensor:
@@ -141,8 +185,9 @@ def _mismatch(encoding: Encoding | None, prediction: Tensor, target: Tensor) -> 
         fix = "An output with one unit takes 'binary_crossentropy'."
     elif encoding == "sparse":
         fix = "It needs one class index per row or position; one-hot targets take 'categorical_crossentropy'."
-    elif encoding != "values" and _label_axes(prediction, target):
-        fix = "Class indices take 'sparse_categorical_crossentropy'."
+        fix += _BOTH_FORMS
+    elif encoding != "values" and label_axes(prediction, target):
+        fix = "Class indices take 'sparse_categorical_crossentropy'." + _BOTH_FORMS
     elif prediction.ndim == 3 and same_rows(_without(prediction.shape, 1), target.shape):
         fix = "If the module returns every time step, keep the last one, as in output[:, -1]."
     else:
@@ -176,6 +221,8 @@ def align(head: Head, output: Any, target: Any) -> tuple[Tensor, Tensor]:
             raise _mismatch(head.encoding, prediction, target)
         target = target.reshape(shape)
     dtype = torch.int64 if head.encoding == "sparse" else prediction.dtype
+    if head.masks_nan and dtype is torch.int64 and target.is_floating_point():
+        target = target.nan_to_num(PADDING)  # an integer has no NaN
     return prediction, target if head.encoding == "values" or target.dtype == dtype else target.to(dtype)
 
 
@@ -196,10 +243,27 @@ def _comparable(target: Tensor) -> Tensor:
 
 
 def is_counted(head: Head, target: Tensor) -> Tensor:
-    """True wherever `target` is not padding."""
+    """True wherever `target` is neither padding nor masked by the user's loss."""
     labels = _comparable(target)
-    counted = labels != PADDING
-    return counted if head.ignore == PADDING else counted & (labels != head.ignore)
+    # A number to predict may well be -100. A hinge loss's "values" are labels.
+    is_number = head.has_masks and labels.is_floating_point() and not (head.classifies or head.signed)
+    counted = torch.ones_like(labels, dtype=torch.bool) if is_number else labels != PADDING
+    if head.ignore != PADDING:
+        counted = counted & (labels != head.ignore)
+    for low, high in head.masked:
+        counted = counted & (labels != low if low == high else ~((low < labels) & (labels < high)))
+    return counted & ~labels.isnan() if head.masks_nan and labels.is_floating_point() else counted
+
+
+def count_positions(head: Head, output_ndim: int, target: Tensor) -> int:
+    """The number of targets, in which a row of class probabilities counts once, as a class index does."""
+    is_soft = head.task in ONE_OF_SEVERAL and target.ndim == output_ndim > 1
+    return target.numel() // (target.shape[_one_hot_axis(head)] if is_soft else 1)
+
+
+def may_leave_out(head: Head) -> bool:
+    """Whether single targets of this head can count nowhere. One-hot targets have no padding label."""
+    return head.encoding in ("sparse", "binary") or (head.encoding == "values" and head.has_masks)
 
 
 def _extent(target: Tensor) -> tuple[float, float]:
@@ -210,20 +274,37 @@ def _extent(target: Tensor) -> tuple[float, float]:
     return low.item(), high.item()
 
 
+def _check_rule(head: Head, target: Tensor) -> None:
+    if head.rule == "not 0" and not target.all():
+        raise ValueError(
+            "The loss needs labels of 1 and -1, but the target holds 0, from which it cannot learn. "
+            "Pass 2 * y - 1."
+        )
+    if head.rule != "sums to 1" or head.encoding != "one_hot" or target.ndim < 2:
+        return
+    if not sums_to_one(unsigned(head, target), _one_hot_axis(head)):
+        raise ValueError(
+            "The output is read as one class per row, but a row of the target does not sum to 1. If rows have "
+            "several labels or none, use a binary loss such as BCEWithLogitsLoss, or compile(task='multilabel'). "
+            "To keep such rows as class scores, use compile(task='multiclass')."
+        )
+
+
 def check_labels(head: Head, target: Any) -> bool:
     """Refuse labels that `head` cannot hold, and tell whether any are padding. Reads `target` on the host."""
-    if head.encoding == "values" or not isinstance(target, Tensor) or not target.numel():
+    if not isinstance(target, Tensor) or not target.numel():
         return False
-    if head.encoding is None:
-        return not target.is_floating_point() and not is_counted(head, target).all()
+    if head.rule is not None:
+        _check_rule(head, target)
+    if not head.classifies:
+        if target.is_floating_point() and not head.masked:
+            return head.masks_nan and math.isnan(target.sum().item())
+        return (head.encoding is None or bool(head.masked)) and not is_counted(head, target).all()
     top, target = head.classes - 1 if head.encoding == "sparse" else 1, unsigned(head, target)
-    if head.encoding == "sparse" and target.is_floating_point() and (fractions := target.frac() != 0).any():
-        raise ValueError(
-            f"Class labels must be whole numbers, but the target holds {target[fractions][0].item():g}. Use "
-            "a regression loss such as 'mse', or 'categorical_crossentropy' for class probabilities."
-        )
+    if head.encoding == "sparse" and target.is_floating_point():
+        _check_whole(target[is_counted(head, target)] if head.has_masks else target)
     low, high = _extent(target)
-    if low >= 0 and high <= top and not 0 <= head.ignore <= top:
+    if low >= 0 and high <= top and not 0 <= head.ignore <= top and not head.masked:
         return False
     target = _comparable(target)
     counted = is_counted(head, target) | (head.encoding == "one_hot")  # only a label can be padding
@@ -239,6 +320,14 @@ def check_labels(head: Head, target: Any) -> bool:
             "Rescale them, or use 'sparse_categorical_crossentropy' for class indices."
         )
     return not counted.all()
+
+
+def _check_whole(labels: Tensor) -> None:
+    if (fractions := labels.frac() != 0).any():
+        raise ValueError(
+            f"Class labels must be whole numbers, but the target holds {labels[fractions][0].item():g}. Use "
+            "a regression loss such as 'mse', or 'categorical_crossentropy' for class probabilities."
+        )
 
 
 def probabilities(head: Head, prediction: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from torchfit._data.shrinking import Shrinking
 from torchfit._distributed import replicas
 from torchfit._distributed.passes import agreeing, whole_observer, whole_outputs, whole_scores, with_spares
 from torchfit._distributed.state import copy_weights, same_weights
+from torchfit._head import Head
 from torchfit._loop import Progress, run_pass
 from torchfit._modes import eval_mode
 from torchfit._plan import Choice, Planner
@@ -22,8 +23,9 @@ from torchfit._predictions import Predictions
 from torchfit._rng import preserved_random_state
 from torchfit._steps.class_weights import ClassWeights
 from torchfit._steps.custom import CustomStep, rows_of
+from torchfit._steps.first_batch import FirstBatch
 from torchfit._steps.forward import Forward, as_tensors
-from torchfit._steps.outputs import predicts_next_token
+from torchfit._steps.graphs import Stage, only_chosen
 from torchfit._steps.predicting import Predicting
 from torchfit._steps.scoring import Scoring
 from torchfit._steps.supervised import Supervised
@@ -37,6 +39,10 @@ if TYPE_CHECKING:
     from torchfit.model import Model
 
 Observer = Callable[[Any, StepOutput], None]
+
+
+def stacks_rows(source: Source | None) -> bool:
+    return source is not None and source.batch_size is not None
 
 
 class Scorekeeping:
@@ -64,17 +70,16 @@ class Scorekeeping:
         self.tracker = (CoalescedTracker if coalesce else Tracker)(
             recipe.declared, model.device, training=training, own=own
         )
-        self.scoring = Scoring(
-            recipe,
-            training=training,
-            keep_pairs=bool(recipe.metrics or observer),
-            shift_labels=predicts_next_token(model.module),
-        )
+        self.runs_user_code = bool(user_step or compute_loss)
+        first = FirstBatch(model.module, recipe, model._readings, self._all_targets, training=training)
+        stage: Stage = "train" if training else "validation" if planner.call == "validation" else "test"
+        self.scoring = Scoring(first, stage, keep_pairs=bool(recipe.metrics or observer))
+        self.heads: dict[str, Head] = {}  # how the loss, or else a metric, reads each output's classes
         self.forward = model._forward(own_loss=recipe.own_loss and compute_loss is None)
+        self.forward.stacks_rows = stacks_rows(source)
         self.task = Supervised(self.forward, self.scoring, self._on_first, compute_loss)
         self.custom = user_step and CustomStep(user_step, self.task, self.task)
         self.step: Step = self.custom or self.task
-        self.runs_user_code = bool(user_step or compute_loss)
         self.sink = whole_scores(self.tracker)
         if training and source is None:
             copy_weights(model._modules())
@@ -117,7 +122,13 @@ class Scorekeeping:
         )
 
     def target_of(self, raw: Any) -> Any:
-        return as_tensors(self.forward.layout.read(raw, own_loss=self.forward.own_loss).y)
+        batch = self.forward.layout.read(raw, own_loss=self.forward.own_loss)
+        target = as_tensors(batch.y)
+        return only_chosen(batch.node_masks, self.scoring.stage, target)[0] if batch.node_masks else target
+
+    def _all_targets(self) -> Iterator[Any] | None:
+        # The user's own step may score other targets than the data holds.
+        return None if self.custom or self.source is None else self.source.labels(self.target_of)
 
     def check_labels_of(self, source: Source) -> None:
         # The user's own code may score other targets than the data holds.
@@ -142,7 +153,7 @@ class Scorekeeping:
     def _on_first(self, output: StepOutput) -> None:
         self.tracker.probe(output, self.source.num_batches if self.source else None)
         read_as = [*self.tracker.label_heads()[::-1], *self.scoring.heads.items()]
-        self.recipe.heads |= self.scoring.heads | {name: head for name, head in read_as if head.classifies}
+        self.heads = {name: head for name, head in read_as if head.classifies}
         if self.source is not None:
             self.check_labels_of(self.source)
         if self.after_first is not None:
@@ -275,6 +286,7 @@ class Prediction(Inference):
         own, modules = Predictions(), [self.model.module]
         sink = whole_outputs(own)
         with replicas().together("predict"), same_weights(modules), eval_mode(modules):
+            step.forward.stacks_rows = stacks_rows(self.source)
             self._plan(step.forward, step.user_step and "`predict_step` is overridden", None)
             params["steps"] = self.cursor.num_batches
             self._run(with_spares(self._fitting_memory(step, own), step), sink)

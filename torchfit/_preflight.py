@@ -66,7 +66,7 @@ def try_validation(model: Model, keeping: Scorekeeping, source: Source) -> None:
 
 def check_split(keeping: Scorekeeping, train: Source, validation: Source) -> None:
     """Refuse a `validation_split` of rows that are sorted by class."""
-    head = keeping.recipe.heads.get("")
+    head = keeping.heads.get("")
     if head is None or not head.classifies or keeping.runs_user_code:
         return
     sides = []

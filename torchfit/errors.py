@@ -9,14 +9,17 @@ import inspect
 import numbers
 import os
 import reprlib
+import threading
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import ParamSpec, TypeVar
 
 _PACKAGE_DIRECTORY = os.path.dirname(__file__) + os.sep
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+_WARNING_FILTERS = threading.RLock()
 
 
 class NonFiniteError(RuntimeError):
@@ -64,6 +67,14 @@ def require(module: str, purpose: str, package: str | None = None) -> ModuleType
     except ModuleNotFoundError as error:
         package = package or module.partition(".")[0]
         raise ModuleNotFoundError(f"{purpose} needs {package}: pip install {package}") from error
+
+
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    """Threads take turns here, or one could put back filters that another has silenced for the moment."""
+    with _WARNING_FILTERS, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
 
 
 def warn(message: str) -> None:

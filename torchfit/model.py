@@ -18,11 +18,13 @@ from torchfit._contracts import Logs
 from torchfit._data import as_batch, open_source, open_validation, split_for_validation
 from torchfit._distributed import replicas
 from torchfit._fit import Validation
+from torchfit._head import Task
 from torchfit._lightning import Lightning, has_lightning_steps
 from torchfit._modes import eval_mode
 from torchfit._passes import Observer, Scorekeeping
 from torchfit._plan import Plan, Planner
 from torchfit._predictions import Predictions
+from torchfit._readings import Readings
 from torchfit._rng import preserved_random_state
 from torchfit._steps.forward import Forward
 from torchfit._steps.layout import Layout
@@ -39,6 +41,7 @@ if TYPE_CHECKING:
     from torchfit.tuning import LearningRateSearch
 
 FilePath = str | os.PathLike[str]
+LossWeight = float | Tensor
 
 
 class Model:
@@ -51,6 +54,11 @@ class Model:
     """
 
     def __init__(self, module: nn.Module, device: str | int | torch.device | None = None) -> None:
+        if any(base.__module__.partition(".")[0] in ("keras", "tf_keras") for base in type(module).__mro__):
+            raise TypeError(
+                f"`module` is a Keras {type(module).__name__}, which ignores torch's train and eval modes, so "
+                "its dropout and normalisation would not train. Write its layers as a torch.nn.Module."
+            )
         if not isinstance(module, nn.Module):
             raise TypeError(
                 f"`module` must be an instance of torch.nn.Module, such as MLP(), but is {module!r}."
@@ -63,6 +71,7 @@ class Model:
         self._lightning: Lightning | None = None
         self._layout = Layout(module)
         self._columns: dict[Any, Any] = {}
+        self._readings = Readings()
         self._never_finite: set[str] = set()
         self._forget_calls()
         self.to(device)
@@ -79,7 +88,9 @@ class Model:
         return f"{type(self).__name__}({type(self.module).__name__}, device='{self.device}')"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Call the module as it is."""
+        """Call the module as it is. A `training` parameter of its `forward` is told the mode."""
+        if self._layout.takes_mode and len(args) <= self._layout.accepted:
+            kwargs = {"training": self.module.training, **kwargs}
         return self.module(*args, **kwargs)
 
     def to(self, device: str | int | torch.device | None) -> Model:
@@ -100,8 +111,9 @@ class Model:
         learning_rate: float | Mapping[str, float] | None = None,
         lr_schedule: Any = None,
         lr_interval: Literal["step", "epoch"] | None = None,
-        loss_weights: float | Sequence[float] | Mapping[str, float] | None = None,
+        loss_weights: LossWeight | Sequence[LossWeight] | Mapping[str, LossWeight] | None = None,
         weighted_metrics: Any = None,
+        task: Task | Mapping[str, Task] | None = None,
         precision: Literal["float32", "mixed_bfloat16", "mixed_float16"] = "float32",
         gradient_accumulation_steps: int = 1,
         global_clipnorm: float | None = None,
@@ -125,6 +137,8 @@ class Model:
             lr_schedule: "cosine", "onecycle", "linear", a function `(optimizer, total_steps) -> scheduler`,
                 or a torch scheduler, which also needs `lr_interval`.
             weighted_metrics: Metrics that see `sample_weight` and `class_weight`.
+            task: What the output means, where the loss and the data leave that open: "binary", "multiclass",
+                "multilabel", "regression" or "next_token", or a dict of these by output.
             gradient_accumulation_steps: Batches per update. The gradient is that of the joined batch.
             global_clipnorm: A limit on the norm of all gradients; `clipnorm` limits each tensor's norm, and
                 `clipvalue` each element.
@@ -132,12 +146,12 @@ class Model:
             run_eagerly: Turn every fast path off, which gives the plain loop's weights bit for bit.
             jit_compile: True runs the module through `torch.compile`.
         """
-        named = name_positionals(positional, optimizer=optimizer, loss=loss, metrics=metrics)
+        named = name_positionals(self.module, positional, optimizer=optimizer, loss=loss, metrics=metrics)
         if jit_compile not in ("auto", True, False) or (jit_compile is True and run_eagerly):
             raise ValueError(
                 f"`jit_compile` must be 'auto', False, or True without `run_eagerly`, but is {jit_compile!r}."
             )
-        recipe = Recipe(named["loss"], loss_weights, named["metrics"], weighted_metrics)
+        recipe = Recipe(named["loss"], loss_weights, named["metrics"], weighted_metrics, task)
         optimize = partial(
             Optimization,
             self.module,
@@ -160,6 +174,7 @@ class Model:
             lightning = Lightning(self, optimize, jit_compile is True)
         optimization = lightning.optimization() if lightning else optimize()
         self._lightning = lightning
+        self._readings.begin_anew()
         self._settings = Compiled(recipe, optimization, precision, bool(run_eagerly), jit_compile is True)
         self._forget_calls()
         self._place()
@@ -267,8 +282,8 @@ class Model:
         callbacks: Callbacks = None,
     ) -> Any:
         """Like `predict`, but probabilities, whether the module gives logits or not."""
-        plain = self._predicting()
-        step = Probabilities(plain.forward, plain.user_step, self._settings and self._settings.recipe)
+        recipe = self._settings.recipe if self._settings else Recipe()
+        step = Probabilities(self._predicting(), recipe, self._readings)
         return _calls.predict(self, step, x, batch_size, verbose, steps, callbacks)
 
     def train_on_batch(

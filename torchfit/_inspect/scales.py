@@ -29,6 +29,16 @@ class _Fact(NamedTuple):
     unsure: bool = False  # the bounds hold only if such weights sum to one
 
 
+class Ending(NamedTuple):
+    """The softmax or sigmoid that a tensor has come out of."""
+
+    kind: Literal["softmax", "sigmoid"]
+    axes: tuple[int, ...] = ()  # those that a softmax may have run along; several only if their length is 1
+
+
+_SOFTMAXES = words("softmax safe_softmax log_softmax")
+_SIGMOIDS = words("sigmoid special_expit hardsigmoid log_sigmoid log_sigmoid_forward")
+
 _PROBABILITY = _Fact("probability")
 _MIXTURE = _Fact("probability", weighted=True, unsure=True)
 _SOURCES = {
@@ -102,6 +112,8 @@ class ScaleTrace:
 
     def __init__(self) -> None:
         self._facts: WeakKeyDictionary[torch.UntypedStorage, _Fact] = WeakKeyDictionary()
+        # A softmax's axis is kept as its length and stride, by which it is found again in any view.
+        self._endings: WeakKeyDictionary[torch.UntypedStorage, tuple[Any, Any]] = WeakKeyDictionary()
 
     def scale_of(self, tensor: Tensor) -> Scale | None:
         """The scale of `tensor`, or None if no softmax or sigmoid is known to have set it."""
@@ -113,6 +125,36 @@ class ScaleTrace:
             if not ((values >= -_SLACK) & (values <= 1 + _SLACK)).all():
                 return None
         return "log_probabilities" if fact.source == "log" else "probabilities"
+
+    def ending_of(self, tensor: Tensor) -> Ending | None:
+        """The operation that has made `tensor` probabilities or their logarithms, if it was a single one."""
+        return self._ending(tensor) if self.scale_of(tensor) else None
+
+    def _ending(self, tensor: Any) -> Ending | None:
+        storage = _storage(tensor)
+        if storage is None or storage not in self._endings:
+            return None
+        kind, key = self._endings[storage]
+        keys = enumerate(zip(tensor.shape, tensor.stride(), strict=True))
+        return Ending(kind, tuple(axis for axis, own in keys if own == key))
+
+    def _note_ending(self, name: str, arguments: dict[str, Any], output: Tensor) -> None:
+        ending: Ending | None
+        if name in _SOFTMAXES:
+            ending = Ending("softmax", (arguments["dim"],) if output.ndim else ())
+        elif name in _SIGMOIDS:
+            ending = Ending("sigmoid")
+        else:
+            parts = [one for one in arguments.values() if isinstance(one, Tensor) and one.ndim]
+            endings = {self._ending(one) if one.shape == output.shape else None for one in parts}
+            ending = endings.pop() if len(endings) == 1 else None
+        if (storage := _storage(output)) is None:
+            return
+        if ending is None:
+            self._endings.pop(storage, None)
+        else:
+            key = next(((output.shape[axis], output.stride(axis)) for axis in ending.axes), None)
+            self._endings[storage] = ending.kind, key
 
     def _fact(self, value: Any) -> _Fact | None:
         if isinstance(value, (int, float)):
@@ -135,6 +177,8 @@ class ScaleTrace:
                 self._write(target, fact if target is output else None)
         if fact is not None and not operator.writes and (storage := _storage(output)) is not None:
             self._facts[storage] = fact
+        if fact is not None and fact.source != "constant" and not output.is_nested:
+            self._note_ending(operator.name, arguments, output)
         return result
 
     def _write(self, target: Any, fact: _Fact | None) -> None:

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchfit._head import PADDING, Encoding, Head, align, settle, unsigned
+from torchfit._head import PADDING, Encoding, Head, align, check_labels, main_tensor, settle, unsigned
 from torchfit._tree import describe
 
 
 class ClassWeights:
     def __init__(self, class_weight: Any, read_targets: Callable[[], Iterable[Any]]) -> None:
         self.given: Mapping[int, float] | None = None
-        # Whether targets are labels (None) or one-hot on an axis is known only after the first forward.
-        self.counts: dict[int | None, Counter[int]] = {None: Counter(), 1: Counter(), -1: Counter()}
+        # Whether targets are labels or one-hot on an axis is known only after the first forward. So they are
+        # counted in each way, by their number of axes and the class axis, which is None for labels.
+        self.counts: defaultdict[tuple[int, int | None], Counter[int]] = defaultdict(Counter)
         self.settled: tuple[Head, Tensor] | None = None
         if isinstance(class_weight, Mapping) and all(map(_is_weighted_class, class_weight.items())):
             self.given = {int(label): float(weight) for label, weight in class_weight.items()}
@@ -33,7 +34,7 @@ class ClassWeights:
             )
 
     def _count(self, target: Any) -> None:
-        for axis, counts in self.counts.items():
+        for axis in (None, 1, -1):
             if isinstance(target, Tensor) and (axis is None or target.ndim > 1):
                 if axis is None:
                     labels = target.float().round().long()
@@ -41,12 +42,16 @@ class ClassWeights:
                     top, labels = target.float().max(axis)
                     labels = labels[top > 0]  # a row of zeros is padding
                 values, times = labels.unique(return_counts=True)
+                counts = self.counts[target.squeeze(-1).ndim if target.ndim > 1 else 1, axis]
                 counts.update(dict(zip(values.tolist(), times.tolist(), strict=True)))
 
-    def _table(self, head: Head, checked: bool) -> Tensor:
+    def _table(self, head: Head, soft_ndim: int, checked: bool) -> Tensor:
         weights = self.given
         if weights is None:
-            counts = self.counts[head.axis if head.encoding == "one_hot" else None]
+            counts: Counter[int] = Counter()
+            for (ndim, axis), found in self.counts.items():
+                is_soft = head.encoding != "binary" and ndim == soft_ndim
+                counts.update(found if axis == (head.axis if is_soft else None) else {})
             present: Counter[int] = Counter()
             for label, n in counts.items():
                 if label not in (PADDING, head.ignore):
@@ -71,8 +76,14 @@ class ClassWeights:
                 )
             head = _classes(loss_head, output, target)
             checked = loss_head.classifies and output is not None
-            self.settled = head, self._table(head, checked).to(target.device)
+            soft_ndim = target.ndim if head.encoding == "one_hot" else 0
+            soft_ndim = soft_ndim if output is None else main_tensor(output).ndim
+            self.settled = head, self._table(head, soft_ndim, checked).to(target.device)
         head, table = self.settled
+        if output is not None:
+            head = head.for_target(main_tensor(output).ndim, target)
+        if head.rule is not None and not loss_head.classifies:  # else the loss has checked it
+            check_labels(head, target)
         target = unsigned(head, target).float() if output is None else align(head, output, target)[1]
         labels = target.argmax(head.axis) if head.encoding == "one_hot" else target.round().long()
         return table[labels.clamp(-1, len(table) - 1)]
@@ -83,7 +94,9 @@ def _classes(loss_head: Head, output: Any, target: Tensor) -> Head:
     if output is not None:
         head = settle(Head("classes").over(loss_head), output, target)
         if loss_head.encoding == "values" and head.encoding == "binary" and target.shape[1:].numel() > 1:
-            return settle(head._replace(encoding="one_hot"), output, target)  # as Keras reads such rows
+            return settle(
+                head._replace(encoding="one_hot", rule=None), output, target
+            )  # as Keras reads such rows
         return head
     if loss_head.encoding in ("sparse", "binary"):
         return loss_head

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchfit._contracts import Columns, Logs, Step, StepOutput, Term
-from torchfit._inspect import trace_scales
 from torchfit._steps.forward import Forward, as_tensors, move
+from torchfit._steps.graphs import masks_of
 from torchfit._steps.layout import count_rows
 from torchfit._steps.supervised import Supervised, with_total
 from torchfit._tree import describe, map_tensors, tensors
@@ -70,9 +70,10 @@ class CustomStep:
             else:
                 self.columns = None
             data = self.data = as_data(raw, forward)
-            if task.on_first is not None:
-                task.scoring.scale_of = stack.enter_context(trace_scales()).scale_of
-            if task.scoring.keep_pairs:
+            task.scoring.node_masks = masks_of(data[0] if type(data) in (tuple, list) else data)
+            if is_first := task.on_first is not None:
+                stack.enter_context(task.scoring.first.watching(data, with_tape=True))
+            if task.scoring.keep_pairs or is_first:
                 hook = forward.module.register_forward_hook(lambda _, args, output: outputs.append(output))
                 stack.enter_context(hook)
             if forward.autocast_dtype is not None:
@@ -81,13 +82,18 @@ class CustomStep:
                 stack.enter_context(cast)
             logs = self.user_step(data)
             rows = len(tensors(raw)[0]) if self.columns and tensors(raw) else rows_of(data)
-            result = task.recorded or self._from_outputs(self._as_raw(data), outputs, rows)
-        result = result._replace(rows=rows)
+            loss = logs.get("loss") if isinstance(logs, Mapping) else logs
+            result = task.recorded or self._from_outputs(self._as_raw(data), outputs, rows, loss)
+            if is_first and len(outputs) == 1 and not task.scoring.outputs:
+                with suppress(ValueError):  # the step may take batches that fit no rule
+                    task.scoring.glance(outputs[0], forward.read(self._as_raw(data)).y, loss)
+        if task.scoring.node_masks is None or not result.scored:
+            result = result._replace(rows=rows)
         result = result._replace(terms=self._terms(result, {} if logs is None else logs))
         task.announce(result)
         return result
 
-    def _from_outputs(self, data: Any, outputs: list[Any], rows: int) -> StepOutput:
+    def _from_outputs(self, data: Any, outputs: list[Any], rows: int, loss: Any) -> StepOutput:
         """Score the metrics on what the module returned, when the step has not said what to score."""
         if not self.task.scoring.keep_pairs:
             return StepOutput(rows, {}, {})
@@ -97,7 +103,7 @@ class CustomStep:
                 "should score. Call self.compute_metrics(x, y, y_pred) in the step."
             )
         batch = self.task.forward.read(data)
-        return self.task.score(outputs[0], batch.y, batch.weight, rows, with_loss=False)
+        return self.task.score(outputs[0], batch.y, batch.weight, rows, with_loss=False, loss=loss)
 
     def _terms(self, result: StepOutput, logs: Any) -> dict[str, Term]:
         logs = {"loss": logs} if isinstance(logs, Tensor) else logs

@@ -18,8 +18,11 @@ from torch.nn.utils.rnn import PackedSequence
 from torchfit._modes import buffers_restored_on_error
 from torchfit._private import CONV_BASE, NORM_BASE, write_count
 from torchfit._rng import random_state, set_random_state
+from torchfit._steps import hugging_face
 from torchfit._steps.layout import STEP_TO_WRITE, TARGET_KEYS, Batch, Layout
-from torchfit._steps.mistakes import EMBEDDINGS, explain_arguments, explain_layer
+from torchfit._steps.mistakes import EMBEDDINGS, explain_arguments, explain_layer, unclear_weights
+from torchfit._steps.outputs import fits, without_own_loss
+from torchfit._steps.time_axis import check_time_axis, sequence_layers, time_first_inputs
 from torchfit._tree import describe, map_leaves, map_tensors, tensors
 from torchfit.errors import warn
 
@@ -90,6 +93,10 @@ def _undone_on_error(module: nn.Module, device: torch.device) -> Iterator[None]:
         raise
 
 
+class _OnlyALoss(Exception):
+    """Given the labels, the module returns its own loss in place of its output."""
+
+
 class Forward:
     """Calls one module on batches."""
 
@@ -116,11 +123,13 @@ class Forward:
         self.is_fresh = True  # until the first call has settled the next two
         self.integer_layers: list[nn.Module] = []  # those whose input must be cast, from integers or to ids
         self.writes_inputs = False  # then it gets copies, since ready batches are the user's own tensors
+        self.passes_target = own_loss
+        self.stacks_rows = False  # whether axis 0 of each input is known to hold rows that are independent
         self._were_cast: set[nn.Module] = set()
 
     def read(self, raw: Any) -> Batch:
         """Split a raw batch. Its target stays where it is, so that labels are checked on the host."""
-        x, y, weight, spread, key = batch = self.layout.split(raw, self.own_loss, self.predicting)
+        x, y, weight, *_ = batch = self.layout.split(raw, self.own_loss, self.predicting)
         moved = move(x if type(x) is Tensor else as_tensors(x), self.device, self.dtype)
         if moved is x and weight is None and (type(y) is Tensor or self.predicting):
             return batch
@@ -131,17 +140,19 @@ class Forward:
             )
         if type(y) is PackedSequence and not self.own_loss:
             y = y.data  # in the order of a packed output's
-        return Batch(moved, as_tensors(y), as_tensors(weight), spread, key)
+        return Batch(moved, as_tensors(y), as_tensors(weight), *batch[3:])
 
     def __call__(self, batch: Batch) -> Any:
         if self.is_fresh:
             return self._first_call(batch)
         if self.writes_inputs:
             batch = self._copied(batch)
-        target = move(batch.y, self.device, self.dtype) if self.own_loss else None
+        target = move(as_tensors(batch.y), self.device, self.dtype) if self.passes_target else None
         args, kwargs = self.layout.arguments(batch, target)
+        if self.layout.takes_mode:
+            kwargs = {**kwargs, "training": self.module.training}
         try:
-            if not (self.integer_layers or self.autocast_dtype):
+            if not (self.integer_layers or self.autocast_dtype or self.passes_target):
                 return self.call(*args, **kwargs)
             with ExitStack() as stack:
                 for layer in self.integer_layers:
@@ -153,13 +164,15 @@ class Forward:
         except Exception as error:
             explain_layer(error, self.module)
             raise
+        if self.passes_target and not self.own_loss:
+            output = without_own_loss(output)
         return map_tensors(self._widen, output) if self.autocast_dtype else output
 
     def _widen(self, tensor: Tensor) -> Tensor:
         return tensor.float() if tensor.dtype is self.autocast_dtype else tensor
 
     def _copied(self, batch: Batch) -> Batch:
-        y = map_tensors(Tensor.clone, batch.y) if self.own_loss else batch.y
+        y = map_tensors(Tensor.clone, batch.y) if self.passes_target else batch.y
         return Batch(map_tensors(Tensor.clone, batch.x), y, *batch[2:])
 
     def _cast_input(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
@@ -175,8 +188,60 @@ class Forward:
         return (cast, *args[1:])
 
     def _first_call(self, batch: Batch) -> Any:
-        """Call the module as it is. If that fails, find the layers that need their input cast."""
+        """Settle how the module is called, and refuse a call that cannot be meant."""
         self.layout.remember(batch)
+        watched = sequence_layers(self.module) if self.stacks_rows and tensors(batch.x) else {}
+        # Compiled code would keep the hooks that watch those layers.
+        call, self.call = self.call, self.module if watched else self.call
+        try:
+            with time_first_inputs(watched) as seen:
+                output = (
+                    self._call_with_labels(batch) if self._wants_labels(batch) else self._call_casting(batch)
+                )
+            if seen:
+                check_time_axis(self.module, seen, batch[:2], lambda xy: self(batch._replace(x=xy[0], y=xy[1])))
+            if not self.predicting and self.layout.may_end_in_weights(batch) and fits(output, batch.x[1]):
+                raise unclear_weights(self.layout, batch)
+        except BaseException:
+            self.is_fresh = True
+            raise
+        finally:
+            self.call = call
+        return output
+
+    def _wants_labels(self, batch: Batch) -> bool:
+        """Whether `forward` needs the target although a compiled loss scores its output."""
+        if self.own_loss or batch.y is None:
+            return False
+        layout, key = self.layout, batch.target_key
+        accepts = "labels" in layout.names or (layout.any_keyword and batch.spread == "keywords")
+        if accepts and hugging_face.is_encoder_decoder(self.module):
+            return True
+        is_named = key in layout.names and batch.spread == "keywords" and not self.predicting
+        # Hugging Face's other models use the labels for their own loss alone.
+        return is_named and not hugging_face.has_stock_forward(self.module)
+
+    def _call_with_labels(self, batch: Batch) -> Any:
+        """Pass the labels, unless they only make the module compute a loss that it cannot or need not."""
+        is_optional = batch.target_key not in self.layout.required_names
+        self.passes_target = True
+        try:
+            with _undone_on_error(self.module, self.device):
+                output = self._call_casting(batch)
+                if is_optional and all(tensor.ndim == 0 for tensor in tensors(output)):
+                    raise _OnlyALoss
+                return output
+        except _OnlyALoss:
+            pass
+        except (RuntimeError, ValueError):
+            wraps = hugging_face.holds_model(self.module) and not hugging_face.is_encoder_decoder(self.module)
+            if not (is_optional and wraps):
+                raise
+        self.passes_target = False
+        return self._call_casting(batch)
+
+    def _call_casting(self, batch: Batch) -> Any:
+        """Call the module as it is. If that fails, find the layers that need their input cast."""
         try:
             with _undone_on_error(self.module, self.device) if self.module.training else nullcontext():
                 return self._attempt(batch, [])
@@ -196,7 +261,7 @@ class Forward:
 
     def _attempt(self, batch: Batch, layers: list[nn.Module]) -> Any:
         batch = self._copied(batch)
-        given = tensors(batch[:2] if self.own_loss else batch.x)
+        given = tensors(batch[:2] if self.passes_target else batch.x)
         writes = list(map(write_count, given))
         self.is_fresh, self.integer_layers = False, layers
         try:

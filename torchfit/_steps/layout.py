@@ -5,8 +5,10 @@ from __future__ import annotations
 import difflib
 import inspect
 import math
+import os
 import re
 from collections.abc import Mapping
+from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -15,6 +17,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from torchfit._contracts import Columns
 from torchfit._private import unwrap
+from torchfit._steps.graphs import masks_of
 from torchfit._tree import describe, leaves, map_tensors, to_numpy
 
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
@@ -27,6 +30,7 @@ STEP_TO_WRITE = (
     "        return super().test_step((data[...], data[...]))  # (inputs, target)"
 )
 _LIST_OF_TENSORS = re.compile(r"(typing\.)?[Ll]ist\[(torch\.)?Tensor\]")
+_PLAIN_TYPE = re.compile(r"((typing\.)?Optional\[)?(bool|int|float|str)(\]| \| None)?")
 
 
 class Batch(NamedTuple):
@@ -35,6 +39,7 @@ class Batch(NamedTuple):
     weight: Any
     spread: Spread = "whole"
     target_key: str | None = None  # where a mapping held the target
+    node_masks: Mapping[str, Tensor] | None = None
 
 
 class Layout:
@@ -52,11 +57,15 @@ class Layout:
             ]
         kinds = {parameter.kind for parameter in parameters}
         named = [one for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
-        positional = [one for one in named if one.kind != one.KEYWORD_ONLY]
+        self.takes_mode = any(one.name == "training" for one in named)
+        # Nothing of a batch goes to a setting, nor by position to any parameter after it.
+        inputs = list(takewhile(lambda one: not _is_setting(one), named))
+        positional = [one for one in inputs if one.kind != one.KEYWORD_ONLY]
+        named = [one for one in named if one.name != "training"]
         self.names = [one.name for one in named]
         self.required_names = {one.name for one in named if one.default is one.empty}
         self.required = sum(one.default is one.empty for one in positional)
-        self.accepted = math.inf if inspect.Parameter.VAR_POSITIONAL in kinds else len(positional)
+        self.accepted = math.inf if inspect.Parameter.VAR_POSITIONAL in kinds else max(len(positional), 1)
         self.any_keyword = inspect.Parameter.VAR_KEYWORD in kinds
         # As in a detector, whose first argument is a list with one tensor for each sample.
         self.takes_images = self.names[:2] == ["images", "targets"] or (
@@ -100,7 +109,7 @@ class Layout:
         elif isinstance(x, Mapping):
             batch = self._with_keywords(x, y, weight, None)
         else:
-            batch = Batch(x, y, weight, self._spread(x, own_loss and y is not None))
+            batch = Batch(x, y, weight, self._spread(x, own_loss and y is not None), None, masks_of(x))
         if not predicting:
             self.inputs_seen = len(x) if batch.spread == "positional" else 1
         return batch
@@ -117,18 +126,21 @@ class Layout:
             parts = {name: getattr(raw, name, None) for name in self.names if name not in TARGET_KEYS}
             parts = {name: part for name, part in parts.items() if isinstance(part, Tensor)}
             if wanted <= set(parts):
-                return Batch(parts, y, None, "keywords", key)
-        return Batch(raw, y, None, target_key=key)
+                return Batch(parts, y, None, "keywords", key, masks_of(raw))
+        return Batch(raw, y, None, "whole", key, masks_of(raw))
 
     def _read_sequence(self, raw: Any, own_loss: bool) -> tuple[Any, Any, Any]:
+        raw = self._without_names(raw) if len(raw) > 2 else raw
         count = len(raw)
         if count <= 2:
             return raw[0], raw[1] if count == 2 else None, None
         if count == self.required and not own_loss:  # as an anchor, a positive and a negative are
             return tuple(raw), None, None
-        if count - 1 <= self.accepted:
+        ends_in_floats = count == 3 and all(_is_floating(leaf) for leaf in leaves(raw[2]))
+        names_inputs = isinstance(raw[0], Mapping) and self.required_names <= raw[0].keys() & set(self.names)
+        if count - 1 <= self.accepted and not (ends_in_floats and names_inputs and self.required_names):
             return tuple(raw[:-1]), raw[-1], None
-        if count == 3 and all(_is_floating(leaf) for leaf in leaves(raw[2])):
+        if ends_in_floats:
             return raw[0], raw[1], raw[2]
         raise ValueError(
             f"The batch {describe(raw)} has {count} items, but `forward` accepts {self.accepted}. A batch is "
@@ -136,8 +148,27 @@ class Layout:
             f"in the data set or its `collate_fn`. {STEP_TO_WRITE}"
         )
 
+    def _without_names(self, raw: Any) -> Any:
+        """`raw` without text, such as file names, that `forward` has no use for."""
+        items = [item for item in raw if not _is_text(item)]
+        is_spare = _is_text(raw[-1]) or len(raw) - 1 > self.accepted or _is_text(raw[0])
+        return tuple(items) if is_spare and max(self.required, 1) < len(items) < len(raw) else raw
+
+    def may_end_in_weights(self, batch: Batch) -> bool:
+        """Whether a batch that was read as (input, optional input, target) may be (input, target, weight)."""
+        if batch.spread != "positional" or self.required > 1 or len(batch.x) != 2 or len(self.names) < 2:
+            return False
+        second, last = batch.x[1], batch.y
+        if not (isinstance(second, Tensor) and isinstance(last, Tensor) and last.is_floating_point()):
+            return False
+        lengths, wanted = ([n for n in one.shape if n != 1] for one in (last, second))
+        return lengths == wanted[: len(lengths)] and bool((last >= 0).all())
+
     def _read_inputs(self, raw: Any) -> tuple[Any, None, None]:
         """A batch for `predict`, which may or may not end in a target."""
+        if len(raw) > 1 and _is_text(raw[-1]) and len(raw) > self.required and not _is_text(raw[0]):
+            raw = tuple(raw[:-1]) if self.inputs_seen != len(raw) else raw
+        raw = self._without_names(raw) if len(raw) > 2 else raw
         count = len(raw)
         if self.lists_images(raw):
             return raw, None, None
@@ -179,22 +210,23 @@ class Layout:
 
     def _with_keywords(self, x: Mapping[Any, Any], y: Any, weight: Any, key: str | None) -> Batch:
         named = {name: value for name, value in x.items() if name in self.names}
+        batch = Batch(x, y, weight, "keywords", key, masks_of(x))
         missing = self.required_names - set(named) - ({key, *TARGET_KEYS} if y is not None else set())
         if missing or not (named or self.any_keyword):
-            return Batch(x, y, weight, "whole", key)
+            return batch._replace(spread="whole")
         if self.any_keyword or len(named) == len(x):
-            return Batch(x, y, weight, "keywords", key)
+            return batch
         unfilled = [name for name in self.names if name not in named]
         for name in set(x) - set(named):
             if meant := difflib.get_close_matches(str(name), unfilled, n=1, cutoff=0.85):
                 raise ValueError(
                     f"The batch has the key {name!r}, but `forward` calls it {meant[0]!r}. Rename it."
                 )
-        return Batch(named, y, weight, "keywords", key)
+        return batch._replace(x=named)
 
     def arguments(self, batch: Batch, y: Any) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
-        """What `forward` is called with. `y` is the target, if the module computes its own loss."""
-        x, _, _, spread, key = batch
+        """What `forward` is called with. `y` is the target, if `forward` is to get it."""
+        x, _, _, spread, key, _ = batch
         args = (x,) if spread == "whole" else tuple(x) if spread == "positional" else ()
         kwargs = x if spread == "keywords" else {}
         if y is None:
@@ -212,6 +244,20 @@ class Layout:
             "No `loss` was compiled, so the module must compute its own, but its `forward` has no parameter "
             "for the target. Pass a loss, as in model.compile(loss='mse')."
         )
+
+
+def _is_setting(parameter: inspect.Parameter) -> bool:
+    """Whether a parameter of `forward` is meant for a flag, a number or a name, and not for a tensor."""
+    if parameter.name == "training":
+        return True
+    annotation = parameter.annotation
+    is_typed = _PLAIN_TYPE.fullmatch(annotation.__name__ if type(annotation) is type else str(annotation))
+    is_flag = isinstance(parameter.default, (bool, str)) or bool(is_typed)
+    return is_flag and parameter.default is not parameter.empty
+
+
+def _is_text(item: Any) -> bool:
+    return isinstance(item, (tuple, list)) and bool(item) and isinstance(item[0], (str, bytes, os.PathLike))
 
 
 def _is_images(x: Any) -> bool:

@@ -18,7 +18,6 @@ from torchfit._tree import describe
 from torchfit.errors import warn
 
 EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
-_SIGNED_LOSSES = (nn.CosineEmbeddingLoss, nn.HingeEmbeddingLoss, nn.SoftMarginLoss)
 
 
 def explain_layer(error: Exception, module: nn.Module) -> None:
@@ -76,6 +75,8 @@ def _fix(error: Exception, layer: Any, x: Any) -> str | None:
 def explain_arguments(error: BaseException, layout: Layout, batch: Batch) -> None:
     """Raise a clearer error if `error` may come from how the first batch was handed to `forward`."""
     call = f"`forward({', '.join(layout.names)})`"
+    if layout.may_end_in_weights(batch) and isinstance(error, Exception):
+        raise unclear_weights(layout, batch, f" Read as the first, it failed: {error}") from error
     if batch.spread == "positional" and batch.y is not None:
         note = f"{call} got {describe(batch.x)}, beside the target {describe(batch.y)}, which must come last."
         vars(error).setdefault("__notes__", []).append(note)  # add_note needs Python 3.11
@@ -94,6 +95,15 @@ def explain_arguments(error: BaseException, layout: Layout, batch: Batch) -> Non
         ) from error
 
 
+def unclear_weights(layout: Layout, batch: Batch, failure: str = "") -> ValueError:
+    first, second = layout.names[:2]
+    return ValueError(
+        f"The batch {describe((*batch.x, batch.y))} could be ({first}, {second}, target), since `forward` has "
+        f"an optional {second!r}, or ({first}, target, sample_weight). Say which by yielding the inputs in a "
+        f"dict: ({{{first!r}: ..., {second!r}: ...}}, target), or ({{{first!r}: ...}}, target, weight).{failure}"
+    )
+
+
 @contextmanager
 def explaining_samples(raw: Any) -> Iterator[None]:
     """Raise a clearer error if a batch that fails looks like one sample."""
@@ -109,8 +119,8 @@ def explaining_samples(raw: Any) -> Iterator[None]:
         raise
 
 
-def check_loss(criterion: Criterion, traced: Scale | None, output: Any, target: Any) -> None:
-    """A torch loss keeps its torch meaning, even where the first batch shows that it cannot be meant."""
+def check_loss(criterion: Criterion, traced: Scale | None, output: Any, has_warned: bool) -> bool:
+    """Refuse an output that a torch loss cannot be meant to read. Returns whether it has given a warning."""
     name = type(criterion.module).__name__
     # A subclass with a `forward` of its own may do anything to the output first.
     reads = criterion.expects if criterion.head.encoding and isinstance(output, Tensor) else None
@@ -119,18 +129,22 @@ def check_loss(criterion: Criterion, traced: Scale | None, output: Any, target: 
             f"{name} needs probabilities, but the module returns values outside [0, 1]. End it in a sigmoid, "
             "or use 'binary_crossentropy', which suits logits too."
         )
-    if reads == "log_probabilities" and (output > 1e-3).any():
-        warn(
-            f"{name} expects log-probabilities, but the module returns positive values. End it in a "
+    if reads == "log_probabilities" and traced != reads and _exceeds_one(output):
+        raise ValueError(
+            f"{name} needs log-probabilities, but the module returns {traced or 'logits'}. End it in a "
             "log-softmax, or use a Keras loss name, which suits any ending."
         )
-    if criterion.expects == "logits" and traced == "probabilities":
+    is_applied_twice = criterion.expects == "logits" and traced == "probabilities"
+    if is_applied_twice and not has_warned:
         warn(
             "The loss expects logits, but the module ends in a softmax or sigmoid, so it is applied "
             "twice. Remove that layer, or use a Keras loss name, which suits both."
         )
-    if isinstance(criterion.module, _SIGNED_LOSSES) and isinstance(target, Tensor) and not target.all():
-        warn(
-            f"{name} needs labels of 1 and -1, but the target holds 0, from "
-            "which it cannot learn. Pass 2 * y - 1."
-        )
+    return is_applied_twice
+
+
+def _exceeds_one(logs: Tensor) -> bool:
+    """Whether `logs`, read as log-probabilities, add up to more than 1 along any axis that may hold classes."""
+    logs = logs.detach().float()
+    axes = (1, -1) if logs.ndim > 1 else ()
+    return bool((logs > 1e-3).any()) or (bool(axes) and all((logs.logsumexp(a) > 0.05).any() for a in axes))

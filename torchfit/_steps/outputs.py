@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from torchfit._head import PADDING
-from torchfit._private import unwrap
+from torchfit._head import label_axes, main_tensor, same_rows, spread_weight
+from torchfit._steps.hugging_face import is_model_output
 from torchfit._tree import describe
 from torchfit.errors import unknown_name
 
@@ -32,7 +31,7 @@ def known_class_axis(output: Any) -> int | None:
     """Hugging Face puts the classes of tokens last. It and torchvision put those of pixels on axis 1."""
     if not isinstance(output, Mapping):
         return None
-    if any(base.__name__ == "ModelOutput" for base in type(output).__mro__):
+    if is_model_output(output):
         return {3: -1, 4: 1}.get(getattr(output.get("logits"), "ndim", 0))
     return 1 if getattr(output.get("out"), "ndim", 0) == 4 else None
 
@@ -80,21 +79,39 @@ def own_losses(output: Any) -> dict[str, Tensor]:
     return losses if scalars else {}
 
 
-def predicts_next_token(module: nn.Module) -> bool:
-    """Whether this is a Hugging Face causal language model, whose labels equal its inputs."""
-    module = unwrap(module)
-    config = getattr(module, "config", None)
-    if config is None or getattr(config, "is_encoder_decoder", False):
+def without_own_loss(output: Any) -> Any:
+    """What a module has returned beside its own loss. Hugging Face's outputs keep theirs out of the way."""
+    if isinstance(output, tuple) and len(output) > 1 and getattr(output[0], "ndim", None) == 0:
+        return output[1] if len(output) == 2 else output[1:]
+    if type(output) is dict and "loss" in output and len(output) > 1:
+        return {key: value for key, value in output.items() if key != "loss"}
+    return output
+
+
+def main_or_none(output: Any) -> Tensor | None:
+    try:
+        return main_tensor(output)
+    except TypeError:
+        return None
+
+
+def fits(output: Any, target: Tensor) -> bool:
+    """Whether `target` has a shape that a loss could score `output` against."""
+    prediction = main_or_none(output)
+    if prediction is None:
         return False
-    endings = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
-    return any(base.__name__.endswith(endings) for base in type(module).__mro__)
+    holds_labels = not target.is_floating_point() and bool(label_axes(prediction, target))
+    return holds_labels or same_rows(prediction.shape, target.shape)
 
 
-def is_next_token_output(output: Any) -> bool:
-    """Whether such a model made `output`, perhaps inside the user's own module."""
-    return type(output).__name__.startswith("CausalLMOutputWith")
+def with_row_axis(prediction: Tensor, target: Tensor) -> Tensor:
+    """Give back the row axis that `squeeze()` takes from a batch of one."""
+    lost = target.shape[:1] == (1,) and prediction.shape[:1] != (1,)
+    return prediction.unsqueeze(0) if lost else prediction
 
 
-def next_tokens(labels: Tensor) -> Tensor:
-    """Labels moved one position earlier, which spares copying the logits."""
-    return torch.nn.functional.pad(labels[:, 1:], (0, 1), value=PADDING)
+def zero_where_weightless(target: Tensor, weight: Tensor) -> Tensor:
+    """`target` with 0 for each NaN that weighs 0."""
+    if not target.is_floating_point():
+        return target
+    return target.masked_fill(target.isnan() & (spread_weight(weight, target.shape) == 0), 0)

@@ -8,22 +8,26 @@ from typing import Any
 from torch import Tensor
 
 from torchfit._contracts import StepOutput
-from torchfit._head import Head, main_tensor, probabilities
-from torchfit._inspect import trace_scales
+from torchfit._head import ONE_OF_SEVERAL, Head, main_tensor, probabilities
+from torchfit._inspect import ScaleTrace, trace_scales
+from torchfit._readings import Readings
 from torchfit._steps.custom import as_data, rows_of
+from torchfit._steps.first_batch import Losses, present_outputs
 from torchfit._steps.forward import Forward
 from torchfit._steps.layout import count_rows
-from torchfit._steps.outputs import known_class_axis, part_names, pick_output, unwrap_logits
-from torchfit._steps.scoring import Losses, scaled
+from torchfit._steps.outputs import part_names, pick_output, unwrap_logits
+from torchfit._steps.reading import Clues, read_output
 from torchfit._tree import describe, tensors
 
 
 class Predicting:
     """The module's raw output. A wrapper around nothing but logits is dropped."""
 
+    keeps_whole = False
+
     def __init__(self, forward: Forward, user_step: Callable[[Any], Any] | None) -> None:
         self.forward, self.user_step = forward, user_step
-        self.class_axis: int | None = None  # where the type of the output tells it
+        self.whole: Any = None  # the output with its wrapper, whose type may tell how to read it
 
     def __call__(self, raw: Any) -> StepOutput:
         if self.user_step is not None:
@@ -32,21 +36,20 @@ class Predicting:
         batch = self.forward.read(raw)
         output = self.forward(batch)
         if type(output) is not Tensor:
-            logits, self.class_axis = unwrap_logits(output), known_class_axis(output)
+            logits, self.whole = unwrap_logits(output), output if self.keeps_whole else None
             if logits is not output and sum(tensor.ndim > 0 for tensor in tensors(output)) == 1:
                 output = logits
         return StepOutput(count_rows(batch.x, None, batch.spread), {}, {}, output)
 
 
 class Probabilities(Predicting):
-    """Each classifying output as probabilities, on the scale that the first batch shows."""
+    """Each classifying output as probabilities. The first batch shows whether it already holds them."""
 
-    def __init__(
-        self, forward: Forward, user_step: Callable[[Any], Any] | None, losses: Losses | None
-    ) -> None:
-        super().__init__(forward, user_step)
-        self.losses = losses
+    def __init__(self, plain: Predicting, losses: Losses, readings: Readings) -> None:
+        super().__init__(plain.forward, plain.user_step)
+        self.losses, self.readings = losses, readings
         self.heads: dict[str, Head | None] = {}
+        self.keeps_whole = True
 
     def __call__(self, raw: Any) -> StepOutput:
         if self.heads:
@@ -54,41 +57,60 @@ class Probabilities(Predicting):
         else:
             with trace_scales() as trace:
                 result = super().__call__(raw)
-            names = self.losses.criteria if self.losses else [""]
-            self.heads = {name: self._head(name, result.output, trace.scale_of) for name in names}
+            self.heads = {name: self._head(name, result.output, trace) for name in self._names(result.output)}
+            self.whole, self.keeps_whole = None, False
             if not any(self.heads.values()):
                 raise ValueError(
-                    "`predict_proba` needs a classifier, but the loss is for regression. Use `predict`."
+                    "`predict_proba` needs a classifier, but the loss is for regression. Use `predict`, or "
+                    "declare the `task` in `compile`."
                 )
         output = result.output
+        if isinstance(output, Tensor) or "" in self.heads:
+            [head] = self.heads.values()
+            return result._replace(output=probabilities(head or Head(), main_tensor(unwrap_logits(output))))
         parts = {
             name: probabilities(head, main_tensor(pick_output(output, name)))
             for name, head in self.heads.items()
             if head
         }
-        if "" in parts:
-            return result._replace(output=parts[""])
         if isinstance(output, Mapping):
             return result._replace(output={**output, **parts})
         names = part_names(output) if set(parts) <= set(part_names(output)) else part_names(list(output))
         return result._replace(output=tuple(parts.get(*pair) for pair in zip(names, output, strict=True)))
 
-    def _head(self, name: str, output: Any, scale_of: Callable[[Tensor], Any]) -> Head | None:
-        criterion = self.losses.criteria[name] if self.losses else None
-        prediction = main_tensor(pick_output(output, name))
-        traced = scale_of(prediction)
-        head = scaled(criterion, traced)
-        if self.losses and (known := self.losses.heads.get(name, Head())).classifies:
-            return known._replace(scale=head.scale)
-        if head.encoding == "values" and traced is None:
+    def _names(self, output: Any) -> list[str]:
+        # Only targets show that a lone loss serves several outputs, and the readings remember them.
+        self.losses.fit_to(output, dict.fromkeys(self.readings.by_output))
+        return present_outputs(output, list(self.losses.criteria), self.readings)
+
+    def _head(self, name: str, output: Any, trace: ScaleTrace) -> Head | None:
+        prediction = main_tensor(output if isinstance(output, Tensor) else pick_output(output, name))
+        traced, losses = trace.scale_of(prediction), self.losses
+        clues = Clues(
+            self.forward.module,
+            self.whole,
+            prediction,
+            losses.criteria[name],
+            losses.tasks[name],
+            self.readings.earlier(name, training=False),
+            losses.class_metrics(name),
+            traced,
+            trace.ending_of(prediction),
+        )
+        head, _ = read_output(clues)
+        if head.task == "regression" and traced is None:
             return None
-        has_one_unit = prediction.ndim == 1 or 1 in (prediction.shape[1], prediction.shape[-1])
-        names_classes = head.encoding in ("sparse", "one_hot") and prediction.shape[1:].numel() > 1
-        if head.encoding == "binary" or (has_one_unit and not names_classes):
+        if traced is not None or head.scale != "logits" or head.encoding == "binary":
+            return head._replace(encoding="binary")  # these are converted element by element
+        if head.task is None:
+            raise ValueError(
+                f"The output {describe(prediction)} holds logits, and nothing tells whether a softmax or a "
+                "sigmoid turns them into probabilities. Say which, with compile(task='multiclass') or "
+                "compile(task='multilabel')."
+            )
+        if head.task not in ONE_OF_SEVERAL or prediction.shape[1:].numel() == 1:
             return head._replace(encoding="binary")
-        head = head._replace(axis=head.axis or self.class_axis)
-        has_default_axis = head.channels_first or head.encoding in ("one_hot", None)
-        if prediction.ndim > 2 and head.axis is None and traced is None and not has_default_axis:
+        if prediction.ndim > 2 and head.axis is None:
             raise ValueError(
                 f"The class axis of the output {describe(prediction)} is not known yet. Call `fit` or "
                 "`evaluate` first, or name it, as in torchfit.losses.SparseCategoricalCrossentropy(axis=1)."

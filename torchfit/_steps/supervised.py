@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,13 +12,13 @@ from torch import Tensor
 
 from torchfit._contracts import Columns, StepOutput, Term
 from torchfit._head import spread_weight
-from torchfit._inspect import trace_scales
 from torchfit._modes import buffers_restored_on_error, loss_mode
 from torchfit._steps.forward import Forward, move
 from torchfit._steps.layout import Batch, check_weights, count_rows
 from torchfit._steps.mistakes import explaining_samples
 from torchfit._steps.outputs import own_losses
-from torchfit._steps.scoring import Scoring, scaled
+from torchfit._steps.reading import stated_head
+from torchfit._steps.scoring import Scoring
 from torchfit._tree import describe, map_tensors
 
 ComputeLoss = Callable[..., Tensor]
@@ -56,13 +56,17 @@ class Supervised:
             check_weights(batch.weight)
         if self.on_first is None:
             return self._score(batch, self.forward(batch))
-        with buffers_restored_on_error(self.forward.module), explaining_samples(raw), ExitStack() as tracing:
-            self.scoring.scale_of = tracing.enter_context(trace_scales()).scale_of
+        has_own_loss = self.forward.own_loss or self.compute_loss is not None
+        with (
+            buffers_restored_on_error(self.forward.module),
+            explaining_samples(raw),
+            self.scoring.first.watching(batch.x, with_tape=has_own_loss) as stop_watching,
+        ):
             output = self.forward(batch)
-            if self.compute_loss is None:  # an override may still apply a softmax
-                tracing.close()
+            if not has_own_loss:  # else the user's code has yet to run, and may apply a softmax
+                stop_watching()
             result = self._score(batch, output)
-            tracing.close()
+            stop_watching()
             self.announce(result)
         return result
 
@@ -72,7 +76,7 @@ class Supervised:
             self.on_first = None
 
     def _score(self, batch: Batch, output: Any) -> StepOutput:
-        x, y, weight, spread, _ = batch
+        x, y, weight, spread, _, self.scoring.node_masks = batch
         rows = count_rows(x, y, spread)
         if self.compute_loss is not None:
             return self._score_with_override(self.compute_loss, batch, output, rows)
@@ -95,7 +99,9 @@ class Supervised:
                 raise TypeError(f"`compute_loss` must return a scalar tensor, but returned {describe(loss)}.")
             result = self.recorded or StepOutput(rows, {}, {})
             if self.recorded is None and self.scoring.keep_pairs:
-                result = self.score(output, y, weight, rows, with_loss=False)
+                result = self.score(output, y, weight, rows, with_loss=False, loss=loss)
+            elif self.on_first is not None:
+                self.scoring.glance(output, y, loss)
         return result._replace(
             terms=with_total(result.terms, loss.reshape(()), self.scoring.counted(y, rows))
         )
@@ -106,7 +112,8 @@ class Supervised:
         scoring, class_weights = self.scoring, self.scoring.class_weights
         if class_weights is not None:
             criterion = next(iter(scoring.losses.criteria.values()))
-            by_class = class_weights.weigh(scaled(criterion, None), None, target)
+            head = stated_head(criterion)._replace(task=next(iter(scoring.losses.tasks.values())))
+            by_class = class_weights.weigh(head, None, target)
             if by_class.ndim == 2:
                 by_class = by_class.squeeze(1)  # one weight per row has Keras's shape
             by_class = by_class.to(self.forward.dtype)

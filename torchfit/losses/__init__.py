@@ -12,6 +12,7 @@ from torchfit.errors import unknown_name
 from torchfit.losses import _formulas
 from torchfit.losses._arguments import define, snake_case, spelling
 from torchfit.losses._criterion import BaseCriterion
+from torchfit.losses._function import FunctionCriterion
 from torchfit.losses._keras import Formula, FormulaLoss, Loss, LossFunction
 from torchfit.losses._torch import criterion_for
 
@@ -132,6 +133,8 @@ def as_criterion(loss: Any) -> BaseCriterion:
         loss = loss()
     if isinstance(loss, Loss) and type(loss).__call__ is Loss.__call__:
         return loss._criterion()
+    if isinstance(loss, Loss):  # its own `__call__` takes Keras's order, whatever the names
+        return FunctionCriterion(loss, target_first=True)
     if not callable(loss):
         raise TypeError(
             "`loss` must be a name such as 'mse', an object from torchfit.losses, a torch loss or a "

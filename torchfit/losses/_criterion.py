@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from torchfit._contracts import Scored, Term
-from torchfit._head import Head, Scale, align, is_counted, spread_weight
+from torchfit._head import Head, Scale, align, is_counted, may_leave_out, spread_weight
 from torchfit._tree import tensors
 
 
@@ -35,10 +35,10 @@ def for_loss(scored: Scored, exact: bool = False) -> Scored:
 
 def without_padding(scored: Scored) -> tuple[Tensor, Tensor | None]:
     """The target with 0 for each padded label, and where it counts."""
-    if not scored.padded or scored.head.encoding not in ("sparse", "binary"):
+    if not scored.padded or not may_leave_out(scored.head):
         return scored.target, None
     counted = is_counted(scored.head, scored.target)
-    return scored.target * counted, counted
+    return scored.target.where(counted, 0), counted
 
 
 def _divide(total: Tensor, size: Any) -> Tensor:
@@ -67,7 +67,10 @@ class BaseCriterion(ABC):
         return next((len(tensor) for tensor in tensors((scored.output, scored.target)) if tensor.ndim), 1)
 
     def term(self, scored: Scored) -> Term:
-        values, counted, size = self.unreduced(scored)
+        return self.reduced(self.unreduced(scored), scored)
+
+    def reduced(self, unreduced: Unreduced, scored: Scored) -> Term:
+        values, counted, size = unreduced
         if counted is not None:
             values = values.where(counted, 0)
         if scored.weight is not None:

@@ -3,37 +3,17 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
 from torchfit._contracts import Scored
-from torchfit._head import PADDING, TARGET_NAMES, Head, align_for_function, is_counted, same_rows
+from torchfit._head import PADDING, Head, align_for_function, count_positions, is_counted, same_rows
 from torchfit._tree import describe, map_tensors
 from torchfit.losses._arguments import snake_case
 from torchfit.losses._criterion import BaseCriterion, Unreduced
-
-
-def _parameters(function: Callable[..., Any]) -> list[str]:
-    """The positional parameters to fill: the first two, and any other that has no default."""
-    try:
-        found = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
-    except ValueError:  # a function written in C
-        return ["prediction", "target"]
-    parameters = list(found.parameters.values())
-    names = [
-        parameter.name
-        for position, parameter in enumerate(parameters)
-        if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
-        and (position < 2 or parameter.default is parameter.empty)
-    ]
-    if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
-        names += ["prediction", "target"][len(names) :]
-    if not names:
-        raise TypeError(f"A `loss` function must take (prediction, target), but {function!r} takes nothing.")
-    return names
+from torchfit.losses._order import names_target, parameter_names, takes_target_first
 
 
 def name_of(loss: Any) -> str:
@@ -51,6 +31,8 @@ def _items(tree: Any) -> list[Any]:
 
 
 class FunctionCriterion(BaseCriterion):
+    averages_all = False  # its mean also counts the targets that it masks, which its first call shows
+
     def __init__(self, function: Callable[..., Any], owner: Any = None, target_first: bool = False) -> None:
         """`owner` is the object that `function` is a method of."""
         owner = function if owner is None else owner
@@ -61,16 +43,21 @@ class FunctionCriterion(BaseCriterion):
         self.reduction = settings.get("reduction", "mean")
         ignore = settings.get("ignore_index")
         self.head = Head(ignore=ignore if isinstance(ignore, int) else PADDING)
-        self.parameters = ["y_true", "y_pred"] if target_first else _parameters(function)
+        self.parameters = ["y_true", "y_pred"] if target_first else parameter_names(function)
+        if not self.parameters:
+            raise TypeError(
+                f"A `loss` function must take (prediction, target), but {function!r} takes nothing."
+            )
+        self.target_first = takes_target_first(self.parameters)
 
     def _arguments(self, output: Any, target: Any) -> list[Any]:
         names = self.parameters
         if len(names) == 1:
             return [output]
         if len(names) == 2:
-            return [target, output] if names[0] in TARGET_NAMES else [output, target]
+            return [target, output] if self.target_first else [output, target]
         outputs = _items(output)
-        slots = [i for i, name in enumerate(names) if name in TARGET_NAMES or name.startswith("target_")]
+        slots = [i for i, name in enumerate(names) if names_target(name)]
         if not slots and len(outputs) == len(names) - 1:
             slots = [len(outputs)]
         targets = _items(target) if len(slots) > 1 else [target] * len(slots)
@@ -83,25 +70,32 @@ class FunctionCriterion(BaseCriterion):
         return [(targets if i in slots else outputs).pop(0) for i in range(len(names))]
 
     def unreduced(self, scored: Scored) -> Unreduced:
-        return self.run(self.function, scored)
+        return self.by_position(self.call(self.function, scored.output, scored.target), scored)
 
-    def run(self, function: Callable[..., Any], scored: Scored) -> Unreduced:
-        target = align_for_function(scored.output, scored.target)
+    def call(self, function: Callable[..., Any], output: Any, target: Any) -> Tensor:
         # A copy, since the function may write to it, as in `y[y == 0] = -1`.
-        values = function(*self._arguments(scored.output, map_tensors(Tensor.clone, target)))
+        target = map_tensors(Tensor.clone, align_for_function(output, target))
+        values = function(*self._arguments(output, target))
         if not isinstance(values, Tensor) or not values.is_floating_point():
             raise TypeError(
                 f"The loss {self.name!r} must return a float tensor, with one value or one per row, but "
                 f"returned {describe(values)}. Compute it with torch operations, without `.item()`."
             )
-        values = values.float() if values.itemsize < 4 else values
+        return values.float() if values.itemsize < 4 else values
+
+    def by_position(self, values: Tensor, scored: Scored) -> Unreduced:
+        """What the function has returned, with the targets that it stands for."""
+        head, output, target, _, padded = scored
         if values.shape == (1,) and self.count_rows(scored) > 1:
             values = values[0]
         if not isinstance(target, Tensor) or len(self.parameters) == 1:
             return Unreduced(values)
-        counted = is_counted(self.head, target) if scored.padded and not target.is_floating_point() else None
+        may_skip = padded and (head.has_masks or not target.is_floating_point())
+        counted = is_counted(head, target) if may_skip else None
         if values.ndim == 0:
-            return Unreduced(values, size=target.numel() if counted is None else counted.sum())
+            if counted is None or self.averages_all:
+                return Unreduced(values, size=count_positions(head, getattr(output, "ndim", 0), target))
+            return Unreduced(values, size=counted.sum())
         if values.shape == (target.numel(),) and target.ndim > 1:  # positions that the function flattened
             values = values.reshape(target.shape if target.shape[1:].numel() > 1 else -1)
         if counted is not None and same_rows(values.shape, target.shape):

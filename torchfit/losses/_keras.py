@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from torchfit._contracts import Scored, Term
-from torchfit._head import Encoding, Head, is_counted, main_tensor
+from torchfit._head import Encoding, Head, is_counted, main_tensor, may_leave_out
 from torchfit.losses._arguments import as_tensor, check_argument, read_alone, snake_case, stated_head
 from torchfit.losses._criterion import BaseCriterion, Unreduced, for_loss, without_padding
 from torchfit.losses._function import FunctionCriterion
@@ -133,7 +133,7 @@ class FormulaCriterion(BaseCriterion):
 
     def term(self, scored: Scored) -> Term:
         head, prediction, target, weight, padded = scored
-        if self._fused and weight is None and (not padded or head.encoding == "values"):
+        if self._fused and weight is None and not (padded and may_leave_out(head)):
             size = target.numel() // (head.classes if head.encoding == "one_hot" else 1)
             return Term(self._apply(head, prediction, target, reduction="mean"), size)
         return super().term(scored)
@@ -148,7 +148,9 @@ class FormulaCriterion(BaseCriterion):
             return Unreduced(values, values > 0 if unit == "anchor" else None)
         prediction, (target, counted) = scored.output, without_padding(scored)
         if self.formula.signed:
-            counted = is_counted(head, target)
+            counted = is_counted(head._replace(signed=True), scored.target)
+        if unit == "vector" and counted is not None:  # a vector counts if any of its values does
+            prediction, counted = prediction.where(counted, 0), counted.any(self.loss.axis)  # type: ignore[attr-defined]
         if unit == "region" and counted is not None:
             absent = 0 if head.scale == "probabilities" else -math.inf
             prediction, counted = prediction.where(counted, absent), None

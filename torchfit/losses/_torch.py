@@ -15,6 +15,7 @@ from torchfit._head import PADDING, Encoding, Head, Scale, is_counted
 from torchfit._tree import describe
 from torchfit.losses._criterion import BaseCriterion, Unreduced, without_padding
 from torchfit.losses._function import FunctionCriterion, name_of
+from torchfit.losses._order import has_own_call
 
 # Each class with its function, the encoding of its target (None: passed on as it is) and its input's scale.
 _LOSSES: dict[type[nn.Module], tuple[Any, Encoding | None, Scale | None]] = {
@@ -40,6 +41,14 @@ _LOSSES: dict[type[nn.Module], tuple[Any, Encoding | None, Scale | None]] = {
     nn.TripletMarginWithDistanceLoss: (F.triplet_margin_with_distance_loss, None, None),
 }
 
+# What else the type of a loss says about its targets.
+_STATED: dict[type[nn.Module], dict[str, Any]] = {
+    nn.CrossEntropyLoss: {"task": "multiclass"},
+    nn.SoftMarginLoss: {"rule": "not 0"},
+    nn.HingeEmbeddingLoss: {"rule": "not 0"},
+    nn.CosineEmbeddingLoss: {"rule": "not 0"},
+}
+
 
 def criterion_for(loss: Any) -> BaseCriterion:
     """The criterion for any callable: as much as its type tells."""
@@ -49,10 +58,11 @@ def criterion_for(loss: Any) -> BaseCriterion:
         return (TimeFirstCriterion if isinstance(loss, nn.CTCLoss) else FunctionCriterion)(loss)
     _, encoding, expects = _LOSSES[kind]
     criterion: BaseCriterion
-    if getattr(loss.forward, "__func__", None) is not kind.forward:
+    if getattr(loss.forward, "__func__", None) is not kind.forward or has_own_call(loss):
         criterion = FunctionCriterion(loss)
     else:
         criterion = SpreadCriterion(loss) if encoding is None else TorchCriterion(loss, encoding)
+        criterion.head = criterion.head._replace(**_STATED.get(kind, {}))
     criterion.name, criterion.expects = name, expects
     # A divergence is nearly always taken over the last axis; the other losses put channels first.
     criterion.head = criterion.head._replace(channels_first=kind is not nn.KLDivLoss)
@@ -82,7 +92,8 @@ class SpreadCriterion(FunctionCriterion):
     """A torch loss that reads the raw output, which is mostly a tuple."""
 
     def unreduced(self, scored: Scored) -> Unreduced:
-        return self.run(self.function if scored.weight is None else _unreducing(self.function), scored)
+        loss = self.function if scored.weight is None else _unreducing(self.function)
+        return self.by_position(self.call(loss, scored.output, scored.target), scored)
 
 
 class TimeFirstCriterion(FunctionCriterion):
@@ -100,8 +111,11 @@ class TorchCriterion(BaseCriterion):
         self.reduction = loss.reduction
         self._skips_padding = hasattr(loss, "ignore_index")
         self.head = Head(encoding, ignore=loss.ignore_index if self._skips_padding else PADDING)
-        self._class_weighted = self._skips_padding and loss.weight is not None and self.reduction == "mean"
-        self._may_weigh_nothing = self._class_weighted and not loss.weight.all()
+
+    @property
+    def _class_weighted(self) -> bool:
+        """Asked for each batch, since a callback may give the loss its class weights midway."""
+        return self._skips_padding and self.reduction == "mean" and self.loss.weight is not None
 
     def _call(self, loss: Any, head: Head, prediction: Tensor, target: Tensor) -> Tensor:
         if head.encoding == "binary" and self.head.encoding == "classes":
@@ -135,7 +149,7 @@ class TorchCriterion(BaseCriterion):
         if counted is not None and head.ignore != PADDING:
             target = target.where(counted, head.ignore)
         size = self._size(head, target, counted)
-        if self._may_weigh_nothing and isinstance(size, Tensor):  # 0 / 0 must not reach the gradient
+        if self._class_weighted and isinstance(size, Tensor):  # 0 / 0 must not reach the gradient
             prediction = prediction.where(size != 0, prediction.detach())
         value = self._call(self.loss, head, prediction, target)
         if self.reduction == "sum":

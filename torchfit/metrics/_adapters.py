@@ -116,6 +116,8 @@ class _TorchmetricsTally(Tally):
                 return
         elif rows.head.encoding == "values":
             prediction, target = rows.prediction, rows.target.to(rows.prediction.dtype)
+            if rows.counted is not None:
+                prediction, target = self._counted_values(prediction, target, rows.counted)
         elif rows.head.encoding == "binary":  # segmentation metrics would take the argmax of a lone mask
             [guess] = _decide(rows.head, rows.prediction, None)
             prediction, target = guess.long(), (rows.target > 0.5).long()
@@ -125,6 +127,16 @@ class _TorchmetricsTally(Tally):
             target = align_for_function(prediction, rows.scored.target)
         self.metric.update(prediction, target)
 
+    def _counted_values(self, prediction: Tensor, target: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
+        """torchmetrics takes no weights, so what the loss masks is taken out."""
+        if getattr(self.metric, "num_outputs", 1) > 1 and not counted.all():
+            raise ValueError(
+                f"The metric {self.scorer.name!r} scores each column, and cannot leave out the single targets "
+                "that the loss masks. Use a named metric such as 'mse' or 'r2'."
+            )
+        is_by_column = getattr(self.metric, "num_outputs", 1) > 1
+        return (prediction, target) if is_by_column else (prediction[counted], target[counted])
+
     def _probabilities_and_labels(self, rows: Rows) -> tuple[Tensor, Tensor]:
         task, encoding, scores = self.scorer.task, rows.head.encoding, rows.prediction
         if task in ("Binary", "Multilabel"):
@@ -132,6 +144,8 @@ class _TorchmetricsTally(Tally):
         scores = probabilities(rows.head._replace(axis=-1), scores).clamp(0, 1)
         labels = rows.target.argmax(-1) if encoding == "one_hot" else rows.target.round().long()
         counted = rows.counted
+        if encoding == "one_hot" and rows.scored.weight is not None:  # padding among hard labels
+            counted = rows.weight != 0
         if encoding == "binary" and task == "Multiclass":
             scores, labels = torch.stack([1 - scores, scores], -1).reshape(-1, 2), labels.flatten()
         elif encoding != "binary" and task == "Binary":

@@ -7,10 +7,22 @@ from functools import cached_property
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchfit._contracts import Direction, Scored
-from torchfit._head import Head, align, check_labels, is_counted, probabilities, spread_weight
+from torchfit._head import (
+    ONE_OF_SEVERAL,
+    Head,
+    align,
+    check_labels,
+    is_counted,
+    main_tensor,
+    may_leave_out,
+    probabilities,
+    settle,
+    spread_weight,
+)
 
 
 def widest_float(tensor: Tensor) -> torch.dtype:
@@ -34,9 +46,9 @@ class Rows:
         if head.axis not in (None, -1) and head.encoding in ("sparse", "one_hot"):
             prediction = prediction.movedim(head.axis, -1)
             target = target if head.encoding == "sparse" else target.movedim(head.axis, -1)
-        if scored.padded and head.encoding in ("sparse", "binary"):
+        if scored.padded and may_leave_out(head):
             self.counted = is_counted(head, target)
-            target = target * self.counted
+            target = target.where(self.counted, 0)
         self.prediction, self.target = prediction, target
 
     @cached_property
@@ -50,24 +62,60 @@ class Rows:
         return weight.expand(shape) if self.counted is None else weight * self.counted
 
 
+def settle_metric(scorer: Scorer, scored: Scored) -> Head:
+    """How `scorer` reads the output of which `scored` is the first batch."""
+    base, output, target, _, _ = scored
+    head = scorer.head.over(base)
+    if base.task in ONE_OF_SEVERAL and scorer.head.encoding in ("sparse", "one_hot"):
+        # It may get its targets in either form, since `read_as` converts them.
+        return settle(head._replace(encoding="classes"), output, target)._replace(encoding=head.encoding)
+    return settle(head, output, target)
+
+
+def _in_form(head: Head, output: Any, target: Any) -> tuple[Any, Tensor | None]:
+    """Class indices as one-hot rows or the reverse, if `head` reads the other form, and where they count."""
+    given = head.for_target(main_tensor(output).ndim, target)
+    if given is head:
+        return target, None
+    check_labels(given, target)
+    target = align(given, output, target)[1]
+    if given.encoding == "one_hot":
+        return target.argmax(head.axis), None
+    counted = is_counted(given, target)
+    return F.one_hot(target * counted, head.classes).movedim(-1, head.axis or -1), counted
+
+
 def read_as(head: Head, scored: Scored, weighted: bool) -> Rows:
     """`scored`, which has the loss's head, for the metrics that read it by `head`."""
     base, output, target, weight, padded = scored
     if head == base and (weighted or weight is None):
         return Rows(scored)
-    weight = weight if weighted else None
+    weight, counted = weight if weighted else None, None
+    if head.task in ONE_OF_SEVERAL and head.encoding in ("sparse", "one_hot"):
+        target, counted = _in_form(head, output, target)
     if head.classifies and head != base:  # the loss has not checked these labels
         padded = check_labels(head, target)
-    if (base.encoding, head.encoding) in (("binary", "values"), ("one_hot", "values"), ("one_hot", "binary")):
-        # Element by element, a classifier's target can be compared with its probabilities alone.
-        output, target = align(base, output, target)
+    # Element by element, a classifier's target can be compared with its probabilities alone.
+    reads_elements = head.encoding == "values" or (head.encoding == "binary" and base.encoding == "one_hot")
+    if reads_elements and (classes := _as_classifier(base, output, target)) is not None:
+        output, target = align(classes, output, target)
         if "probabilities" not in (base.scale, head.scale):
-            output = probabilities(base, output.to(widest_float(output)))
+            output = probabilities(classes, output.to(widest_float(output)))
             head = head._replace(scale="probabilities")
-        if padded and base.encoding == "binary":
-            counted = is_counted(base, target)
-            weight = counted if weight is None else counted * spread_weight(weight, counted.shape)
+        if padded and classes.encoding == "binary":
+            counted = is_counted(classes, target)
+    elif padded and head.encoding == "values" and head.has_masks:
+        counted = is_counted(head, align(head, output, target)[1])
+    if counted is not None:
+        weight = counted if weight is None else counted * spread_weight(weight, counted.shape)
     return Rows(Scored(head, output, target, weight, padded))
+
+
+def _as_classifier(base: Head, output: Any, target: Any) -> Head | None:
+    """How the loss turns the output into probabilities of the target's shape, if it is known to do so."""
+    if base.encoding is None and base.squashed and getattr(target, "shape", ()) == main_tensor(output).shape:
+        return settle(base._replace(encoding="classes"), output, target)
+    return base if base.encoding in ("binary", "one_hot") else None
 
 
 class Tally(ABC):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,9 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchfit._contracts import Scored
-from torchfit._head import PADDING, TARGET_NAMES, Head, align_for_function, is_counted, spread_weight
+from torchfit._head import PADDING, Head, align_for_function, is_counted, spread_weight
 from torchfit._tree import concatenate, describe, map_tensors, tensors
 from torchfit.losses._function import name_of
+from torchfit.losses._order import parameter_names, takes_target_first
 from torchfit.metrics._base import Rows, Scorer, Tally
 
 WHOLE_PASS_BYTES = 1 << 30
@@ -26,7 +26,7 @@ class FunctionScorer(Scorer):
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         self.function, self.name = function, name
-        self.target_first = next(iter(inspect.signature(function).parameters), "") in TARGET_NAMES
+        self.target_first = takes_target_first(parameter_names(function))
         # What the first call shows about the function.
         self.streams: bool | None = None
         self.on_host = False

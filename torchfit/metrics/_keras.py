@@ -135,6 +135,8 @@ class TallyMetric(Metric):
         cut = getattr(self, "thresholds", getattr(self, "threshold", None))
         on_logits = isinstance(cut, (int, float)) and cut == 0
         by_argmax = issubclass(self.tally, ClassScores) and head.encoding != "binary"
+        if not by_argmax:  # the others score each element, so several labels in a later row do no harm
+            head = head._replace(rule=None)
         by_rank = cut is None and (by_argmax or getattr(self, "top_k", None))
         return read_alone(head, y_true, y_pred, sample_weight, self.scaled and not on_logits and not by_rank)
 

@@ -22,7 +22,8 @@ class TermMeans:
     def __init__(self, must_be_finite: bool) -> None:
         self.must_be_finite = must_be_finite
         self.steps = 0
-        self.sums: dict[str, list[float]] = {}  # total, size and factor by key
+        self.sums: dict[str, list[float]] = {}  # total, size and first factor by key
+        self.drifts: dict[str, float] = {}  # what a factor that changes during the pass has added to the loss
         self.pending: list[tuple[int, str, Term]] = []
 
     def add(self, terms: Mapping[str, Term]) -> None:
@@ -42,8 +43,11 @@ class TermMeans:
     def _add(self, step: int, key: str, term: Term, value: float, size: float) -> None:
         sums = self.sums.setdefault(key, [0.0, 0.0, term.factor])
         if size:  # a batch of padding alone has no mean
-            sums[0] += value if term.summed else value * size
+            total = value if term.summed else value * size
+            sums[0] += total
             sums[1] += size
+            if term.factor != sums[2]:
+                self.drifts[key] = self.drifts.get(key, 0.0) + (term.factor - sums[2]) * total
             if not math.isfinite(value) and self.must_be_finite and term.factor:
                 raise NonFiniteError(
                     f"The {key} is {value} at step {step}. Lower the learning rate, scale the inputs, or "
@@ -67,14 +71,16 @@ class TermMeans:
         self._fetch()
         means = {key: total / size if size else math.nan for key, (total, size, _) in self.sums.items()}
         shares = [factor * means[key] for key, (_, size, factor) in self.sums.items() if factor and size]
-        if not any(factor for _, _, factor in self.sums.values()):
+        shares += [drift / self.sums[key][1] for key, drift in self.drifts.items()]
+        if not (shares or any(factor for _, _, factor in self.sums.values())):
             return means
         means.pop("loss", None)
         return {"loss": sum(shares) if shares else math.nan, **means}
 
     def state_dict(self) -> dict[str, Any]:
         self._fetch()
-        return {"steps": self.steps, "sums": {key: list(sums) for key, sums in self.sums.items()}}
+        sums = {key: list(sums) for key, sums in self.sums.items()}
+        return {"steps": self.steps, "sums": sums, "drifts": dict(self.drifts)}
 
     def absorb(self, state: dict[str, Any]) -> None:
         """Add the rows of another process."""
@@ -82,7 +88,9 @@ class TermMeans:
             sums = self.sums.setdefault(key, [0.0, 0.0, factor])
             sums[0] += total
             sums[1] += size
+        for key, drift in state.get("drifts", {}).items():
+            self.drifts[key] = self.drifts.get(key, 0.0) + drift
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.steps, self.sums = state["steps"], {}
+        self.steps, self.sums, self.drifts = state["steps"], {}, {}
         self.absorb(state)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
@@ -13,10 +12,11 @@ import torch
 from torch import Tensor
 
 from torchfit._contracts import Direction, Logs, Scored, StepOutput, Term
-from torchfit._head import Head, settle
+from torchfit._head import Head
 from torchfit._tree import to_numpy
+from torchfit.errors import without_warnings
 from torchfit.metrics._adapters import keras_style_state, merge_keras_style, set_keras_style_state
-from torchfit.metrics._base import Scorer, Tally, read_as
+from torchfit.metrics._base import Scorer, Tally, read_as, settle_metric
 from torchfit.metrics._functions import FunctionTally
 from torchfit.metrics._terms import TermMeans
 
@@ -87,10 +87,11 @@ class Tracker:
     def _start(self, scored: Mapping[str, Scored], tallies: dict[str, Tally]) -> None:
         self.readers = {}
         for key, (name, scorer, weighted) in self.declared().items():
+            if name not in scored:  # such as an auxiliary head, which eval mode leaves out
+                continue
             if key not in self.heads:
-                base, output, target, _, _ = scored[name]
                 try:
-                    self.heads[key] = settle(scorer.head.over(base), output, target)
+                    self.heads[key] = settle_metric(scorer, scored[name])
                 except ValueError as error:
                     raise _misfit(key, error) from error
             if key not in tallies:
@@ -100,8 +101,7 @@ class Tracker:
     def probe(self, output: StepOutput, num_batches: int | None) -> None:
         """Try the metrics on the first batch, so that a mistake shows before the first update."""
         trial: dict[str, Tally] = {}
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with without_warnings():
             if output.scored:
                 self.score(output.scored, trial)
         for tally in trial.values():
@@ -122,8 +122,7 @@ class Tracker:
 
     def running(self) -> Logs:
         values = self.terms.result()
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with without_warnings():
             for key, tally in self.tallies.items():
                 with suppress(ValueError):  # too few rows as yet for a score such as R²
                     if tally.running:
@@ -182,6 +181,11 @@ class Tracker:
         whole = Tracker(self.declared, self.device, training=self.training, own=copy.deepcopy(self.own))
         whole.load_state_dict(summaries[0])
         for summary in summaries[1:]:
+            if any(Head(*head).task != whole.heads[key].task for key, head in summary["heads"].items()):
+                raise ValueError(
+                    "The targets of one process hold one class per row, and those of another do not. Say which "
+                    "is meant, as in compile(task='multilabel')."
+                )
             whole.terms.absorb(summary["terms"])
             for key, saved in summary["tallies"].items():
                 whole.tallies[key].absorb(saved)
