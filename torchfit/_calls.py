@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,8 +13,9 @@ from torchfit._fit import Fit, Validation
 from torchfit._modes import eval_mode, train_mode
 from torchfit._passes import Evaluation, Observer, Prediction, Scorekeeping
 from torchfit._preflight import check_frozen_as_in_torch
-from torchfit._rng import preserved_random_state
+from torchfit._rng import apart_from_training
 from torchfit._steps.predicting import Predicting
+from torchfit._turns import Turn
 from torchfit._weights import non_finite_weights
 from torchfit.callbacks import Callback, History, ProgbarLogger
 from torchfit.callbacks._dispatch import Dispatch, as_callbacks
@@ -86,11 +88,11 @@ def evaluate(
         x, y, sample_weight, training=False, batch_size=batch_size, steps=steps, columns=model._columns
     )
     evaluation = Evaluation(model, "evaluate", source, steps, dispatch, observer)
-    with dispatch.attached(model, params):
+    with Turn.at(model._modules()), dispatch.attached(model, params):
         logs = evaluation.run(params)
-    if model._lightning:
-        logs |= model._lightning.evaluated
-        evaluation.keeping.tracker.values |= model._lightning.evaluated
+        if model._lightning:
+            logs |= model._lightning.evaluated
+            evaluation.keeping.tracker.values |= model._lightning.evaluated
     return evaluation, logs
 
 
@@ -110,7 +112,7 @@ def predict(
         size, batch_size = batch_size or DEFAULT_BATCH_SIZE, None
         x = [(x[start : start + size],) for start in range(0, len(x), size)]
     source = open_source(x, training=False, batch_size=batch_size, steps=steps, columns=model._columns)
-    with dispatch.attached(model, params):
+    with Turn.at(model._modules()), dispatch.attached(model, params):
         return Prediction(model, "predict", source, steps, dispatch).run(step, params)
 
 
@@ -120,13 +122,13 @@ def train_on_batch(model: Model, batch: Any, class_weight: Any, return_dict: boo
     updating = settings.optimization.updater(
         steps_per_epoch=None, epochs=None, fused=not settings.run_eagerly
     )
-    with updating as updater, train_mode(model._modules()):
+    with Turn([model.module]), updating as updater, train_mode(model._training_modules()):
         keeping.train_with(updater)
         return _score_batch(keeping, batch, return_dict)
 
 
 def test_on_batch(model: Model, batch: Any, return_dict: bool) -> Any:
-    with preserved_random_state(model.device), eval_mode(model._modules()):
+    with eval_mode(model._modules()), apart_from_training(model.device):
         return _score_batch(model._keeping(False), batch, return_dict)
 
 
@@ -141,6 +143,8 @@ def _score_batch(keeping: Scorekeeping, batch: Any, return_dict: bool) -> Any:
 def listed(keeping: Scorekeeping) -> Any:
     """The values of `metrics_names`, or all values if there are none of those. A lone one is bare."""
     values, keys = keeping.tracker.values, keeping.recipe.keys
+    if 0 < len(keeping.scoring.outputs) < len(keeping.recipe.criteria):  # eval mode has left an output out
+        values = dict.fromkeys(keys, math.nan) | values
     # A LightningModule logs its loss under the name of the stage.
     found = ([one for one in (key, f"test_{key}", f"val_{key}") if one in values] for key in keys)
     named = [values[names[0]] for names in found if names] if values.keys() & keys else list(values.values())

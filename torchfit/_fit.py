@@ -20,7 +20,7 @@ from torchfit._modes import train_mode
 from torchfit._passes import Evaluation, Scorekeeping
 from torchfit._preflight import check_split, has_one_value_per_channel, try_validation
 from torchfit._resume import Resumable
-from torchfit._rng import preserved_random_state
+from torchfit._rng import preserved_random_state, streams_for_evaluation
 from torchfit.callbacks._dispatch import BatchHook, Dispatch
 from torchfit.errors import NonFiniteError
 
@@ -79,13 +79,20 @@ class Fit:
             # A run may resume in the middle of the epoch that it was told to stop in.
             while self.progress.epoch < self.epochs.stop and (self.progress.batch or not model.stop_training):
                 before, after = self._begin_epoch()
-                with train_mode(model._modules()), keeping.active():
+                with train_mode(model._training_modules()) as turn, keeping.active():
                     if not (self.progress.batch and model.stop_training):
                         step = self.planner.training_step(keeping, self.cursor, len(self.epochs), dispatch)
                         # Closed here, or a kept traceback would keep the loader's workers alive.
                         with closing(self.cursor.epoch()) as batches:
                             run_pass(
-                                batches, step, keeping.tracker, self.progress, before, after, should_stop
+                                batches,
+                                step,
+                                keeping.tracker,
+                                self.progress,
+                                before,
+                                after,
+                                should_stop,
+                                turn,
                             )
                     logs = keeping.sink.result()
                     self.updater.end_pass()
@@ -106,7 +113,8 @@ class Fit:
             self.optimization.updater(
                 steps_per_epoch=lengths, epochs=epochs, fused=self.fused
             ) as self.updater,
-            train_mode(model._modules(), hold_frozen_norms=False),
+            streams_for_evaluation(lambda: (self.progress.epoch, self.progress.steps)),
+            train_mode(model._training_modules(), hold_frozen_norms=False),
             closing(self),
         ):
             self.keeping.train_with(self.updater)

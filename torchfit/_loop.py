@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,12 +27,14 @@ def run_pass(
     before: Sequence[Callable[[int], Any]],
     after: Sequence[Callable[[int], Any]],
     should_stop: Callable[[], bool],
+    turn: AbstractContextManager[Any] = nullcontext(),  # noqa: B008
 ) -> None:
     for batch in batches:
         index = progress.batch
         for hook in before:
             hook(index)
-        sink.add(step(batch))
+        with turn:  # other threads may use the module between two steps
+            sink.add(step(batch))
         progress.batch += 1
         progress.steps += 1
         for hook in after:

@@ -14,21 +14,33 @@ from torch import Tensor, nn
 from torchfit._private import NORM_BASE
 from torchfit._rng import preserved_random_state
 from torchfit._tree import map_tensors
+from torchfit._turns import Turn
+
+
+def _modes_of(modules: Sequence[nn.Module]) -> list[tuple[nn.Module, bool]]:
+    return [(part, part.training) for module in modules for part in module.modules()]
+
+
+def _restore(modes: list[tuple[nn.Module, bool]]) -> None:
+    # Through `train`, which modules override, and parents first, since it recurses.
+    for part, training in modes:
+        if part.training != training:
+            part.train(training)
+    for part, training in modes:
+        if part.training != training:
+            part.training = training
 
 
 @contextmanager
 def _restored(modules: Sequence[nn.Module]) -> Iterator[None]:
-    modes = [(part, part.training) for module in modules for part in module.modules()]
-    try:
-        yield
-    finally:
-        # Through `train`, which modules override, and parents first, since it recurses.
-        for part, training in modes:
-            if part.training != training:
-                part.train(training)
-        for part, training in modes:
-            if part.training != training:
-                part.training = training
+    """Keep other threads away from `modules` during the block, and put their modes back after it."""
+    parts = [part for module in modules for part in module.modules()]
+    with Turn(parts):
+        modes = [(part, part.training) for part in parts]
+        try:
+            yield
+        finally:
+            _restore(modes)
 
 
 def _is_frozen(module: nn.Module) -> bool:
@@ -51,20 +63,30 @@ def _pinned_to_eval(module: nn.Module) -> list[nn.Module]:
 
 
 @contextmanager
-def train_mode(modules: Sequence[nn.Module], *, hold_frozen_norms: bool = True) -> Iterator[None]:
-    with _restored(modules):
-        for module in modules:
-            held = _pinned_to_eval(module)
-            module.train()
-            if hold_frozen_norms:
-                norms = [part for part in module.modules() if isinstance(part, NORM_BASE)]
-                held += [
-                    norm for norm in norms if norm.track_running_stats and norm.affine and _is_frozen(norm)
-                ]
-            for part in held:
-                part.eval()
+def train_mode(modules: Sequence[nn.Module], *, hold_frozen_norms: bool = True) -> Iterator[Turn]:
+    """It gives the turn for each step to take, so that another thread can predict between two steps."""
+    turn = Turn.at(modules)
+    with turn:
+        modes = _modes_of(modules)
+    try:
+        with turn:
+            _set_training(modules, hold_frozen_norms)
         with torch.enable_grad():
-            yield
+            yield turn
+    finally:
+        with turn:
+            _restore(modes)
+
+
+def _set_training(modules: Sequence[nn.Module], hold_frozen_norms: bool) -> None:
+    # All are found first, since the modules may share layers.
+    held = [part for module in modules for part in _pinned_to_eval(module)]
+    for module in modules:
+        module.train()
+        norms = [part for part in module.modules() if isinstance(part, NORM_BASE) and hold_frozen_norms]
+        held += [norm for norm in norms if norm.track_running_stats and norm.affine and _is_frozen(norm)]
+    for part in held:
+        part.eval()
 
 
 @contextmanager

@@ -7,7 +7,8 @@ from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.data import default_collate
 
 from torchfit._contracts import Logs, Phase, Sink, Step, StepOutput
 from torchfit._data import Cursor, Source, check_same_rows, divided
@@ -20,7 +21,7 @@ from torchfit._loop import Progress, run_pass
 from torchfit._modes import eval_mode
 from torchfit._plan import Choice, Planner
 from torchfit._predictions import Predictions
-from torchfit._rng import preserved_random_state
+from torchfit._rng import apart_from_training
 from torchfit._steps.class_weights import ClassWeights
 from torchfit._steps.custom import CustomStep, rows_of
 from torchfit._steps.first_batch import FirstBatch
@@ -29,6 +30,8 @@ from torchfit._steps.graphs import Stage, only_chosen
 from torchfit._steps.predicting import Predicting
 from torchfit._steps.scoring import Scoring
 from torchfit._steps.supervised import Supervised
+from torchfit._steps.untrained import WatchingUntrained
+from torchfit._turns import Turn
 from torchfit._update import SharedUpdater, Updater
 from torchfit.callbacks._dispatch import BatchHook, Dispatch
 from torchfit.metrics._adapters import is_keras_style, torchmetrics_preserved
@@ -42,7 +45,11 @@ Observer = Callable[[Any, StepOutput], None]
 
 
 def stacks_rows(source: Source | None) -> bool:
-    return source is not None and source.batch_size is not None
+    """Whether the batches are single rows that we, or torch's default collation, have stacked on axis 0."""
+    loader = getattr(source, "loader", None)
+    is_stacked = loader is None or loader.collate_fn is default_collate
+    is_cut = source is not None and source.batch_size is not None and source.num_batches != 1
+    return is_stacked and (is_cut or bool(getattr(getattr(source, "order", None), "shuffle", False)))
 
 
 class Scorekeeping:
@@ -89,8 +96,20 @@ class Scorekeeping:
         self.updater, self.step = updater, partial(updater.step, self.task)
         if self.custom:
             self.custom.default, self.step = self.step, self._custom_train
+        if untrained := self._untrained_weights():
+            self.step = WatchingUntrained(self.step, untrained, is_users_step=bool(self.custom))
         if self.source is not None:
             self.step = with_spares(self.step, partial(self.rehearse, self.step))
+
+    def _untrained_weights(self) -> dict[Tensor, str]:
+        """The weights of held networks that no optimizer holds, each with the name of its network."""
+        networks = self.model._networks()
+        if not networks:
+            return {}
+        # The optimizer's own checks cover the module and the losses.
+        own = nn.ModuleList([self.model.module, *self.recipe.loss_modules]).parameters()
+        known = {*own, *self.model._optimized()}
+        return {one: name for name, part in networks.items() for one in part.parameters() if one not in known}
 
     def _custom_train(self, raw: Any) -> StepOutput:
         assert self.updater is not None
@@ -102,8 +121,7 @@ class Scorekeeping:
                 return self.custom(raw)
 
     def _held_modules(self) -> list[nn.Module]:
-        held = [one for one in vars(self.model).values() if isinstance(one, nn.Module)]
-        return [*held, *self.recipe.loss_modules]
+        return self.model._modules()[1:]
 
     def _recorded(self) -> StepOutput:
         assert self.custom is not None
@@ -168,11 +186,14 @@ class Scorekeeping:
     @contextmanager
     def active(self) -> Iterator[None]:
         """Let the model's default methods, which the user's overrides call, find this pass."""
-        previous, self.model._scorekeeping = self.model._scorekeeping, self
+        turn = Turn([self.model.module])  # another thread's pass must end first
+        with turn:
+            previous, self.model._scorekeeping = self.model._scorekeeping, self
         try:
             yield
         finally:
-            self.model._scorekeeping = previous
+            with turn:
+                self.model._scorekeeping = previous
 
 
 class Inference:
@@ -260,12 +281,11 @@ class Evaluation(Inference):
 
     def run(self, params: dict[str, Any] | None = None) -> Logs:
         model, keeping = self.model, self.keeping
-        randomness = preserved_random_state(model.device, self.source.generators)
         modules = model._modules()
         with (
             replicas().together("evaluate"),
             same_weights(modules),
-            randomness,
+            apart_from_training(model.device, self.source.generators),
             eval_mode(modules),
             keeping.active(),
         ):
@@ -283,7 +303,7 @@ class Prediction(Inference):
     phase, stop_flag = "predict", "stop_predicting"
 
     def run(self, step: Predicting, params: dict[str, Any]) -> Any:
-        own, modules = Predictions(), [self.model.module]
+        own, modules = Predictions(), self.model._modules()
         sink = whole_outputs(own)
         with replicas().together("predict"), same_weights(modules), eval_mode(modules):
             step.forward.stacks_rows = stacks_rows(self.source)

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 import torch
+
+# While this thread runs a `fit`: what gives a name to each evaluation within it.
+_NEXT_STREAM: ContextVar[Callable[[], tuple[int, ...]] | None] = ContextVar("next_stream", default=None)
 
 
 def set_random_seed(seed: int) -> None:
@@ -50,3 +55,52 @@ def preserved_random_state(
         yield
     finally:
         set_random_state(state, device, generators)
+
+
+@contextmanager
+def _separate_stream(
+    device: torch.device, generators: tuple[torch.Generator, ...], name: tuple[int, ...]
+) -> Iterator[None]:
+    """Random numbers of their own for the block, after which the usual ones go on as if it had not run.
+
+    They follow from the present state and from `name`, so a seeded or resumed run draws the same ones.
+    """
+    state = random_state(device, generators)
+    seed = zlib.crc32(state["torch"].numpy().tobytes() + repr(name).encode())
+    try:
+        np.random.seed(seed)
+        random.seed(seed)
+        # torch.manual_seed would also seed the other devices, whose states are not put back.
+        torch.default_generator.manual_seed(seed)
+        if device.type != "cpu":
+            seeded = torch.Generator(device).manual_seed(seed).get_state()
+            torch.get_device_module(device).set_rng_state(seeded, device)
+        yield
+    finally:
+        set_random_state(state, device, generators)
+
+
+@contextmanager
+def streams_for_evaluation(position: Callable[[], tuple[int, int]]) -> Iterator[None]:
+    """Wrap a `fit` in this. Each evaluation within it is named by the run's `position` and its turn there."""
+    latest: tuple[int, ...] = ()
+
+    def next_stream() -> tuple[int, ...]:
+        nonlocal latest
+        here = position()
+        latest = (*here, latest[-1] + 1 if latest[:-1] == here else 0)
+        return latest
+
+    token = _NEXT_STREAM.set(next_stream)
+    try:
+        yield
+    finally:
+        _NEXT_STREAM.reset(token)
+
+
+def apart_from_training(
+    device: torch.device, generators: tuple[torch.Generator, ...] = ()
+) -> AbstractContextManager[None]:
+    """Within a `fit`, keep an evaluation's random numbers apart from training's. Outside one, do nothing."""
+    next_stream = _NEXT_STREAM.get()
+    return nullcontext() if next_stream is None else _separate_stream(device, generators, next_stream())

@@ -32,6 +32,7 @@ from torchfit._steps.predicting import Predicting, Probabilities
 from torchfit._summary import count_params, summarize
 from torchfit._tree import map_tensors
 from torchfit._update import Optimization, WeightAverage
+from torchfit._update.binding import parameters_of
 from torchfit.callbacks import History
 from torchfit.errors import NonFiniteError, check_count, checks_keywords
 from torchfit.metrics._adapters import is_keras_style
@@ -255,7 +256,7 @@ class Model:
     ) -> Any:
         """The loss and metrics over all rows, in the order of `metrics_names`; a bare loss if it is alone.
 
-        The result does not depend on the batch size. No weight, mode or random state changes.
+        The result does not depend on the batch size. No weight or mode changes.
         """
         evaluation, logs = _calls.evaluate(self, x, y, sample_weight, batch_size, steps, callbacks, verbose)
         return logs if return_dict else _calls.listed(evaluation.keeping)
@@ -307,7 +308,7 @@ class Model:
     def predict_on_batch(self, x: Any) -> Any:
         """`predict` on one batch, in one call of the module."""
         sink = Predictions()
-        with eval_mode([self.module]):
+        with eval_mode(self._modules()):
             sink.add(self._predicting()(as_batch(x, columns=self._columns)))
         return sink.joined(None)
 
@@ -492,7 +493,25 @@ class Model:
         return self._settings
 
     def _modules(self) -> list[nn.Module]:
-        return [self.module, *(self._settings.recipe.loss_modules if self._settings else ())]
+        """The module, then the losses and the networks that a subclass holds."""
+        losses = self._settings.recipe.loss_modules if self._settings else []
+        return list(dict.fromkeys([self.module, *losses, *self._networks().values()]))
+
+    def _networks(self) -> dict[str, nn.Module]:
+        return _checkpoint.held_networks(vars(self) | {"module": None, "_jitted": None}, self.module)
+
+    def _optimized(self) -> set[Tensor]:
+        """The parameters that some optimizer of this model holds."""
+        return {*parameters_of(self.optimizer), *_checkpoint.Held(self).optimized()}
+
+    def _training_modules(self) -> list[nn.Module]:
+        """Those that train mode applies to. A held network in eval mode stays so, unless it is being trained."""
+        resting = [one for one in self._networks().values() if not one.training]
+        optimized = self._optimized() if resting else set()
+        resting = [
+            one for one in resting if not any(p.requires_grad and p in optimized for p in one.parameters())
+        ]
+        return [one for one in self._modules() if one not in resting]
 
     def _place(self) -> None:
         """Move what is not on the device, such as a head that was replaced since the last call."""

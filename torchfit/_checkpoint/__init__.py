@@ -2,7 +2,7 @@
 
 from torchfit._checkpoint.archive import read_versioned, write_versioned
 from torchfit._checkpoint.atomic import as_path, atomic_write, check_writable, open_locked, remove_written
-from torchfit._checkpoint.held import Held
+from torchfit._checkpoint.held import Held, held_networks
 from torchfit._checkpoint.model import load_model, load_weights, save_model, save_weights
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "as_path",
     "atomic_write",
     "check_writable",
+    "held_networks",
     "load_model",
     "load_weights",
     "open_locked",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,23 +19,45 @@ def _weight_ids(module: nn.Module) -> set[int]:
     return {id(one) for one in (*module.parameters(), *module.buffers())}
 
 
+def _held(place: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """An attribute, or all that it holds in lists, tuples and dicts, each with the expression that reaches it."""
+    if not isinstance(value, (dict, list, tuple)):
+        yield place, value
+        return
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        if isinstance(item, (dict, list, tuple, nn.Module, Optimizer, LRScheduler, GradScaler)):
+            yield from _held(f"{place}[{key!r}]", item)
+
+
+def held_networks(attributes: Mapping[str, Any], module: nn.Module) -> dict[str, nn.Module]:
+    """The modules among `attributes` that are not part of `module`, by the expression that reaches each."""
+    holders = [item for item in attributes.items() if isinstance(item[1], (nn.Module, dict, list, tuple))]
+    found = (pair for name, value in holders for pair in _held(name, value))
+    networks = {place: one for place, one in found if isinstance(one, nn.Module)}
+    known = set(module.modules()) if networks else set()
+    return {place: one for place, one in networks.items() if one not in known}
+
+
 class Held:
     """The model's attributes that training changes, also those in lists, tuples and dicts."""
 
     def __init__(self, model: Any) -> None:
         self._known = _weight_ids(model.module)
-        self.parts = dict(part for name, value in vars(model).items() for part in self._find(name, value))
+        found = (pair for name, value in vars(model).items() for pair in _held(name, value))
+        self.parts = dict(part for place, value in found for part in self._parts_of(place, value))
 
-    def _find(self, place: str, value: Any) -> Iterator[tuple[str, Any]]:
-        if isinstance(value, (dict, list, tuple)):
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                yield from self._find(f"{place}[{key!r}]", item)
-        elif isinstance(value, (Optimizer, LRScheduler, GradScaler)) or self._is_another_network(value):
+    def _parts_of(self, place: str, value: Any) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, (Optimizer, LRScheduler, GradScaler)) or self._is_another_network(value):
             yield f"{place} ({type(value).__name__})", value
         if isinstance(value, Optimizer):
             for index, weight in enumerate(one for group in value.param_groups for one in group["params"]):
                 if id(weight) not in self._known:
                     yield f"{place}'s parameter {index}", weight
+
+    def optimized(self) -> set[Tensor]:
+        """The parameters that the held optimizers update."""
+        optimizers = [part for part in self.parts.values() if isinstance(part, Optimizer)]
+        return {one for part in optimizers for group in part.param_groups for one in group["params"]}
 
     def _is_another_network(self, value: Any) -> bool:
         if not isinstance(value, nn.Module) or hasattr(value, "update_state"):  # a metric restarts each epoch

@@ -91,6 +91,8 @@ class ClassWeights:
 
 def _classes(loss_head: Head, output: Any, target: Tensor) -> Head:
     """How the target names its classes."""
+    if loss_head.task == "regression":  # Keras weighs its targets as the classes that they round to
+        loss_head = loss_head._replace(task=None)
     if output is not None:
         head = settle(Head("classes").over(loss_head), output, target)
         if loss_head.encoding == "values" and head.encoding == "binary" and target.shape[1:].numel() > 1:

@@ -125,11 +125,15 @@ class Forward:
         self.writes_inputs = False  # then it gets copies, since ready batches are the user's own tensors
         self.passes_target = own_loss
         self.stacks_rows = False  # whether axis 0 of each input is known to hold rows that are independent
+        self._may_be_weighted = False  # the first batch could also be read as (x, y, sample_weight)
         self._were_cast: set[nn.Module] = set()
 
     def read(self, raw: Any) -> Batch:
         """Split a raw batch. Its target stays where it is, so that labels are checked on the host."""
         x, y, weight, *_ = batch = self.layout.split(raw, self.own_loss, self.predicting)
+        if self.is_fresh and not self.predicting and type(x) is tuple:
+            parts = batch._replace(x=as_tensors(x), y=as_tensors(y))
+            self._may_be_weighted = self.layout.may_end_in_weights(raw, parts)
         moved = move(x if type(x) is Tensor else as_tensors(x), self.device, self.dtype)
         if moved is x and weight is None and (type(y) is Tensor or self.predicting):
             return batch
@@ -199,8 +203,10 @@ class Forward:
                     self._call_with_labels(batch) if self._wants_labels(batch) else self._call_casting(batch)
                 )
             if seen:
-                check_time_axis(self.module, seen, batch[:2], lambda xy: self(batch._replace(x=xy[0], y=xy[1])))
-            if not self.predicting and self.layout.may_end_in_weights(batch) and fits(output, batch.x[1]):
+                check_time_axis(
+                    self.module, seen, batch[:2], lambda xy: self(batch._replace(x=xy[0], y=xy[1]))
+                )
+            if self._may_be_weighted and fits(output, batch.x[1]):
                 raise unclear_weights(self.layout, batch)
         except BaseException:
             self.is_fresh = True
@@ -268,6 +274,10 @@ class Forward:
             output = self(batch)
         except BaseException as error:
             self.is_fresh = True
+            if self._may_be_weighted and isinstance(error, Exception):
+                raise unclear_weights(
+                    self.layout, batch, f" Read as the first, it failed: {error}"
+                ) from error
             explain_arguments(error, self.layout, batch)
             raise
         self.integer_layers = [layer for layer in layers if layer in self._were_cast]

@@ -154,11 +154,12 @@ class Layout:
         is_spare = _is_text(raw[-1]) or len(raw) - 1 > self.accepted or _is_text(raw[0])
         return tuple(items) if is_spare and max(self.required, 1) < len(items) < len(raw) else raw
 
-    def may_end_in_weights(self, batch: Batch) -> bool:
+    def may_end_in_weights(self, raw: Any, batch: Batch) -> bool:
         """Whether a batch that was read as (input, optional input, target) may be (input, target, weight)."""
-        if batch.spread != "positional" or self.required > 1 or len(batch.x) != 2 or len(self.names) < 2:
+        is_triple = type(raw) in (tuple, list) and len(raw) == 3 and batch.spread == "positional"
+        if not is_triple or self.required > 1 or len(self.names) < 2 or batch.weight is not None:
             return False
-        second, last = batch.x[1], batch.y
+        second, last = batch.x[-1], batch.y
         if not (isinstance(second, Tensor) and isinstance(last, Tensor) and last.is_floating_point()):
             return False
         lengths, wanted = ([n for n in one.shape if n != 1] for one in (last, second))

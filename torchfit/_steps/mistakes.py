@@ -75,8 +75,6 @@ def _fix(error: Exception, layer: Any, x: Any) -> str | None:
 def explain_arguments(error: BaseException, layout: Layout, batch: Batch) -> None:
     """Raise a clearer error if `error` may come from how the first batch was handed to `forward`."""
     call = f"`forward({', '.join(layout.names)})`"
-    if layout.may_end_in_weights(batch) and isinstance(error, Exception):
-        raise unclear_weights(layout, batch, f" Read as the first, it failed: {error}") from error
     if batch.spread == "positional" and batch.y is not None:
         note = f"{call} got {describe(batch.x)}, beside the target {describe(batch.y)}, which must come last."
         vars(error).setdefault("__notes__", []).append(note)  # add_note needs Python 3.11

@@ -100,7 +100,7 @@ class Probabilities(Predicting):
         head, _ = read_output(clues)
         if head.task == "regression" and traced is None:
             return None
-        if traced is not None or head.scale != "logits" or head.encoding == "binary":
+        if head.scale != "logits" or head.encoding == "binary":
             return head._replace(encoding="binary")  # these are converted element by element
         if head.task is None:
             raise ValueError(

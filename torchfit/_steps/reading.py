@@ -130,9 +130,9 @@ def _task(clues: Clues) -> _Found:
         "binary" if prediction is not None and prediction.shape[1:].numel() == 1 else "multiclass"
     )
     names_classes = stated.task is not None or stated.encoding in ("sparse", "one_hot")
-    if clues.declared == "binary" and getattr(prediction, "shape", ())[1:] == (2,):
-        if stated.encoding != "binary" and treatment != "sigmoid":
-            return _Found("multiclass", "declared as binary, with a unit for each of the two classes")
+    has_two_classes = getattr(prediction, "shape", ())[1:] == (2,) and stated.encoding != "binary"
+    if clues.declared == "binary" and has_two_classes and treatment != "sigmoid":
+        return _Found("multiclass", "declared as binary, with a unit for each of the two classes")
     if clues.declared is not None:
         return _Found(clues.declared, _DECLARED)
     if clues.shift is not None:
@@ -188,7 +188,7 @@ def _holds_class_indices(prediction: Tensor, target: Any) -> bool:
 
 def _task_of_targets(clues: Clues, prediction: Tensor) -> _Found:
     """For targets in the output's shape. One row that does not sum to 1 rules out exclusive classes."""
-    stated = stated_head(clues.criterion)
+    stated = stated_head(clues.criterion)._replace(encoding="classes")
     axes = [stated.axis] if stated.axis is not None else [1] if stated.channels_first else [-1, 1]
     axes = [] if has_one_unit(prediction, axes[0]) else axes
     all_targets = clues.all_targets()

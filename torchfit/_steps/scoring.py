@@ -137,8 +137,7 @@ class Scoring:
         is_losses_alone = all(tensor.ndim == 0 for tensor in tensors(output)) and bool(tensors(output))
         rest = None if is_losses_alone else without_own_loss(output)
         if not self.outputs:
-            loss = losses["loss"] if "loss" in losses else None
-            self._settle(rest, target, None, with_loss=False, loss=loss, whole=output)
+            self._settle(rest, target, None, with_loss=False, loss=losses.get("loss"), whole=output)
         size = self.counted(target, rows)
         terms = {key: Term(value, size) for key, value in losses.items()}
         if is_losses_alone:
