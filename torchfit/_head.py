@@ -14,6 +14,7 @@ from torchfit._tree import describe
 PADDING = -100
 
 MAIN_KEYS = ("logits", "out")  # torchvision's segmentation models give "out"
+_LABEL_NOISE = 0.3  # a GAN's labels are often jittered past 0 and 1
 _BOTH_FORMS = " Where the two forms alternate, as under MixUp, use 'crossentropy' or nn.CrossEntropyLoss."
 
 Task = Literal["binary", "multiclass", "multilabel", "regression", "next_token"]
@@ -308,7 +309,8 @@ def check_labels(head: Head, target: Any) -> bool:
         return False
     target = _comparable(target)
     counted = is_counted(head, target) | (head.encoding == "one_hot")  # only a label can be padding
-    wrong = target[counted & ~((target >= 0) & (target <= top))]
+    slack = _LABEL_NOISE if head.encoding == "binary" else 0
+    wrong = target[counted & ~((target >= -slack) & (target <= top + slack))]
     if len(wrong) and head.encoding == "sparse":
         raise ValueError(
             f"The target holds the label {wrong[0].item():g}, but the output has {head.classes} classes, 0 "

@@ -54,7 +54,7 @@ class Fields(nn.Module):
         (Difference, ([A, B], Y)),
         (Difference, ({"second": B, "first": A}, Y)),
         (Difference, ([UserDict(first=A, second=B, labels=Y, row=B)],)),
-        (Optional, ([(A, B, Y)],)),
+        (Optional, ([({"first": A, "second": B}, Y)],)),
         (Echo, ([A - B], Y)),
         (Echo, ([([4.0, 5.0], [4.0, 3.0])],)),
         (Whole, ([(MappingProxyType({"first": A.double(), "second": B}), Y)],)),

@@ -140,7 +140,7 @@ def test_predict_reads_batches_as_fit_did():
             return super().forward(x) + shift
 
     one = torch.ones(1)
-    for batch, expected in [((one, one), 1), ((one, one, one), 2)]:
+    for batch, expected in [((one, one), 1), ((one, one, -one), 2)]:
         model = compiled(Shifted(), "mse")
         model.fit([batch], verbose=0)
         assert model.predict([(one, one)], verbose=0).tolist() == [expected]
@@ -176,10 +176,9 @@ def test_tokens_may_stay_unsigned():
 
 
 @pytest.mark.parametrize("ending", [nn.Identity(), nn.Softmax(1)])
-def test_a_loss_of_log_probabilities_warns_of_any_other_ending(ending):
-    with pytest.warns(UserWarning, match="log-softmax"):
-        value = compiled(ending, nn.NLLLoss()).evaluate(X, Y, verbose=0)
-    assert value == pytest.approx(F.nll_loss(ending(X), Y).item())
+def test_a_loss_of_log_probabilities_refuses_any_other_ending(ending):
+    with pytest.raises(ValueError, match="log-softmax"):
+        compiled(ending, nn.NLLLoss()).evaluate(X, Y, verbose=0)
 
 
 def test_a_one_hot_target_cannot_be_padded_with_a_label():

@@ -158,11 +158,10 @@ def test_a_loader_of_triplets_has_no_target():
     assert [part.shape for part in model.predict(loader, verbose=0)] == [(10, 2)] * 3
 
 
-def test_a_loss_that_cannot_learn_from_zeros_warns_once():
+def test_a_loss_that_cannot_learn_from_zeros_refuses_them():
     model = compiled(Twins(4, 2), nn.CosineEmbeddingLoss())
-    with pytest.warns(UserWarning, match=r"2 \* y - 1") as warnings:
-        model.fit([LEFT, RIGHT], np.arange(64) % 2, epochs=2, validation_split=0.25, verbose=0)
-    assert len(warnings) == 1
+    with pytest.raises(ValueError, match=r"2 \* y - 1"):
+        model.fit([LEFT, RIGHT], np.arange(64) % 2, verbose=0)
 
 
 def test_a_recommender_on_category_codes():

@@ -83,7 +83,7 @@ def test_a_list_of_samples_is_told_to_use_a_loader(labels):
 
 @pytest.mark.parametrize(
     ("loss", "units", "target", "metric"),
-    [("mse", 1, X.sum(1), "accuracy"), (SPARSE, 3, Y, "categorical_accuracy"), (SPARSE, 3, Y, "mse")],
+    [("mse", 1, X.sum(1), "accuracy"), (SPARSE, 3, Y, "binary_accuracy"), (SPARSE, 3, Y, "mse")],
 )
 def test_a_metric_that_does_not_suit_the_targets_is_named(loss, units, target, metric):
     with pytest.raises(ValueError, match=f"The metric '{metric}' does not suit"):

@@ -100,7 +100,7 @@ def read_output(clues: Clues) -> tuple[Head, Reading]:
         axis, axis_why = _class_axis(clues, clues.prediction, found.axis)
         # Keras's one-hot losses take any rows, and so does a task that the user has declared.
         is_certain = clues.declared is not None or head.encoding == "one_hot"
-        head = head._replace(axis=axis, rule=None if is_certain else "sums to 1")
+        head = head._replace(axis=axis, rule=head.rule or (None if is_certain else "sums to 1"))
         if axis is not None and clues.prediction.ndim > 2:
             findings["class axis"] = f"{axis} ({axis_why})"
     head = _with_masks(clues, head)
