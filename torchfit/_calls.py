@@ -122,7 +122,7 @@ def train_on_batch(model: Model, batch: Any, class_weight: Any, return_dict: boo
     updating = settings.optimization.updater(
         steps_per_epoch=None, epochs=None, fused=not settings.run_eagerly
     )
-    with Turn([model.module]), updating as updater, train_mode(model._training_modules()):
+    with Turn.at(model._modules()), updating as updater, train_mode(model._training_modules()):
         keeping.train_with(updater)
         return _score_batch(keeping, batch, return_dict)
 

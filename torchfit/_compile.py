@@ -123,8 +123,8 @@ class Recipe:
         weights = _by_output("loss_weights", self.loss_weights, names)
         if not all(map(_is_loss_weight, weights.values())):
             raise ValueError(
-                "`loss_weights` must be finite numbers, or tensors of one number that need no gradient, but is "
-                f"{self.loss_weights!r}. To learn the weights, override `compute_loss`."
+                "`loss_weights` must be finite numbers, or tensors of one number that need no gradient, but "
+                f"is {self.loss_weights!r}. To learn the weights, override `compute_loss`."
             )
         if self.own_loss and self.loss_weights is not None:
             raise ValueError("`loss_weights` needs a `loss` to weigh.")

@@ -285,9 +285,9 @@ def _check_rule(head: Head, target: Tensor) -> None:
         return
     if not sums_to_one(unsigned(head, target), _one_hot_axis(head)):
         raise ValueError(
-            "The output is read as one class per row, but a row of the target does not sum to 1. If rows have "
-            "several labels or none, use a binary loss such as BCEWithLogitsLoss, or compile(task='multilabel'). "
-            "To keep such rows as class scores, use compile(task='multiclass')."
+            "The output is read as one class per row, but a row of the target does not sum to 1. If rows "
+            "have several labels or none, use a binary loss such as BCEWithLogitsLoss, or "
+            "compile(task='multilabel'). To keep such rows as class scores, use compile(task='multiclass')."
         )
 
 

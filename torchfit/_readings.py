@@ -1,4 +1,4 @@
-"""What a model has learnt about the meaning of its outputs. It is shown in the plan and saved with the weights."""
+"""What a model knows about the meaning of its outputs. The plan shows it, and files keep it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Reading(NamedTuple):
 
 
 class Readings:
-    """The latest reading of each output, by name. What training has settled outranks what evaluation finds."""
+    """The latest reading of each output, by name. Training's outranks that of an evaluation."""
 
     def __init__(self) -> None:
         self.by_output: dict[str, Reading] = {}

@@ -57,8 +57,8 @@ class Model:
     def __init__(self, module: nn.Module, device: str | int | torch.device | None = None) -> None:
         if any(base.__module__.partition(".")[0] in ("keras", "tf_keras") for base in type(module).__mro__):
             raise TypeError(
-                f"`module` is a Keras {type(module).__name__}, which ignores torch's train and eval modes, so "
-                "its dropout and normalisation would not train. Write its layers as a torch.nn.Module."
+                f"`module` is a Keras {type(module).__name__}, which ignores torch's train and eval modes, "
+                "so its dropout and normalisation would not train. Write its layers as a torch.nn.Module."
             )
         if not isinstance(module, nn.Module):
             raise TypeError(
@@ -505,7 +505,7 @@ class Model:
         return {*parameters_of(self.optimizer), *_checkpoint.Held(self).optimized()}
 
     def _training_modules(self) -> list[nn.Module]:
-        """Those that train mode applies to. A held network in eval mode stays so, unless it is being trained."""
+        """Those that go into train mode. A held network in eval mode stays so, unless it is trained."""
         resting = [one for one in self._networks().values() if not one.training]
         optimized = self._optimized() if resting else set()
         resting = [

@@ -97,6 +97,15 @@ class OwnLoss(Echo):
         return times_mask(x, labels), x
 
 
+class Projected(Echo):
+    """A Linear layer computes on flat rows, so flattening its output gives an older tensor back."""
+
+    def forward(self, x, labels):
+        logits = F.linear(x, torch.eye(4))
+        values = F.cross_entropy(logits.view(-1, 4), labels.view(-1), reduction="none")
+        return values[labels.view(-1) != 0].mean(), logits
+
+
 class LossAlone(Echo):
     def forward(self, x, labels):
         return F.cross_entropy(x.mT, labels, ignore_index=0)
@@ -108,6 +117,7 @@ class LossAlone(Echo):
         (Overridden, Echo, ["accuracy"]),
         (Overridden, Echo, None),
         (torchfit.Model, OwnLoss, ["accuracy"]),
+        (torchfit.Model, Projected, ["accuracy"]),
         (torchfit.Model, LossAlone, None),
     ],
 )

@@ -20,7 +20,7 @@ def _weight_ids(module: nn.Module) -> set[int]:
 
 
 def _held(place: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """An attribute, or all that it holds in lists, tuples and dicts, each with the expression that reaches it."""
+    """An attribute, or what it holds in lists, tuples and dicts, with the expression that reaches each."""
     if not isinstance(value, (dict, list, tuple)):
         yield place, value
         return

@@ -74,8 +74,8 @@ def _shifts(nodes: Sequence[Node], output: Node, picked: dict[Node, bool]) -> bo
 
 def _before_copies(node: Node) -> Node:
     """Mixed precision hands on a widened copy of the tensor that the module's own loss has read."""
-    while node.operator in ("clone", "to_copy") and node.inputs:
-        node = node.inputs[0]
+    while node.same_as or (node.operator in ("clone", "to_copy") and node.inputs):
+        node = node.same_as or node.inputs[0]
     return node
 
 

@@ -2,8 +2,8 @@
 
 The constants that the loss compares its target with cut the number line into points and ranges. For one value
 from each, the loss is followed at the positions whose target has that value. If the output's values at those
-positions do not reach the result, the loss masks them. No data is needed, so a first batch without any padding
-shows as much as one with it.
+positions do not reach the result, the loss masks them. No data is needed, so a first batch without any
+padding shows as much as one with it.
 """
 
 from __future__ import annotations

@@ -25,6 +25,7 @@ class Node:
     arguments: dict[str, Any] = field(default_factory=dict)  # with a node in place of each tensor
     inputs: list[Node] = field(default_factory=list)
     is_view: bool = False
+    same_as: Node | None = None  # an older view of the same memory in the same shape
     with_gradients: bool = False  # the mode in which it was made
     value: float | None = None  # of a lone number that is older than the tape, such as a padding id
 
@@ -71,12 +72,12 @@ class Tape:
             if not isinstance(tensor, Tensor):
                 continue
             views, view = self._place(tensor)
-            if operator.writes or view not in views:
-                is_view = bool(views) and not operator.writes
-                views[view] = made = self._add(view, operator.name, arguments, inputs, is_view)
-                # Other views of the same memory may have changed with it.
-                for other in views.keys() - {view} if operator.writes else ():
-                    views[other] = self._add(other, "partly written", {}, [views[other], made], False)
+            older, is_view = views.get(view), bool(views) and not operator.writes
+            views[view] = made = self._add(view, operator.name, arguments, inputs, is_view)
+            made.same_as = older if is_view else None
+            # Other views of the same memory may have changed with it.
+            for other in views.keys() - {view} if operator.writes else ():
+                views[other] = self._add(other, "partly written", {}, [views[other], made], False)
         return result
 
     def _add(

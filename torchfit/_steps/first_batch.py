@@ -266,8 +266,8 @@ def _why_shifted(
     if operations is not None and operations.shifts_labels:
         if labels == "already shifted":
             raise ValueError(
-                "Each label is already the next token of the inputs, and the loss shifts the labels again, so "
-                "the model would learn to skip a token. Pass the inputs themselves as the labels."
+                "Each label is already the next token of the inputs, and the loss shifts the labels again, "
+                "so the model would learn to skip a token. Pass the inputs themselves as the labels."
             )
         return "the loss scores each position against the next label"
     if is_users_step and operations is not None and operations.treatment == "softmax":

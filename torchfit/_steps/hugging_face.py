@@ -1,4 +1,4 @@
-"""What Hugging Face's configs and output types tell, however deeply the model is wrapped. It imports nothing."""
+"""What Hugging Face's configs and output types tell, however deeply the model is wrapped."""
 
 from __future__ import annotations
 

@@ -96,9 +96,10 @@ def explain_arguments(error: BaseException, layout: Layout, batch: Batch) -> Non
 def unclear_weights(layout: Layout, batch: Batch, failure: str = "") -> ValueError:
     first, second = layout.names[:2]
     return ValueError(
-        f"The batch {describe((*batch.x, batch.y))} could be ({first}, {second}, target), since `forward` has "
-        f"an optional {second!r}, or ({first}, target, sample_weight). Say which by yielding the inputs in a "
-        f"dict: ({{{first!r}: ..., {second!r}: ...}}, target), or ({{{first!r}: ...}}, target, weight).{failure}"
+        f"The batch {describe((*batch.x, batch.y))} could be ({first}, {second}, target), since `forward` "
+        f"has an optional {second!r}, or ({first}, target, sample_weight). Say which by yielding the inputs "
+        f"in a dict: ({{{first!r}: ..., {second!r}: ...}}, target), or ({{{first!r}: ...}}, target, "
+        f"weight).{failure}"
     )
 
 
@@ -142,7 +143,7 @@ def check_loss(criterion: Criterion, traced: Scale | None, output: Any, has_warn
 
 
 def _exceeds_one(logs: Tensor) -> bool:
-    """Whether `logs`, read as log-probabilities, add up to more than 1 along any axis that may hold classes."""
+    """Whether `logs`, read as log-probabilities, add up to more than 1 wherever the classes lie."""
     logs = logs.detach().float()
     axes = (1, -1) if logs.ndim > 1 else ()
     return bool((logs > 1e-3).any()) or (bool(axes) and all((logs.logsumexp(a) > 0.05).any() for a in axes))

@@ -30,7 +30,7 @@ def has_tokens(logits: Tensor | None, target: Any) -> bool:
 def read_labels(
     module: nn.Module, output: Any, logits: Tensor, inputs: Any, labels: Tensor, ignore: int
 ) -> Labels | None:
-    """How the labels of a causal language model relate to its inputs, or None if `module` is no such model."""
+    """How the labels of a causal language model relate to its inputs, or None for any other module."""
     if not hugging_face.is_causal_output(module, output, logits.shape[-1]):
         return None
     ids = _token_ids(inputs)

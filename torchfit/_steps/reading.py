@@ -94,6 +94,8 @@ def read_output(clues: Clues) -> tuple[Head, Reading]:
     head = stated_head(clues.criterion)._replace(task=found.task, scale=scale)
     head = head._replace(squashed=clues.loss.treatment in ("softmax", "sigmoid"))
     findings = {"task": f"{found.task or 'not known'} ({found.why})"}
+    if found.why == _REMEMBERED and clues.earlier is not None and clues.earlier.task == found.task:
+        findings["task"] = clues.earlier.findings["task"]
     if found.task != "regression":
         findings["scale"] = f"{scale.replace('_', '-')} ({scale_why})"
     if found.task in ONE_OF_SEVERAL and clues.prediction is not None:
@@ -321,8 +323,8 @@ def _check_ending(clues: Clues, head: Head, prediction: Tensor) -> None:
     axis = ending.axes[-1]
     if prediction.shape[axis] == 1 and axis:
         raise ValueError(
-            f"The module ends in a softmax over the one unit of {describe(prediction)}, which always gives 1. "
-            "Use a sigmoid, or no activation."
+            f"The module ends in a softmax over the one unit of {describe(prediction)}, which always gives "
+            "1. Use a sigmoid, or no activation."
         )
     if head.task in ONE_OF_SEVERAL and prediction.ndim > 1:
         classes = settle(head._replace(encoding="classes"), prediction, clues.target).axis or -1
@@ -331,6 +333,6 @@ def _check_ending(clues: Clues, head: Head, prediction: Tensor) -> None:
         classes, is_wrong = -1, ending.axes == (0,)
     if is_wrong:
         raise ValueError(
-            f"The module ends in a softmax over axis {axis} of {describe(prediction)}, but the classes lie on "
-            f"axis {classes}. Give the softmax dim={classes}, or remove it."
+            f"The module ends in a softmax over axis {axis} of {describe(prediction)}, but the classes lie "
+            f"on axis {classes}. Give the softmax dim={classes}, or remove it."
         )

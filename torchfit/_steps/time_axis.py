@@ -1,4 +1,4 @@
-"""Refuses a recurrent or attention layer that would run along the rows of a batch, as if they were time steps."""
+"""Refuses a recurrent or attention layer that would take the rows of a batch for time steps."""
 
 from __future__ import annotations
 
@@ -57,8 +57,8 @@ def check_time_axis(
             fix = "Give it (rows, steps, features), as in x[:, :, None], and build it with batch_first=True"
         raise ValueError(
             f"The layer {sequence_layers(module)[layer]!r}, a {type(layer).__name__}, reads axis 0 as time, "
-            f"but got {describe(given)} with the batch's {rows} rows there. Each row would see the rows beside "
-            f"it. {fix}. If the rows are meant to be time steps, pass a list of ready batches."
+            f"but got {describe(given)} with the batch's {rows} rows there. Each row would see the rows "
+            f"beside it. {fix}. If the rows are meant to be time steps, pass a list of ready batches."
         )
 
 

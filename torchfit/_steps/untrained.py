@@ -42,7 +42,7 @@ class WatchingUntrained:
 
 def _untrained(name: str) -> ValueError:
     return ValueError(
-        f"`self.{name}` gets gradients, but no optimizer holds its parameters, so it would never learn. To train "
-        "it, make it a part of the module, or give it an optimizer that the model holds as an attribute. To keep "
-        f"it as it is, call self.{name}.requires_grad_(False)."
+        f"`self.{name}` gets gradients, but no optimizer holds its parameters, so it would never learn. To "
+        "train it, make it a part of the module, or give it an optimizer that the model holds as an "
+        f"attribute. To keep it as it is, call self.{name}.requires_grad_(False)."
     )

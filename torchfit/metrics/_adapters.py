@@ -131,8 +131,8 @@ class _TorchmetricsTally(Tally):
         """torchmetrics takes no weights, so what the loss masks is taken out."""
         if getattr(self.metric, "num_outputs", 1) > 1 and not counted.all():
             raise ValueError(
-                f"The metric {self.scorer.name!r} scores each column, and cannot leave out the single targets "
-                "that the loss masks. Use a named metric such as 'mse' or 'r2'."
+                f"The metric {self.scorer.name!r} scores each column, and cannot leave out the single "
+                "targets that the loss masks. Use a named metric such as 'mse' or 'r2'."
             )
         is_by_column = getattr(self.metric, "num_outputs", 1) > 1
         return (prediction, target) if is_by_column else (prediction[counted], target[counted])

@@ -183,8 +183,8 @@ class Tracker:
         for summary in summaries[1:]:
             if any(Head(*head).task != whole.heads[key].task for key, head in summary["heads"].items()):
                 raise ValueError(
-                    "The targets of one process hold one class per row, and those of another do not. Say which "
-                    "is meant, as in compile(task='multilabel')."
+                    "The targets of one process hold one class per row, and those of another do not. Say "
+                    "which is meant, as in compile(task='multilabel')."
                 )
             whole.terms.absorb(summary["terms"])
             for key, saved in summary["tallies"].items():
