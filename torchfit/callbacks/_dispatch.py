@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 from torchfit._contracts import Direction, Logs, Phase
 from torchfit.callbacks._base import Callback
 from torchfit.callbacks._history import History
-from torchfit.callbacks._lambda import LambdaCallback
 
 if TYPE_CHECKING:
     from torchfit.model import Model
 
 BatchHook = Callable[[int], Any]
+
+_HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 
 
 def as_callbacks(callbacks: Any) -> list[Callback]:
@@ -33,9 +34,18 @@ def _overrides(callback: Callback, hook: str) -> bool:
     return getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
 
 
+def _is_ours(code: object) -> bool:
+    # functools.wraps copies `__module__`, but not the globals.
+    home = code.__module__ if isinstance(code, type) else getattr(code, "__globals__", {}).get("__name__", "")
+    return home.startswith("torchfit.callbacks.")
+
+
 def _is_users(callback: Callback) -> bool:
-    is_ours = type(callback).__module__.startswith("torchfit.callbacks.")
-    return isinstance(callback, LambdaCallback) or not is_ours
+    """Whether it is of the user's own class, or has been given a method of the user's, as a lambda is."""
+    kind = type(callback)
+    assigned = [value for name, value in vars(callback).items() if callable(getattr(kind, name, None))]
+    hooks = [getattr(kind, name) for name in _HOOKS]
+    return not all(map(_is_ours, [kind, *assigned, *hooks]))
 
 
 class Dispatch:
@@ -73,6 +83,11 @@ class Dispatch:
 
     def watches_batches(self, phase: Phase) -> bool:
         return any(self.listeners(f"on_{phase}_batch_{edge}") for edge in ("begin", "end"))
+
+    def runs_between_batches(self, phase: Phase) -> bool:
+        """Whether any hook does, of Keras's or of torchfit's own."""
+        own = ("on_step", "on_resume_point") if phase == "train" else ("on_step",)
+        return self.watches_batches(phase) or any(map(self.listeners, own))
 
     def batch_hooks(
         self, phase: Phase, read_logs: Callable[[], Logs]
