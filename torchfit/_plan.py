@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from torchfit._capture import CapturedForward, CapturedStep, Training, gains_from_replay
-from torchfit._contracts import Step
-from torchfit._data import Cursor, Shuttle, Source
+from torchfit._contracts import Phase, Step
+from torchfit._data import Changes, Cursor, Shuttle, Source, has_users_hooks
 from torchfit._distributed import replicas
 from torchfit._inspect import choose_batch_size, impurity
 from torchfit._modes import no_trace
@@ -76,10 +77,12 @@ class Planner:
         self.choices[path] = Choice(False, reason)
 
     def gathered(self, source: Source, device: torch.device, *, reread: bool) -> Source:
-        """`reread` tells that the call reads the data again, and that no callback can change it meanwhile."""
+        """`reread` tells that the call reads the data again. Set the source's `changes` first."""
         if CUDA_PATHS and device.type == "cuda" and self._shuttle is None:
-            self._shuttle = Shuttle(device, torch.cuda.mem_get_info(device)[0] // 8 if reread else 0)
+            room = torch.cuda.mem_get_info(device)[0] // 8 if reread and not source.changes else 0
+            self._shuttle = Shuttle(device, room)
         fast = source if self.run_eagerly else source.gathered(device, self._shuttle)
+        fast = fast if isinstance(fast, str) else source.stale_copies() or fast
         allowed = self.allows("whole batches", lambda: fast if isinstance(fast, str) else None)
         return fast if allowed and not isinstance(fast, str) else source
 
@@ -90,15 +93,16 @@ class Planner:
         model, updater, users = keeping.model, keeping.updater, dispatch.of_users()
         assert updater is not None
         # The user's code may change the module between epochs, so a recording then lasts for one.
-        lasts = _is_alone(model, dispatch) and not _impurity(
-            "the schedule", updater.users_code(per_step=False)
+        lasts = (
+            _is_alone(model, dispatch)
+            and not has_users_hooks(cursor.source.origin)
+            and not _impurity("the schedule", updater.users_code(per_step=False))
         )
         epochs = epochs if lasts else 1
         step, steps = keeping.step, (cursor.num_batches or 0) * epochs
         if self.allows("captured step", partial(_capture_obstacle, keeping, steps, users)):
             updater.use_live_weights()
-            # Asked anew, because a callback may have swapped the data set's transform.
-            is_gathered = keeping.source and not isinstance(keeping.source.gathered(model.device), str)
+            is_gathered = self._is_gathered(keeping.source, model.device)
             training = Training(
                 step,
                 keeping.surveyed_task,
@@ -112,6 +116,13 @@ class Planner:
             step = CapturedStep(training, is_common, partial(self.refuse, "captured step"))
         self._lasting_step = step if lasts else None
         return step
+
+    def _is_gathered(self, source: Source | None, device: torch.device) -> bool:
+        """Whether this epoch's batches are all cut from one table, whose labels have been checked."""
+        if source is None or source.changes is Changes.BETWEEN_BATCHES or source.stale_copies():
+            return False
+        # Asked anew, because a callback may have swapped the data set's transform.
+        return not isinstance(source.gathered(device), str)
 
     def _is_like_the_first(self, raw: Any) -> bool:
         """Batches that we do not cut may all differ. A backup keeps the first's form, to choose alike."""
@@ -170,14 +181,32 @@ class Planner:
             forward.call = CapturedForward(forward.module, forward.device, report, is_rowwise=is_proven)
 
 
+def changes_to(
+    source: Source, dispatch: Dispatch, phase: Phase, *, is_overridden: bool, steps: int | None = None
+) -> Changes:
+    """When the user's code gets a turn, in which it may change the data that `source` reads.
+
+    `is_overridden` tells that a step is the user's own. `steps` is `steps_per_epoch`.
+    """
+    if is_overridden or dispatch.of_users().runs_between_batches(phase):
+        return Changes.BETWEEN_BATCHES
+    if not (_calls_users_code(dispatch) or has_users_hooks(source.origin)):
+        return Changes.NEVER
+    ends_amid_a_pass = steps is not None and steps < (source.num_batches or math.inf)
+    return Changes.BETWEEN_BATCHES if ends_amid_a_pass else Changes.BETWEEN_PASSES
+
+
+def _calls_users_code(dispatch: Dispatch) -> bool:
+    schedules = [one.schedule for one in dispatch.callbacks if isinstance(one, LearningRateScheduler)]
+    return bool(dispatch.of_users().callbacks) or any(map(impurity, schedules))
+
+
 def _is_alone(model: Model, dispatch: Dispatch) -> bool:
     """Whether no callback or override can change the module between epochs."""
-    if dispatch.of_users().callbacks or model._override("test_step"):
+    if _calls_users_code(dispatch) or model._override("test_step"):
         return False
     kinds = {type(part) for module in model._modules() for part in module.modules()}
-    schedules = [one.schedule for one in dispatch.callbacks if isinstance(one, LearningRateScheduler)]
-    is_stock = all(kind.train is nn.Module.train and kind.eval is nn.Module.eval for kind in kinds)
-    return is_stock and not any(map(impurity, schedules))
+    return all(kind.train is nn.Module.train and kind.eval is nn.Module.eval for kind in kinds)
 
 
 def _replay_obstacle(forward: Forward) -> str | None:
@@ -207,7 +236,7 @@ def _capture_obstacle(keeping: Scorekeeping, steps: int, users: Dispatch) -> str
     assert source is not None
     if keeping.runs_user_code:
         return "a step or `compute_loss` is overridden"
-    if users.watches_batches("train") or users.listeners("on_step") or users.listeners("on_resume_point"):
+    if users.runs_between_batches("train"):
         return "a callback runs between batches"
     if steps < _STEPS_WORTH_RECORDING:
         return "too few steps to gain"

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import numbers
-import os
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,35 +12,100 @@ from torch import Tensor
 
 from torchfit._contracts import Columns
 from torchfit._data.frames import ColumnNames, check_row_labels, in_known_order, library
-from torchfit._data.memory import Array, to_tensor
-from torchfit._tree import leaves
+from torchfit._data.memory import Array, Rows, as_indices, take, to_tensor
+from torchfit._data.numeric import as_numbers, is_array, missing_values
+from torchfit._data.sparse import SparseRows, is_scipy
+from torchfit._tree import leaves, to_numpy
 
 
-def read_arrays(
-    given: Columns, columns: ColumnNames | None, training: bool, within: str
-) -> tuple[Columns, int]:
-    """`given` as numeric arrays and tensors, and their length. `within` prefixes names in messages."""
-    found: dict[str, Any] = {}
-    lengths: dict[str, int] = {}
+class GivenArrays:
+    """The user's own `x`, `y` and `sample_weight`, which can be read again after a callback has run.
 
-    def read(value: Any, name: str) -> Array:
-        array = _check_array(in_known_order(value, name, columns, training), within + name)
-        found[name], lengths[name] = value, len(array)
-        return array
+    Making it checks them. `arrays` holds each as numbers, under a name such as "x[0]". `within` goes before
+    that name in messages.
+    """
 
-    checked = _map_arguments(read, given)
-    rows = len(next(leaves(checked.x), ()))
-    if odd := [name for name, count in lengths.items() if rows and count != rows]:
-        raise ValueError(
-            f"All arrays must have the same number of rows, but `{within}{next(iter(lengths))}` has {rows}, "
-            f"`{odd[0]}` has {lengths[odd[0]]}. Give each one row per sample. "
-            "A list of arrays counts as several inputs; join samples with np.stack."
-        )
-    if not rows:
-        raise no_rows(within + "x")
-    check_row_labels(found)
-    _check_weights(checked.weight, within + "sample_weight")
-    return checked, rows
+    def __init__(self, given: Columns, columns: ColumnNames | None, training: bool, within: str) -> None:
+        self._given, self._columns, self._within = given, columns, within
+        self.arrays: dict[str, Array] = {}
+        found: dict[str, Any] = {}
+
+        def read(value: Any, name: str) -> Array:
+            found[name], self.arrays[name] = value, self._as_numbers(value, name, training)
+            return self.arrays[name]
+
+        self.checked = _map_arguments(read, given)
+        self.rows = len(next(leaves(self.checked.x), ()))
+        if not self.rows:
+            raise no_rows(within + "x")
+        self._check_lengths()
+        check_row_labels(found)
+        if given.weight is not None:
+            _check_weights(self.checked.weight, within + "sample_weight")
+            _check_missing_targets(self.arrays, within)
+
+    def _as_numbers(self, value: Any, name: str, training: bool = False) -> Array:
+        ordered = in_known_order(value, name, self._columns, training)
+        return as_numbers(ordered, self._within + name, allow_missing=_may_be_missing(name, self._given))
+
+    def _check_lengths(self) -> None:
+        first = self._within + next(iter(self.arrays))
+        if odd := [name for name, array in self.arrays.items() if len(array) != self.rows]:
+            raise ValueError(
+                f"All arrays must have the same number of rows, but `{first}` has {self.rows}, "
+                f"`{odd[0]}` has {len(self.arrays[odd[0]])}. Give each one row per sample. "
+                "A list of arrays counts as several inputs; join samples with np.stack."
+            )
+
+    def read_again(self, *, inputs: bool = True) -> Columns:
+        """All rows as they are now. Without `inputs`, `x` stays as it was last read."""
+
+        def read(value: Any, name: str) -> Array:
+            if (view := _view_of(value)) is not None:
+                self.arrays[name] = view
+            elif inputs or not name.startswith("x"):
+                self.arrays[name] = self._as_numbers(value, name)
+            if len(self.arrays[name]) != self.rows:
+                raise ValueError(
+                    f"`{self._within}{name}` had {self.rows} rows, and now has {len(self.arrays[name])}. "
+                    "To add or remove rows during a call, pass a Dataset."
+                )
+            return self.arrays[name]
+
+        return _map_arguments(read, self._given)
+
+    def take(self, rows: Rows) -> Columns:
+        """A private copy of `rows` as they are now."""
+
+        def read(value: Any, name: str) -> Tensor | None:
+            if (view := _view_of(value)) is not None:
+                return take(rows, view)
+            # Most sparse formats have no quick way to a few rows, so their copy serves for a whole pass.
+            if isinstance(array := self.arrays[name], SparseRows):
+                return take(rows, array)
+            picked: Any = self._as_numbers(_pick(value, as_indices(rows)), name)
+            # A few rows of a list of floats may all happen to be integers.
+            if isinstance(array, np.ndarray):
+                picked = picked.astype(np.result_type(picked, array), copy=False)
+            return take(range(len(rows)), picked)
+
+        return _map_arguments(read, self._given)
+
+
+def _view_of(value: Any) -> Array | None:
+    """`value` where it lies, if its rows can be read with no conversion."""
+    if isinstance(value, Tensor):
+        return value.detach() if value.layout is torch.strided else None
+    is_plain = isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray)
+    return np.asarray(value) if is_plain and value.dtype.kind in "biufc" else None
+
+
+def _pick(value: Any, rows: np.ndarray) -> Any:
+    if library(value) == "pandas":
+        return value.take(rows)
+    if library(value) or isinstance(value, np.ndarray):
+        return value[rows]
+    return [value[row] for row in rows.tolist()]
 
 
 def as_batch(
@@ -53,35 +116,28 @@ def as_batch(
     training: bool = False,
 ) -> Columns:
     """One batch. Tensors, and objects that are not arrays, pass through as they are."""
+    given = Columns(x, y, sample_weight)
     found: dict[str, Any] = {}
+    arrays: dict[str, Any] = {}
 
     def read(value: Any, name: str) -> Any:
+        arrays[name] = value
         if isinstance(value, Tensor):
             return value
         if not (_starts_with_number(value) if isinstance(value, (list, tuple)) else is_array(value)):
             return value
-        found[name] = value
-        return to_tensor(_check_array(in_known_order(value, name, columns, training), name))
+        ordered = in_known_order(value, name, columns, training)
+        array = as_numbers(ordered, name, allow_missing=_may_be_missing(name, given))
+        found[name], arrays[name] = value, array
+        return to_tensor(array) if isinstance(array, np.ndarray) else take(range(len(array)), array)
 
-    batch = _map_arguments(read, Columns(x, y, sample_weight))
+    batch = _map_arguments(read, given)
     if len(found) > 1:
         check_row_labels(found)
     if sample_weight is not None:
         _check_weights(batch.weight, "sample_weight")
+        _check_missing_targets(arrays, "")
     return batch
-
-
-def is_array(value: object) -> bool:
-    return hasattr(value, "__array__") and not isinstance(value, np.generic)
-
-
-def wrong_type(argument: str, value: object, expected: str) -> TypeError:
-    fix = ""
-    if type(value).__name__ == "LazyFrame":
-        fix = " Call its .collect() first."
-    elif isinstance(value, (str, os.PathLike)):
-        fix = " Pass a column as frame[name], and read a file first, as with pandas.read_csv or np.load."
-    return TypeError(f"`{argument}` must be {expected}, but is of type {type(value).__name__}.{fix}")
 
 
 def no_rows(argument: str) -> ValueError:
@@ -99,6 +155,28 @@ def _check_weights(tree: Any, argument: str) -> None:
                 )
 
 
+def _may_be_missing(name: str, given: Columns) -> bool:
+    return given.weight is not None and name.startswith("y")
+
+
+def _check_missing_targets(arrays: dict[str, Any], within: str) -> None:
+    """A NumPy target may be NaN where it weighs 0, since it then counts nowhere."""
+    for name, target in arrays.items():
+        if not (name.startswith("y") and isinstance(target, np.ndarray) and target.dtype.kind in "fc"):
+            continue
+        missing = np.isnan(target)
+        # Each output has a weight of its own, or all share one.
+        weight = arrays.get("sample_weight" + name.removeprefix("y"), arrays.get("sample_weight"))
+        if isinstance(weight, (np.ndarray, Tensor)) and missing.any():
+            counts = to_numpy(weight != 0) if isinstance(weight, Tensor) else weight != 0
+            if counts.shape[-1] == 1 and counts.ndim > 1:
+                counts = counts[..., 0]
+            if counts.shape == missing.shape[: counts.ndim]:
+                missing &= counts.reshape(counts.shape + (1,) * (missing.ndim - counts.ndim))
+        if missing.any():
+            raise missing_values(f"`{within}{name}`", missing)
+
+
 def _starts_with_number(value: Any) -> bool:
     while isinstance(value, (list, tuple)) and value:
         value = value[0]
@@ -108,14 +186,18 @@ def _starts_with_number(value: Any) -> bool:
 def is_nesting(value: Any) -> bool:
     """Whether `value` holds several arrays, rather than the rows of one."""
     if not isinstance(value, (list, tuple)) or not value:
-        return isinstance(value, Mapping)
+        return _is_mapping(value)
     if value[0] is None:  # the target of an output that has no loss
         return is_nesting([item for item in value if item is not None])
     if isinstance(value, tuple) and isinstance(value[0], list):
         return True
     if not isinstance(value[0], (list, tuple)):
-        return isinstance(value[0], Mapping) or (is_array(value[0]) and np.ndim(value[0]) > 0)
+        return _is_mapping(value[0]) or (is_array(value[0]) and np.ndim(value[0]) > 0)
     return is_nesting(value[0]) or is_array(value[-1])
+
+
+def _is_mapping(value: object) -> bool:
+    return isinstance(value, Mapping) and not is_scipy(value)  # SciPy's DOK format is a dict
 
 
 def _map_arguments(function: Callable[[Any, str], Any], given: Columns) -> Columns:
@@ -135,101 +217,3 @@ def _map_arrays(function: Callable[[Any, str], Any], tree: Any, name: str) -> An
         return {key: _map_arrays(function, child, f"{name}[{key!r}]") for key, child in tree.items()}
     children = [_map_arrays(function, child, f"{name}[{place}]") for place, child in enumerate(tree)]
     return getattr(tree, "_make", type(tree))(children)
-
-
-def _check_array(value: Any, name: str) -> Array:
-    subject = f"`{name}`"
-    array: Array
-    if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested:
-        array = value.detach()
-    elif isinstance(value, Tensor) or hasattr(value, "toarray"):
-        raise TypeError(f"{subject} is sparse or ragged. Make it dense, or pass a DataLoader of batches.")
-    elif library(value):
-        array = _from_frame(value, subject) if len(value.shape) == 2 else _from_series(value, subject)
-    elif is_array(value) or isinstance(value, (list, tuple, range)):
-        array = _numeric(value, subject)
-    else:
-        raise wrong_type(name, value, "an array, a tensor, a data frame or a list of numbers")
-    if array.ndim == 0:
-        raise ValueError(f"{subject} is a single number, but needs one row per sample.")
-    return array
-
-
-def _from_frame(frame: Any, subject: str) -> np.ndarray:
-    if 0 in frame.shape:
-        raise ValueError(f"{subject} has no rows or no columns: its shape is {frame.shape}.")
-    pandas, dtypes = library(frame) == "pandas", set(frame.dtypes)
-    if all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes):
-        whole: np.ndarray = frame.to_numpy(np.result_type(*dtypes))
-        if np.isfinite(whole.min()) and np.isfinite(whole.max()):
-            return whole
-    pairs = frame.items() if pandas else zip(frame.columns, frame.get_columns(), strict=True)
-    parts = [_from_series(column, f"Column {label!r} of {subject}") for label, column in pairs]
-    return np.vstack([part.T for part in parts]).T  # a column of vectors gives several
-
-
-def _from_series(series: Any, subject: str) -> np.ndarray:
-    missing = np.asarray(series.is_null() if library(series) == "polars" else series.isna())
-    if missing.any():
-        raise _missing(subject, missing)
-    array = _numeric(series.to_numpy(), subject)
-    if (infinite := np.isinf(array)).any():
-        raise ValueError(
-            f"{subject} is infinite in row {infinite.nonzero()[0][0]}. Replace it or drop the row. "
-            "To pass infinity on purpose, pass an array."
-        )
-    return array
-
-
-def _numeric(value: Any, subject: str) -> np.ndarray:
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise _missing(subject, np.ma.getmaskarray(value))
-    try:
-        array = np.asarray(value)
-        if array.dtype == object:
-            array = np.array(array.tolist())
-    except ValueError as error:
-        raise ValueError(
-            f"{subject} has rows of different lengths. Pad them, or pass a DataLoader with a collate_fn."
-        ) from error
-    if array.dtype == object:
-        missing = np.array([type(item).__name__ in ("NoneType", "NAType") for item in array.flat]).reshape(
-            array.shape
-        )
-        if missing.any():
-            raise _missing(subject, missing)
-        if all(isinstance(item, numbers.Number) for item in array.flat):
-            array = array.astype(np.float64)
-    if array.dtype.kind not in "biufc":
-        raise _not_numeric(subject, array)
-    # `min` passes NaN on, and unlike `isnan` it allocates nothing.
-    if array.size and array.dtype.kind in "fc" and np.isnan(array.min()):
-        raise _missing(subject, np.isnan(array))
-    return array
-
-
-def _missing(subject: str, mask: np.ndarray) -> ValueError:
-    first = np.unravel_index(mask.argmax(), mask.shape or (1,))
-    place = f"row {first[0]}" + (f", column {first[1]}" if mask.ndim == 2 else "")
-    return ValueError(
-        f"{subject} has missing values (NaN, None or masked): {mask.sum()} in all, the first in {place}. "
-        "Fill them in or drop those rows. To pass NaN on purpose, pass a tensor."
-    )
-
-
-def _not_numeric(subject: str, array: np.ndarray) -> ValueError:
-    # One stray cell makes text of a whole column of numbers, so that cell is the one to show.
-    odd = (item for item in array.flat if str(item).strip("+-. 0123456789"))
-    value = next(odd, array.flat[0] if array.size else None)
-    if array.dtype.kind in "SUT":
-        kind = "text"
-        if re.search(r"`(validation_data\W*)?y\b", subject):
-            fix = "Number class labels, as with np.unique(labels, return_inverse=True)"
-        else:
-            fix = "Encode categories, as with pandas.get_dummies, turn sentences into token ids"
-        fix += ", and parse numbers, as with pandas.to_numeric"
-    elif array.dtype.kind in "mM":
-        kind, fix = "dates or times", "Turn them into numbers, such as days since a start"
-    else:
-        kind, fix = f"values of type {type(value).__name__}", "Turn them into numbers"
-    return ValueError(f"{subject} must hold numbers, but holds {kind}, such as '{value}'. {fix}.")

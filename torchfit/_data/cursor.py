@@ -9,10 +9,13 @@ from typing import Any
 
 import torch
 
+from torchfit._data.epochs import call_hooks, state_of_hooks
 from torchfit._data.source import Source
 from torchfit._rng import preserved_random_state, random_state, set_random_state
 from torchfit._tree import leaves, map_leaves
 from torchfit.errors import warn
+
+_NONE_BATCHES_TO_GIVE_UP = 10_000  # at the start of a pass that may be endless
 
 
 class Cursor:
@@ -25,6 +28,9 @@ class Cursor:
         self, source: Source, device: torch.device, steps: int | None = None, *, carry_on: bool
     ) -> None:
         self._training = carry_on
+        if source.endless and steps is None:
+            argument = "`steps_per_epoch`" if carry_on else "`steps`, or `validation_steps` in `fit`"
+            raise ValueError(f"The data never ends, since its `num_batches` is None. Set {argument}.")
         self.source, self._device, self._steps = source, device, steps
         self._carry_on = carry_on and steps is not None
         self.num_batches = min((n for n in (steps, source.num_batches) if n is not None), default=None)
@@ -32,6 +38,7 @@ class Cursor:
         self._opening: dict[str, Any] | None = None  # what the open pass started from
         self._consumed = 0  # in the open pass
         self._step = 0  # in the current epoch
+        self._epoch: int | None = None  # the number that the data was last told
         self._used = False
         self._interrupted: dict[str, Any] | None = None  # a loaded state from the middle of an epoch
 
@@ -50,6 +57,12 @@ class Cursor:
             return None if size is None else [size] * epochs
         return list(islice(cycle(min(size, whole - start) for start in range(0, whole, size)), epochs))
 
+    def set_epoch(self, number: int | None) -> None:
+        """Tell the samplers and data sets that have a `set_epoch` which epoch begins."""
+        if number is not None and number != self._epoch:
+            self._epoch = number
+            call_hooks(self.source.origin, "set_epoch", number)
+
     def epoch(self) -> Generator[Any, None, None]:
         if self._interrupted is not None:
             self._seek(self._interrupted)
@@ -57,20 +70,34 @@ class Cursor:
             self._step = 0
             if not self._carry_on:
                 self.close()
+            call_hooks(self.source.origin, "on_epoch_begin")
+        skipped = 0
         while True:
             fresh = self._batches is None
             batches = self._open() if self._batches is None else self._batches
-            for batch in batches if self._steps is None else islice(batches, self._steps - self._step):
+            for batch in () if self._step == self._steps else batches:
                 self._consumed += 1
+                if batch is None:  # a `collate_fn` has dropped all its samples
+                    skipped += 1
+                    if skipped == _NONE_BATCHES_TO_GIVE_UP and not (self._step or self.source.num_batches):
+                        raise self._no_batches()
+                    continue
                 self._step += 1
                 yield batch
+                if self._step == self._steps:
+                    break
             ran_out = self._step != self._steps
+            if not self._step and fresh:
+                error = self._no_batches()
+                self.close()
+                raise error
             if ran_out or not self._carry_on:
                 self.close()
             if self._step:
                 break
-            if fresh:
-                raise self._no_batches()
+        call_hooks(self.source.origin, "on_epoch_end")
+        if skipped and not self._training:
+            warn(f"{skipped} of the batches were None, so their rows are left out of the result.")
         if ran_out and self._steps is not None:
             warn(
                 f"The data ran out after {self._step} of the {self._steps} batches that "
@@ -85,11 +112,20 @@ class Cursor:
     def _open(self) -> Iterator[Any]:
         if self._training:  # nothing else is resumed
             random = random_state(self._device, self.source.generators)
-            self._opening = {"random": random, "workers_started": self.source.workers_started}
+            self._opening = {
+                "random": random,
+                "workers_started": self.source.workers_started,
+                "epoch": self._epoch,
+            }
         self._batches, self._used = self.source.batches(), True
         return self._batches
 
     def _no_batches(self) -> ValueError:
+        if self._consumed:
+            return ValueError(
+                f"All {self._consumed} batches of the data were None. Check that the `collate_fn` or the "
+                "generator gives its batch back, and that it does not drop every sample."
+            )
         if self.source.one_shot:
             return ValueError(
                 "The data gave no batches: it is an iterator that is empty or already spent. "
@@ -105,6 +141,7 @@ class Cursor:
             return self._interrupted
         stateful = self.source.stateful if self._used else None
         return {
+            "epoch": self._epoch,
             "step": self._step,
             "consumed": self._consumed,
             "opening": self._opening,
@@ -116,13 +153,15 @@ class Cursor:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go back to a saved position. The global random state is left as it is."""
-        if self.source.hidden_state and self._interrupted is None:
+        lost = self.source.hidden_state or state_of_hooks(self.source.origin)
+        if lost and self._interrupted is None:
             warn(
-                f"Resuming cannot restore {self.source.hidden_state}, "
-                "so this run may differ from one that was never interrupted."
+                f"Resuming cannot restore {lost}, so this run may differ from one that was never interrupted."
             )
         for generator, saved in zip(self.source.generators, state["generators"], strict=True):
             generator.set_state(saved)
+        if state["step"]:
+            self.set_epoch(state.get("epoch"))
         # An interrupted epoch is reopened when it is read, after callbacks have set its sampler up.
         self._interrupted = state if state["step"] else None
         if self._interrupted is None:
@@ -132,6 +171,10 @@ class Cursor:
         source, opening, start = self.source, state["opening"], state["consumed"]
         self.close()
         with preserved_random_state(self._device, source.generators):
+            if state["step"]:
+                call_hooks(source.origin, "on_epoch_begin")
+            # A pass that goes on over several epochs has the order of the epoch in which it was opened.
+            self.set_epoch(opening and opening.get("epoch"))
             source.restore_workers((opening or state)["workers_started"])
             if opening is not None:
                 set_random_state(opening["random"], self._device, source.generators)
@@ -144,5 +187,7 @@ class Cursor:
                 self._batches, self._used = source.batches(start), True
                 ahead = iter(state["read_ahead"])
                 source.read_ahead = map_leaves(lambda _: next(ahead), source.read_ahead)
+            if state["step"]:
+                self.set_epoch(state.get("epoch"))
         self._opening, self._consumed, self._step = opening, state["consumed"], state["step"]
         self._interrupted = None

@@ -58,13 +58,14 @@ def _is_vision(item: object, modules: tuple[str, ...], names: tuple[str, ...]) -
     return is_stock(item, *(getattr(module, name, None) for module in loaded for name in names))
 
 
-def _is_image_set(item: object, *names: str) -> bool:
-    return _is_vision(item, ("datasets",), names)
-
-
-def _is_transform(item: object, *names: str) -> bool:
+def is_vision_transform(item: object, *names: str) -> bool:
+    """Whether `item` is exactly one of torchvision's transforms of these names, v1 or v2."""
     known = _is_vision(item, ("transforms", "transforms.v2"), names)
     return known and not (isinstance(item, nn.Module) and has_hooks(item))
+
+
+def _is_image_set(item: object, *names: str) -> bool:
+    return _is_vision(item, ("datasets",), names)
 
 
 def code_of(dataset: Any) -> list[Any] | None:
@@ -84,30 +85,35 @@ def code_of(dataset: Any) -> list[Any] | None:
 def _code_in(steps: Iterable[Any]) -> list[Any]:
     code = []
     for step in steps:
-        if _is_transform(step, type(step).__name__):
+        if is_vision_transform(step, type(step).__name__):
             code += _code_in([*getattr(step, "transforms", ()), getattr(step, "lambd", None)])
         elif step is not None and not (inspect.isfunction(step) and _is_torchs(step)):
             code.append(step)
     return code
 
 
-def read_table(dataset: Any, *, inputs: bool = True) -> Table | str:
-    """The rows of `dataset` as a table, or the reason why not. Without `inputs`, only its labels count."""
+def read_table(dataset: Any, *, inputs: bool = True, rows: list[int] | None = None) -> Table | str:
+    """The rows of `dataset` as a table, or the reason why not. Without `inputs`, only its labels count.
+
+    With `rows` it holds those alone, and takes no longer for a larger data set.
+    """
     name = type(dataset).__name__
     if is_stock(dataset, Subset) and lists_rows(dataset.indices):
+        if rows is not None:
+            return read_table(dataset.dataset, inputs=inputs, rows=_pick(dataset.indices, rows).tolist())
         table = read_table(dataset.dataset, inputs=inputs)
         if isinstance(table, str):
             return table
-        rows = as_indices(dataset.indices)
-        return replace(table, subset=rows if table.subset is None else table.subset[rows])
+        picked = as_indices(dataset.indices)
+        return replace(table, subset=picked if table.subset is None else table.subset[picked])
     if is_stock(dataset, TensorDataset):
         plain = all(type(column) is Tensor and column.layout == torch.strided for column in dataset.tensors)
         if plain and not any(column.requires_grad for column in dataset.tensors):
-            return Table(list(dataset.tensors))
+            return Table(list(dataset.tensors), None if rows is None else as_indices(rows))
         return "the TensorDataset holds tensors that are sparse, subclassed or need gradients"
     if not _is_image_set(dataset, *_GREY, *_COLOUR, *(() if inputs else _FOLDERS)):
         return f"{name} is read sample by sample, by its own code"
-    if dataset.target_transform is not None or (targets := _read_targets(dataset)) is None:
+    if dataset.target_transform is not None or (targets := _read_targets(dataset, rows)) is None:
         return f"the targets of {name} are transformed, or are not numbers"
     if not inputs:
         return Table([torch.empty(len(targets), 0), targets])
@@ -118,18 +124,28 @@ def read_table(dataset: Any, *, inputs: bool = True) -> Table | str:
     steps = _bulk_transforms(dataset.transform)
     if isinstance(steps, str):
         return steps
+    images = images if rows is None else images[rows]
     channels_first = images[:, None] if grey else np.moveaxis(images, 3, 1)
     return Table([channels_first, targets], convert=partial(_transform_images, steps))
 
 
-def _read_targets(dataset: Any) -> Tensor | None:
-    targets = (
+def _pick(values: Any, rows: list[int]) -> Any:
+    return (
+        values[rows] if isinstance(values, (Tensor, np.ndarray)) else np.array([values[row] for row in rows])
+    )
+
+
+def _read_targets(dataset: Any, rows: list[int] | None) -> Tensor | None:
+    targets: Any = (
         [target for _, target in dataset.samples] if _is_image_set(dataset, *_FOLDERS) else dataset.targets
     )
-    if type(targets) is not Tensor:
-        if not (is_stock(targets, list, tuple, np.ndarray) and isinstance(next(iter(targets), 0), Real)):
-            return None
-        targets = torch.from_numpy(np.array(targets))
+    is_tensor = type(targets) is Tensor
+    if not is_tensor and not (
+        is_stock(targets, list, tuple, np.ndarray) and isinstance(next(iter(targets), 0), Real)
+    ):
+        return None
+    targets = targets if rows is None else _pick(targets, rows)
+    targets = targets if is_tensor else torch.from_numpy(np.array(targets))
     return targets.long().flatten() if _is_image_set(dataset, *_GREY) else targets
 
 
@@ -141,7 +157,7 @@ def _transform_images(steps: list[Transform], batch: list[Tensor]) -> list[Tenso
 
 
 def _unpack(transform: Any) -> list[Any]:
-    if _is_transform(transform, "Compose"):
+    if is_vision_transform(transform, "Compose"):
         return [step for part in transform.transforms for step in _unpack(part)]
     return [transform]
 
@@ -149,12 +165,12 @@ def _unpack(transform: Any) -> list[Any]:
 def _bulk_transforms(transform: Any) -> list[Transform] | str:
     """Steps that do to a batch of uint8 images what `transform` does to each as a PIL image."""
     first, *rest = _unpack(transform) or [None]
-    if not _is_transform(first, "ToTensor", "PILToTensor", "ToImage"):
+    if not is_vision_transform(first, "ToTensor", "PILToTensor", "ToImage"):
         return _unknown(first)
-    steps: list[Transform] = [_to_unit_range] if _is_transform(first, "ToTensor") else []
+    steps: list[Transform] = [_to_unit_range] if is_vision_transform(first, "ToTensor") else []
     for position, step in enumerate(rest, 1):
         last = position == len(rest)
-        if _is_transform(step, *_ELEMENTWISE) and not isinstance(getattr(step, "dtype", None), dict):
+        if is_vision_transform(step, *_ELEMENTWISE) and not isinstance(getattr(step, "dtype", None), dict):
             steps.append(step)
         elif last and step is torch.flatten:
             steps.append(partial(torch.flatten, start_dim=1))

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, default_collate
 
 from torchfit._data import samplers
-from torchfit._data.arrays import is_array
 from torchfit._data.indexed import IndexedSource
 from torchfit._data.loader import LoaderSource
-from torchfit._data.memory import as_indices
-from torchfit._data.same_rows import check_same_data, checksum
-from torchfit._data.source import Source
+from torchfit._data.memory import as_indices, checksum
+from torchfit._data.numeric import is_array
+from torchfit._data.same_rows import check_same_data
+from torchfit._data.source import Changes, Source
 from torchfit._distributed import replicas
 from torchfit._distributed.passes import Spare
 from torchfit._rng import preserved_random_state, random_state, set_random_state
@@ -37,7 +37,7 @@ def divided(source: Source, least: int = 1) -> Source:
         return _Rows(source, least) if isinstance(source, IndexedSource) else _Dealt(source, least)
     loader = source.loader
     if samplers.distributed_sampler(loader):
-        return source
+        return source if loader.collate_fn is default_collate else _Sampled(source, least)
     if (
         isinstance(loader.dataset, IterableDataset)
         or loader.batch_sampler is None
@@ -60,6 +60,22 @@ def _mark_spare(batches: Iterable[Any], spare: list[bool], start: int) -> Iterat
     return (Spare(batch) if spare[index] else batch for index, batch in enumerate(batches, start))
 
 
+def _in_step(batches: Iterable[Any]) -> Iterator[Any]:
+    """A `collate_fn` may give None on some processes alone. They then run another's batch as a spare."""
+    group = replicas()
+    for batch in batches:
+        is_empty = batch is None or (type(batch) is Spare and batch.batch is None)
+        states = group.gather("which batches are None", (is_empty, type(batch) is Spare))
+        lenders = [rank for rank, (empty, spare) in enumerate(states) if not (empty or spare)]
+        if not lenders:
+            yield None
+        elif any(empty for empty, _ in states):
+            lent = group.gather("a spare batch", batch if group.rank == lenders[0] else None)[lenders[0]]
+            yield Spare(lent) if is_empty else batch
+        else:
+            yield batch
+
+
 class _Part(Source):
     """A part of each batch of `whole`, which it is like in all else."""
 
@@ -67,7 +83,15 @@ class _Part(Source):
         self.whole, self.least = whole, least
         self.num_batches, self.rows, self.batch_size = whole.num_batches, whole.rows, whole.batch_size
         self.one_shot, self.hidden_state = whole.one_shot, whole.hidden_state
-        self.generators = whole.generators
+        self.generators, self.origin, self.endless = whole.generators, whole.origin, whole.endless
+
+    @property
+    def changes(self) -> Changes:
+        return self.whole.changes
+
+    @changes.setter
+    def changes(self, changes: Changes) -> None:
+        self.whole.changes = changes
 
     @property
     def row_order(self) -> Any:
@@ -79,6 +103,20 @@ class _Part(Source):
 
     def restore_workers(self, started: bool) -> None:
         self.whole.restore_workers(started)
+
+    def close(self) -> None:
+        self.whole.close()
+
+
+class _Sampled(_Part):
+    """A loader whose DistributedSampler has divided the rows already."""
+
+    def __init__(self, whole: Source, least: int) -> None:
+        super().__init__(whole, least)
+        self.stateful = whole.stateful
+
+    def batches(self, start: int = 0) -> Iterator[Any]:
+        return _in_step(self.whole.batches(start))
 
 
 class _Rows(_Part):
@@ -108,6 +146,7 @@ class _Loaded(_Part):
 
     def __init__(self, source: LoaderSource, least: int) -> None:
         loader, own = source.loader, copy.copy(source)
+        self._may_give_none = loader.collate_fn is not default_collate
         self._sampler = _DividedSampler(loader.batch_sampler, least)
         own.loader = samplers.with_samplers(
             loader, batch_sampler=self._sampler, in_order=True, persistent_workers=loader.persistent_workers
@@ -115,7 +154,8 @@ class _Loaded(_Part):
         super().__init__(own, least)
 
     def batches(self, start: int = 0) -> Iterator[Any]:
-        return _mark_spare(self.whole.batches(start), self._sampler.spare, start)
+        batches = _mark_spare(self.whole.batches(start), self._sampler.spare, start)
+        return _in_step(batches) if self._may_give_none else batches
 
 
 class _DividedSampler:
@@ -166,7 +206,7 @@ class _Dealt(_Part):
                 self._compare(found, state)
             if not found:
                 return
-            yield self._cut(found[0])
+            yield None if found[0] is None else self._cut(found[0])
 
     def _compare(self, found: list[Any], state: dict[str, Any]) -> None:
         """A stream that divides itself by rank would otherwise lose the rows of all but the first."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from functools import lru_cache
 from itertools import combinations
 from typing import Any
@@ -26,24 +27,49 @@ def library(value: object) -> str | None:
 
 def in_known_order(value: Any, name: str, columns: ColumnNames | None, training: bool) -> Any:
     """A frame with its columns in the order in which training saw them. Training may bring new ones."""
-    if columns is None or not library(value) or len(value.shape) != 2:
+    if columns is None or not library(value):
+        return value
+    known = columns.get(name, [])
+    if _is_row_of(value, known):
+        value = value.to_frame().T.infer_objects()
+    if len(value.shape) != 2:
         return value
     labels = list(value.columns)
-    names, known = list(map(str, labels)), columns.get(name, [])
-    by_name = dict(zip(names, labels, strict=True))
+    names = list(map(str, labels))
     if names == known:
         return value
-    if len(by_name) == len(names) and sorted(names) == sorted(known):
+    if sorted(names) == sorted(known):
+        if repeated := [column for column, count in Counter(names).items() if count > 1]:
+            raise ValueError(
+                f"The columns of `{name}` are in another order than training saw, and cannot be matched by "
+                f"name, since {repeated[:10]} occur more than once. Give each column a name of its own, or "
+                "put them in training's order."
+            )
+        by_name = dict(zip(names, labels, strict=True))
         return value[[by_name[column] for column in known]]
     if training:
         columns[name] = names
-    elif set(labels) & set(known):  # numbered or wholly renamed columns go by position
-        lacking, new = sorted(set(known) - set(names)), sorted(set(names) - set(known))
+    elif _share_a_name(names, known):
+        lacking, new = sorted(Counter(known) - Counter(names)), sorted(Counter(names) - Counter(known))
         raise ValueError(
             f"`{name}` has other columns than training saw: it lacks {lacking[:10]} and adds {new[:10]}. "
             f"Give it each of training's columns once, or pass {name}.to_numpy() to read them by position."
         )
     return value
+
+
+def _is_row_of(value: Any, known: list[str]) -> bool:
+    """Whether `value` is a Series that is labelled by training's columns, as `frame.iloc[0]` is."""
+    labels = getattr(value, "index", None) if known and library(value) == "pandas" else None
+    if labels is None or value.ndim != 1 or labels.dtype.kind in "iu":  # numbers are likelier to label rows
+        return False
+    return _share_a_name(list(map(str, labels)), known)
+
+
+def _share_a_name(names: list[str], known: list[str]) -> bool:
+    """Whether some column has the same name in both. Columns that are numbered 0, 1, 2... have none."""
+    are_numbered = any(side == list(map(str, range(len(side)))) for side in (names, known))
+    return not are_numbered and not set(names).isdisjoint(known)
 
 
 def check_names(names: ColumnNames, columns: ColumnNames, training: bool) -> None:
@@ -53,7 +79,7 @@ def check_names(names: ColumnNames, columns: ColumnNames, training: bool) -> Non
         is_shuffled = own != known and sorted(own) == sorted(known)
         if training and not is_shuffled:
             columns[name] = own
-        elif is_shuffled or (own != known and not all(map(str.isdigit, {*own} & {*known}))):
+        elif is_shuffled or (own != known and _share_a_name(own, known)):
             raise ValueError(
                 f"These rows of `{name}` have the columns {own[:10]}, but training saw {known[:10]}. "
                 "Select training's columns, in its order, before you split the frame."

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice, pairwise
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
 
 from torchfit._data.datasets import code_of, read_table
-from torchfit._data.memory import Rows
+from torchfit._data.hugging_face import collate_for
+from torchfit._data.memory import Rows, as_indices, row_major
 from torchfit._data.shuttle import Shuttle
-from torchfit._data.source import ReadTarget, Source
+from torchfit._data.source import Changes, ReadTarget, Source
 from torchfit._data.tables import Table, cut
 from torchfit._rng import preserved_random_state
+from torchfit._tree import map_leaves
 
 _BLOCK_BATCHES = 512  # each batch of a block is a live tensor object
 _SPOT_ROWS = 32
@@ -44,15 +46,17 @@ class Span:
 
     rows: range
     shuffle: bool
+    whole: Sized | None = None  # the Dataset, if these are all its rows, since it may grow or shrink
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.pool())
 
     def draw(self) -> Rows:
-        return permutation(len(self.rows)) + self.rows.start if self.shuffle else self.rows
+        rows = self.pool()
+        return permutation(len(rows)) + rows.start if self.shuffle else rows
 
-    def pool(self) -> Rows:
-        return self.rows
+    def pool(self) -> range:
+        return self.rows if self.whole is None else range(len(self.whole))
 
 
 @dataclass(eq=False, repr=False)
@@ -63,8 +67,12 @@ class IndexedSource(Source):
     device: torch.device | None = None  # where blocks are gathered; None reads each batch by itself
     joined: bool = False
     shuttle: Shuttle | None = None
+    changes: Changes = Changes.NEVER
 
     def __post_init__(self) -> None:
+        self.origin = None if isinstance(self.data, Table) else self.data
+        self._collate = collate_for(self.origin)
+        self._row_major: Table | None = None
         self._count(len(self.order), self.size, joined=self.joined)
         self._note_generators(self.data)
 
@@ -80,10 +88,30 @@ class IndexedSource(Source):
         return edges
 
     def read(self, rows: Rows, edges: list[int], start: int) -> Iterator[Any]:
+        batches = (rows[low:high] for low, high in pairwise(edges[start:]))
+        table: Table | str
+        if isinstance(self.data, Table):
+            table = self.data.current() if self.changes else self.data
+            if self.changes is Changes.BETWEEN_BATCHES:
+                return map(partial(table.take_current, device=self.device), batches)
+            if self.device is None:
+                return map(table.take, batches)
+            table = self._quick_to_shuffle(table)
+        elif self.device is None:
+            return map(self._fetch, batches)
+        elif self.changes is Changes.BETWEEN_BATCHES:
+            return map(self._gather, batches)
         # Asked anew for each pass, because a callback may have swapped the data set's transform.
-        if self.device is not None and isinstance(table := self._table(), Table):
-            return chain.from_iterable(self._blocks(table, rows, edges, start))
-        return (self._fetch(rows[low:high]) for low, high in pairwise(edges[start:]))
+        elif isinstance(table := self.table(), str):
+            return map(self._fetch, batches)
+        return chain.from_iterable(self._blocks(table, rows, edges, start))
+
+    def _quick_to_shuffle(self, table: Table) -> Table:
+        if not (isinstance(self.order, Span) and self.order.shuffle):
+            return table
+        if self._row_major is None or self.changes:
+            self._row_major = replace(table, columns=map_leaves(row_major, table.columns))
+        return self._row_major
 
     def _blocks(self, table: Table, rows: Rows, edges: list[int], start: int) -> Iterator[Iterator[Any]]:
         count = min(max(1, table.block_rows() // self.size), _BLOCK_BATCHES)
@@ -95,38 +123,52 @@ class IndexedSource(Source):
             batches = cut(block, [high - low for low, high in pairwise(bounds)])
             yield islice(batches, start - first, None) if first < start else batches
 
-    def _table(self, *, inputs: bool = True) -> Table | str:
-        return self.data if isinstance(self.data, Table) else read_table(self.data, inputs=inputs)
+    def _dataset(self) -> Any:
+        return self.data
+
+    def table(self, *, inputs: bool = True) -> Table | str:
+        return self.data if isinstance(self.data, Table) else read_table(self._dataset(), inputs=inputs)
+
+    def _gather(self, rows: Rows) -> Any:
+        """One batch of the Dataset as it is now, in bulk if all its parts are still known."""
+        table = read_table(self._dataset(), rows=as_indices(rows).tolist())
+        return self._fetch(rows) if isinstance(table, str) else table.take(range(len(rows)), self.device)
 
     def _fetch(self, rows: Rows) -> Any:
         if isinstance(self.data, Table):
             return self.data.take(rows)
-        indices = list(rows) if isinstance(rows, range) else rows.tolist()
-        many = getattr(self.data, "__getitems__", None)
-        return default_collate(many(indices) if many else [self.data[index] for index in indices])
+        dataset, indices = self._dataset(), list(rows) if isinstance(rows, range) else rows.tolist()
+        many = getattr(dataset, "__getitems__", None)
+        return self._collate(many(indices) if many else [dataset[index] for index in indices])
 
     def sample(self, rows: int) -> Any | None:
         chosen = self.order.pool()[:rows]
-        if isinstance(table := self._table(), Table):
+        if isinstance(table := self.table(), Table):
             return table.take(chosen, self.device)
         with preserved_random_state(torch.device("cpu"), self.generators):
             return self._fetch(chosen)
 
     def labels(self, read_target: ReadTarget) -> Iterator[Any] | None:
-        table = self._table(inputs=False)
-        return table.labels(self.order.pool(), read_target) if isinstance(table, Table) else None
+        table = self.table(inputs=False)
+        if isinstance(table, str):
+            return None
+        return (table.current(inputs=False) if self.changes else table).labels(self.order.pool(), read_target)
 
     def spot_labels(self, read_target: ReadTarget) -> list[Any]:
+        return list(map(read_target, self._spots()))
+
+    def _spots(self, times: int = 1) -> list[Any]:
+        """Some evenly spaced rows, each as a batch, read `times` over at the cost of no random number."""
         rows = self.order.pool()
         spots = range(0, len(rows), -(-len(rows) // _SPOT_ROWS))
         with preserved_random_state(torch.device("cpu"), self.generators):
-            return [read_target(self._fetch(rows[spot : spot + 1])) for spot in spots]
+            return [self._fetch(rows[spot : spot + 1]) for _ in range(times) for spot in spots]
 
     def users_code(self) -> list[Any] | None:
         return [] if isinstance(self.data, Table) else code_of(self.data)
 
     def gathered(self, device: torch.device, shuttle: Shuttle | None = None) -> Source | str:
-        table = self._table()
+        table = self.table()
         return table if isinstance(table, str) else replace(self, device=device, shuttle=shuttle)
 
     def rebatched(self, rows: int) -> Source | str:

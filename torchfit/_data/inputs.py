@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,14 +12,18 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from torchfit._contracts import Columns
-from torchfit._data.arrays import is_array, is_nesting, no_rows, read_arrays, wrong_type
+from torchfit._data.arrays import GivenArrays, is_nesting, no_rows
 from torchfit._data.frames import ColumnNames, check_names
+from torchfit._data.held_out import held_out_rows
+from torchfit._data.hugging_face import is_hugging_face, refuse_splits
 from torchfit._data.indexed import IndexedSource, Span
 from torchfit._data.loader import LoaderSource
-from torchfit._data.memory import row_major
-from torchfit._data.source import IterableSource, Source, StreamSource, length
+from torchfit._data.numeric import is_array, is_listed, wrong_type
+from torchfit._data.sequences import SequenceSource, is_sequence
+from torchfit._data.source import IterableSource, Source, StreamSource, generators_of, length
 from torchfit._data.tables import Table
-from torchfit._tree import leaves, map_leaves
+from torchfit._rng import preserved_random_state
+from torchfit._tree import leaves
 from torchfit.errors import check_count
 
 DEFAULT_BATCH_SIZE = 32
@@ -37,27 +40,37 @@ def open_source(
     shuffle: bool = False,
     steps: int | None = None,
     columns: ColumnNames | None = None,
-    within: str = "",
+    validating: bool = False,
 ) -> Source:
-    """The batches of `x`. Training records the names of data frames' columns in `columns`."""
+    """The batches of `x`. Training records the names of data frames' columns in `columns`.
+
+    `validating` tells that `x` is `validation_data`, whose `batch_size` applies only if it has rows.
+    """
+    within = "validation_data: " if validating else ""
     check_count("batch_size", batch_size)
     check_count("steps_per_epoch" if training else "steps", steps)
+    if shuffle not in (True, False, None):
+        raise ValueError(f"`shuffle` must be True or False, but is {shuffle!r}.")
+    refuse_splits(x, within + "x")
     if isinstance(table := x.dataset if isinstance(x, DataLoader) else x, Table) and columns is not None:
         check_names(table.names, columns, training)
-    if _has_rows(x):
+    gives_batches = is_sequence(x, training)
+    if not gives_batches and _has_rows(x):
         data, rows = _read_rows(x, y, sample_weight, columns, training, within)
-        return _indexed(data, range(rows), batch_size, training and shuffle, steps)
-    if not isinstance(x, Iterable) or isinstance(x, (str, bytes)):
+        span = Span(range(rows), training and bool(shuffle), None if isinstance(data, Table) else data)
+        return _indexed(data, span, batch_size, steps)
+    if not (gives_batches or isinstance(x, Iterable)) or isinstance(x, (str, bytes)):
         raise wrong_type(within + "x", x, "arrays, a Dataset, a DataLoader or an iterable of batches")
     _refuse_beside(x, y=y, sample_weight=sample_weight)
     if isinstance(x, IterableDataset):
         return StreamSource(x, int(batch_size or DEFAULT_BATCH_SIZE))
-    _refuse_beside(x, batch_size=batch_size)
-    return (
-        LoaderSource(x, training=training)
-        if isinstance(x, DataLoader)
-        else IterableSource(x, columns, training)
-    )
+    if not validating:
+        _refuse_beside(x, batch_size=batch_size)
+    if gives_batches:
+        return SequenceSource(x, columns, training, training and bool(shuffle))
+    if isinstance(x, DataLoader):
+        return LoaderSource(x, training=training, validating=validating)
+    return IterableSource(x, columns, training)
 
 
 def open_validation(validation_data: Any, *, batch_size: int | None, columns: ColumnNames | None) -> Source:
@@ -70,11 +83,9 @@ def open_validation(validation_data: Any, *, batch_size: int | None, columns: Co
             f"but is a {type(validation_data).__name__} of {len(parts)} items."
         )
     check_count("validation_batch_size", batch_size)
-    if not (_has_rows(parts[0]) or isinstance(parts[0], IterableDataset)):
-        batch_size = None
-    return open_source(
-        *parts, training=False, batch_size=batch_size, columns=columns, within="validation_data: "
-    )
+    # Opening may try out a sampler, and validation must not change the random numbers of training.
+    with preserved_random_state(torch.device("cpu"), generators_of(parts[0])):
+        return open_source(*parts, training=False, batch_size=batch_size, columns=columns, validating=True)
 
 
 def split_for_validation(
@@ -94,7 +105,7 @@ def split_for_validation(
         raise ValueError(f"`validation_split` must be a number between 0 and 1, but is {fraction!r}.")
     check_count("batch_size", batch_size)
     check_count("validation_batch_size", validation_batch_size)
-    whole = open_source(x, y, sample_weight, training=True, steps=steps, columns=columns)
+    whole = open_source(x, y, sample_weight, training=True, shuffle=shuffle, steps=steps, columns=columns)
     if not isinstance(whole, IndexedSource):
         raise ValueError(
             f"`validation_split` needs arrays or a Dataset with a length, but `x` is a {type(x).__name__}. "
@@ -107,10 +118,9 @@ def split_for_validation(
             f"`validation_split={fraction}` of {rows} rows leaves {kept} for training and {rows - kept} "
             "for validation. Each needs at least one: change the fraction, or pass more rows."
         )
-    return (
-        _indexed(data, range(kept), batch_size, shuffle, steps),
-        _indexed(data, range(kept, rows), validation_batch_size or batch_size, False, None),
-    )
+    train = _indexed(data, Span(range(kept), bool(shuffle)), batch_size, steps)
+    held = _indexed(data, Span(range(kept, rows), False), validation_batch_size or batch_size, None)
+    return train, held_out_rows(held)
 
 
 def check_validation_classes(train_labels: Tensor, validation_labels: Tensor, complete: bool = True) -> None:
@@ -139,7 +149,7 @@ def check_validation_classes(train_labels: Tensor, validation_labels: Tensor, co
 
 
 def _is_dataset(x: Any) -> bool:
-    if isinstance(x, IterableDataset) or is_array(x) or hasattr(x, "toarray"):
+    if isinstance(x, IterableDataset) or is_array(x):
         return False
     indexable = hasattr(x, "__getitem__") and hasattr(x, "__len__") and not isinstance(x, Iterable)
     return isinstance(x, Dataset) or hasattr(type(x), "__getitems__") or indexable
@@ -159,7 +169,7 @@ def _has_rows(x: Any) -> bool:
     """Whether `x` is arrays or a Dataset, whose rows can be picked by number."""
     if isinstance(x, (tuple, list, range, Mapping)) and not isinstance(x, Dataset):
         return not _is_batch_list(x)
-    return is_array(x) or hasattr(x, "toarray") or _is_dataset(x)
+    return is_array(x) or _is_dataset(x) or (is_listed(x) and is_hugging_face(x))
 
 
 def _read_rows(
@@ -173,18 +183,14 @@ def _read_rows(
         if rows == 0:
             raise no_rows(within + "x")
         return x, rows
-    arrays, rows = read_arrays(Columns(x, y, sample_weight), columns, training, within)
-    return Table(arrays), rows
+    given = GivenArrays(Columns(x, y, sample_weight), columns, training, within)
+    return Table(given.checked, given=given), given.rows
 
 
-def _indexed(data: Any, rows: range, batch_size: int | None, shuffle: bool, steps: int | None) -> Source:
-    if shuffle not in (True, False, None):
-        raise ValueError(f"`shuffle` must be True or False, but is {shuffle!r}.")
+def _indexed(data: Any, rows: Span, batch_size: int | None, steps: int | None) -> IndexedSource:
     if batch_size is None:
         batch_size = -(-len(rows) // steps) if steps and isinstance(data, Table) else DEFAULT_BATCH_SIZE
-    if shuffle and isinstance(data, Table):
-        data = replace(data, columns=map_leaves(row_major, data.columns))
-    return IndexedSource(data, Span(rows, bool(shuffle)), int(batch_size))
+    return IndexedSource(data, rows, int(batch_size))
 
 
 def _refuse_beside(x: Any, **arguments: Any) -> None:

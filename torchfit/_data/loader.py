@@ -11,7 +11,14 @@ from weakref import WeakSet
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, default_collate
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    IterDataPipe,
+    RandomSampler,
+    default_collate,
+)
 
 from torchfit._data import samplers
 from torchfit._data.datasets import code_of, is_stock, read_table
@@ -19,7 +26,8 @@ from torchfit._data.indexed import IndexedSource
 from torchfit._data.memory import Rows
 from torchfit._data.samplers import Loader
 from torchfit._data.shuttle import Shuttle
-from torchfit._data.source import ReadTarget, Source, is_one_shot, length, skip
+from torchfit._data.source import Changes, ReadTarget, Source, is_one_shot, length, skip
+from torchfit._data.workers import RepeatedStream
 from torchfit.errors import warn
 
 # Loaders whose persistent workers would be running by now, had their batches not been gathered.
@@ -27,12 +35,16 @@ _SEEDED: WeakSet[Loader] = WeakSet()
 
 
 class LoaderSource(Source):
-    def __init__(self, loader: Loader, *, training: bool) -> None:
+    def __init__(self, loader: Loader, *, training: bool, validating: bool = False) -> None:
         self._note_generators(loader, loader.sampler, loader.batch_sampler)
+        self.origin, self._training = loader, training
         self._drawn: list[list[int]] | None = None  # the batches of a shuffling batch sampler
-        self._yielded = 0
+        self._yielded: list[list[int]] = []  # those of them that the latest pass has given
+        self._repeats = RepeatedStream()
         if not training:
             loader, self._drawn = samplers.in_data_set_order(loader, self.generators)
+        if validating and loader is not self.origin:  # the copy gets workers of its own, for the whole `fit`
+            loader = samplers.with_samplers(loader, persistent_workers=self.origin.persistent_workers)
         self.loader = loader
         self.device: torch.device | None = None  # where its rows are gathered; None iterates the loader
         self.shuttle: Shuttle | None = None
@@ -59,26 +71,42 @@ class LoaderSource(Source):
         if self.device is not None and isinstance(source := self.stand_in(), Source):
             return source.batches(start)
         if self._drawn is not None:
-            return skip(self._counted(), start)
+            return skip(self._counted(self._drawn), start)
         indexed = type(loader) is DataLoader and not isinstance(loader.dataset, IterableDataset)
         if not (start and indexed and loader.num_workers == 0):
-            return skip(iter(loader), start)
+            return skip(self._iterate(), start)
         picks = iter(getattr(loader, samplers.slot(loader)))
         batches = iter(samplers.with_samplers(loader, **{samplers.slot(loader): picks}))
         skip(picks, start)
         return batches
 
-    def _counted(self) -> Iterator[Any]:
-        self._yielded = 0
-        for batch in self.loader:
-            self._yielded += 1
+    def _iterate(self) -> Iterator[Any]:
+        loader = self.loader
+        if not self._training and self._seed_is_unused():
+            loader = samplers.with_samplers(loader, generator=torch.Generator())
+        if isinstance(loader.dataset, IterableDataset) and loader.num_workers > 1:
+            return self._repeats.read_once(loader)
+        return iter(loader)
+
+    def _seed_is_unused(self) -> bool:
+        """Each pass draws a seed for the workers. If nothing depends on it, a copy may draw it elsewhere."""
+        loader = self.loader
+        if type(loader).__iter__ is not DataLoader.__iter__ or isinstance(loader.dataset, IterDataPipe):
+            return False
+        return not loader.num_workers or not (loader.persistent_workers or isinstance(self.stand_in(), str))
+
+    def _counted(self, drawn: list[list[int]]) -> Iterator[Any]:
+        self._yielded = []
+        for batch, rows in zip(self._iterate(), drawn, strict=False):
+            if batch is not None:
+                self._yielded.append(rows)
             yield batch
 
     @property
     def row_order(self) -> np.ndarray | None:
         if self._drawn is None:
             return None
-        return np.argsort(list(chain.from_iterable(self._drawn[: self._yielded])), kind="stable")
+        return np.argsort(list(chain.from_iterable(self._yielded)), kind="stable")
 
     def _stock_batching(self) -> BatchSampler | str:
         """The rule by which the loader picks rows, if none of the user's code has a part in it."""
@@ -102,8 +130,10 @@ class LoaderSource(Source):
             return "the DataLoader has its own collate_fn or worker_init_fn"
         if isinstance(table := read_table(loader.dataset, inputs=inputs), str):
             return table
+        data = loader.dataset if inputs and self.changes is Changes.BETWEEN_BATCHES else table
+        order = _LoaderOrder(loader, rule, self._training)
         return IndexedSource(
-            table, _LoaderOrder(loader, rule), rule.batch_size, self.device, shuttle=self.shuttle
+            data, order, rule.batch_size, self.device, shuttle=self.shuttle, changes=self.changes
         )
 
     def sample(self, rows: int) -> Any | None:
@@ -133,6 +163,13 @@ class LoaderSource(Source):
         gathered.device, gathered.shuttle, gathered.hidden_state = device, shuttle, None
         return gathered
 
+    def stale_copies(self) -> str | None:
+        # Workers copy the data set as they start: for each pass, or just once if they are persistent.
+        missed = Changes.BETWEEN_PASSES if self.loader.persistent_workers else Changes.BETWEEN_BATCHES
+        if self.loader.num_workers and self.changes >= missed:
+            return "your code may change the data set, of which the workers keep their own copies"
+        return None
+
     def rebatched(self, rows: int) -> Source | str:
         source = self.stand_in()
         return source if isinstance(source, str) else source.rebatched(rows)
@@ -158,13 +195,18 @@ class LoaderSource(Source):
         elif started and self.stateful is None and not self.workers_started:
             iter(self.loader)
 
+    def close(self) -> None:
+        if self.loader is not self.origin:
+            vars(self.loader).update(dict.fromkeys(samplers.live_iterators(self.loader)))
+
 
 @dataclass(frozen=True)
 class _LoaderOrder:
-    """The rows that a stock loader picks, at the cost of the same random numbers."""
+    """The rows that a stock loader picks, in training at the cost of the same random numbers."""
 
     loader: Loader
     rule: BatchSampler
+    training: bool
 
     def __len__(self) -> int:
         rows = len(self.rule.sampler)  # type: ignore[arg-type]
@@ -172,9 +214,9 @@ class _LoaderOrder:
 
     def draw(self) -> Rows:
         # Every new iterator of a loader draws a seed for its workers, even with none.
-        if self.loader not in _SEEDED and not samplers.live_iterators(self.loader):
+        if self.training and self.loader not in _SEEDED and not samplers.live_iterators(self.loader):
             torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator)
-        if self.loader.persistent_workers:
+        if self.training and self.loader.persistent_workers:
             _SEEDED.add(self.loader)
         return samplers.draw(self.rule.sampler)[: len(self)]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Sequence
 from functools import cache
 from types import SimpleNamespace
@@ -12,7 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-Array = np.ndarray | Tensor
+from torchfit._data.sparse import SparseRows
+from torchfit._distributed.wire import bytes_of
+from torchfit._tree import leaves
+
+Array = np.ndarray | Tensor | SparseRows
 Rows = range | np.ndarray
 
 ROW_MAJOR_BYTES = 256 << 20  # the largest array that is copied for speed
@@ -55,6 +60,9 @@ def take(rows: Rows, column: Array | None) -> Tensor | None:
     """A contiguous copy of `rows`."""
     if column is None:
         return None
+    if isinstance(column, SparseRows):
+        dense = column.dense(as_indices(rows))
+        return dense if isinstance(dense, Tensor) else to_tensor(dense)
     is_run = isinstance(rows, range) and rows.step == 1 and 0 <= rows.start <= rows.stop <= len(column)
     key: Any = slice(rows.start, rows.stop) if is_run else as_indices(rows)  # type: ignore[union-attr]
     if isinstance(column, np.ndarray):
@@ -81,6 +89,17 @@ def _view(array: np.ndarray) -> Tensor:
     """A tensor over `array`, only to be read. Torch would warn about an array that is marked read-only."""
     unmarked = {**array.__array_interface__, "data": (array.ctypes.data, False)}
     return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=unmarked, owner=array)))
+
+
+def checksum(tree: Any) -> int:
+    """Of the numbers in `tree`."""
+    total = 0
+    for leaf in leaves(tree):
+        if isinstance(leaf, Tensor):
+            total = zlib.crc32(bytes_of(leaf.to_dense()).data, total)
+        elif hasattr(leaf, "tobytes") and leaf.dtype != object:
+            total = zlib.crc32(leaf.tobytes(), total)
+    return total
 
 
 def row_major(column: Any) -> Any:

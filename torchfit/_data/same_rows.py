@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import zlib
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, DistributedSampler, IterableDataset, Subset
 
 from torchfit._data import samplers
 from torchfit._data.datasets import read_table
 from torchfit._data.indexed import IndexedSource
 from torchfit._data.loader import LoaderSource
-from torchfit._data.memory import as_indices
+from torchfit._data.memory import as_indices, checksum
 from torchfit._data.source import Source, length
 from torchfit._data.tables import Table
 from torchfit._distributed import replicas
-from torchfit._distributed.wire import bytes_of
 from torchfit._tree import leaves
 
 _ROWS_COMPARED = 1024
@@ -34,17 +31,6 @@ def check_same_rows(source: Source) -> None:
         if samplers.is_known(sampler) and not isinstance(sampler, DistributedSampler):
             rows.append(checksum(np.sort(as_indices(samplers.pool(sampler)))))
     check_same_data([source.num_batches, source.batch_size, rows])
-
-
-def checksum(tree: Any) -> int:
-    """Of the numbers in `tree`."""
-    total = 0
-    for leaf in leaves(tree):
-        if isinstance(leaf, Tensor):
-            total = zlib.crc32(bytes_of(leaf.to_dense()).data, total)
-        elif hasattr(leaf, "tobytes") and leaf.dtype != object:
-            total = zlib.crc32(leaf.tobytes(), total)
-    return total
 
 
 def _identity(data: Any) -> list[Any]:

@@ -27,7 +27,6 @@ from torchfit._data.indexed import permutation
 from torchfit._data.memory import Rows, as_indices
 from torchfit._data.source import length
 from torchfit._distributed import replicas
-from torchfit._rng import preserved_random_state
 
 Loader = DataLoader[Any]
 
@@ -147,18 +146,34 @@ def in_data_set_order(
 
 
 def _shuffled_picks(sampler: Any, generators: tuple[torch.Generator, ...]) -> Any:
-    """What `sampler` picks in one pass if it shuffles, else None. No random state is changed."""
+    """What `sampler` picks in one pass if it shuffles, else None.
+
+    The global generators are never rewound, since another thread may be drawing from them.
+    """
     count = length(sampler)
     if is_fixed(sampler) or count is None or isinstance(sampler, Iterator):
         return None
     if _permutes(sampler):
         return range(count)
-    with preserved_random_state(torch.device("cpu"), generators):
+    if is_known(sampler) and _only_shuffles(sampler):
+        return as_indices(pool(sampler)).tolist()
+    states = [(one, one.get_state()) for one in generators if one is not torch.default_generator]
+    try:
         picks = _one_pass(sampler, count)
         if picks is None or isinstance(sampler, _SHUFFLING) or getattr(sampler, "shuffle", None) is True:
             return picks
         tries = 1 if count > 12 else 30  # a few rows often come in the same order by chance
         return picks if any(_one_pass(sampler, count) != picks for _ in range(tries)) else None
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
+
+
+def _only_shuffles(sampler: Any) -> bool:
+    """Whether a known sampler picks each row of its pool once, so that it need not be drawn."""
+    if isinstance(sampler, WeightedRandomSampler):
+        return not sampler.replacement and len(sampler) == len(pool(sampler))
+    return isinstance(sampler, SubsetRandomSampler)
 
 
 def _one_pass(sampler: Any, count: int) -> list[Any] | None:

@@ -4,29 +4,32 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Iterable, Iterator, Sized
+from enum import IntEnum
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch.utils.data import (
-    BatchSampler,
-    DataLoader,
-    Dataset,
-    IterableDataset,
-    Sampler,
-    Subset,
-    default_collate,
-)
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, Sampler, Subset
 
 from torchfit._contracts import Stateful
 from torchfit._data.arrays import as_batch
 from torchfit._data.frames import ColumnNames, library
+from torchfit._data.hugging_face import collate_for
+from torchfit._data.sparse import is_scipy
 
 if TYPE_CHECKING:
     from torchfit._data.shuttle import Shuttle
 
 ReadTarget = Callable[[Any], Any]
+
+
+class Changes(IntEnum):
+    """When the user's code may change the data, which is how long a copy or a check of it holds."""
+
+    NEVER = 0
+    BETWEEN_PASSES = 1
+    BETWEEN_BATCHES = 2
 
 
 class Source:
@@ -35,7 +38,10 @@ class Source:
     num_batches: int | None = None
     rows: int | None = None
     batch_size: int | None = None
+    origin: Any = None  # the user's loader, data set or iterable, which is told of each epoch
+    changes = Changes.NEVER
     one_shot = False
+    endless = False  # known never to run out
     has_lone_row = False  # the last batch holds one row, or may do so in a stream of unknown length
     generators: tuple[torch.Generator, ...] = ()
     stateful: Stateful | None = None  # the user's object, if it keeps its own position
@@ -66,6 +72,10 @@ class Source:
         """The same batches, gathered in bulk on `device`, or the reason why not."""
         return "the batches come from an iterable"
 
+    def stale_copies(self) -> str | None:
+        """Why the reference path would miss `changes` that gathered batches show, if it would."""
+        return None
+
     def rebatched(self, rows: int) -> Source | str:
         """The same rows in the same order, in batches of `rows`, or the reason why not."""
         return "the batches are not gathered from memory"
@@ -87,12 +97,13 @@ class Source:
     def restore_workers(self, started: bool) -> None:
         """Bring back an earlier value of `workers_started`."""
 
+    def close(self) -> None:
+        """End the workers that outlive a pass, unless they are the user's own."""
+
     def _note_generators(self, *owners: Any) -> None:
         """Keep the torch generators that `owners` hold, and note any other kind as lost on resuming."""
-        held = list(_attributes(owners))
-        found = {id(value): value for _, value in held if isinstance(value, torch.Generator)}
-        self.generators = tuple(found.values())
-        for owner, value in held:
+        self.generators = generators_of(*owners)
+        for owner, value in _attributes(owners):
             if isinstance(value, (random.Random, np.random.Generator, np.random.RandomState)):
                 self.hidden_state = f"the random generator inside {type(owner).__name__}"
 
@@ -109,6 +120,11 @@ class Source:
         self.rows, self.batch_size = rows, batch_size
         self.num_batches = -(-rows // batch_size) - (lone and joined)
         self.has_lone_row = lone and not joined
+
+
+def generators_of(*owners: Any) -> tuple[torch.Generator, ...]:
+    found = {id(value): value for _, value in _attributes(owners) if isinstance(value, torch.Generator)}
+    return tuple(found.values())
 
 
 def _attributes(owners: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
@@ -149,21 +165,21 @@ class IterableSource(Source):
     """Ready batches, as the user's iterable gives them."""
 
     def __init__(self, iterable: Iterable[Any], columns: ColumnNames | None, training: bool) -> None:
-        self._iterable, self._columns, self._record = iterable, columns, training
+        self.origin, self._columns, self._record = iterable, columns, training
         self.num_batches = length(iterable)
         self._note_generators(iterable)
         self._note_position(iterable, is_one_shot(iterable))
 
     def batches(self, start: int = 0) -> Iterator[Any]:
-        return map(self._read_frames, skip(iter(self._iterable), start))
+        return map(self._read_frames, skip(iter(self.origin), start))
 
     def users_code(self) -> list[Any] | None:
-        return [] if type(self._iterable) in (list, tuple) else None
+        return [] if type(self.origin) in (list, tuple) else None
 
     def _read_frames(self, batch: Any) -> Any:
-        """A chunk of a table, alone or with its targets, is checked and ordered as a whole table is."""
+        """A chunk of a table or of a sparse matrix, alone or with its targets, is read as a whole one is."""
         parts = batch if type(batch) in (tuple, list) else (batch,)
-        if len(parts) > 2 or not any(map(library, parts)):
+        if len(parts) > 2 or not any(library(part) or is_scipy(part) for part in parts):
             return batch
         x, y = (*parts, None)[:2]
         record, self._record = self._record, False  # later chunks must match the first
@@ -174,7 +190,7 @@ class StreamSource(Source):
     """The samples of an IterableDataset, collated in the order in which they come."""
 
     def __init__(self, dataset: IterableDataset[Any], batch_size: int, *, joined: bool = False) -> None:
-        self._dataset, self._size, self._joined = dataset, batch_size, joined
+        self.origin, self._size, self._joined = dataset, batch_size, joined
         self.batch_size, self.has_lone_row = batch_size, batch_size > 1 and not joined
         self._note_generators(dataset)
         self._note_position(None, is_one_shot(dataset))
@@ -182,20 +198,20 @@ class StreamSource(Source):
             self._count(rows, batch_size, joined=joined)
 
     def batches(self, start: int = 0) -> Iterator[Any]:
-        return skip(self._collate(iter(self._dataset)), start)
+        return skip(self._collate(iter(self.origin)), start)
 
     def _collate(self, samples: Iterator[Any]) -> Iterator[Any]:
-        size = self._size
+        size, collate = self._size, collate_for(self.origin)
         reach = size + 2 * self._joined  # only a second row after the batch shows that the first is not alone
         held: list[Any] = []
         while held := held + list(islice(samples, reach - len(held))):
             cut = size + 1 if len(held) == size + 1 else size
             self.read_ahead = held[cut:]
-            yield default_collate(held[:cut])
+            yield collate(held[:cut])
             held = self.read_ahead
 
     def gathered(self, device: torch.device, shuttle: Shuttle | None = None) -> Source | str:
         return "an IterableDataset is read sample by sample"
 
     def without_lone_row(self) -> Source:
-        return StreamSource(self._dataset, self._size, joined=True) if self.has_lone_row else self
+        return StreamSource(self.origin, self._size, joined=True) if self.has_lone_row else self

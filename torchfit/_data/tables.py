@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from torchfit._contracts import Columns
+from torchfit._data.arrays import GivenArrays
 from torchfit._data.frames import ColumnNames
 from torchfit._data.memory import Rows, as_indices, take
 from torchfit._data.source import ReadTarget
@@ -27,6 +28,7 @@ class Table:
     subset: np.ndarray | None = None  # where each row lies in the columns
     convert: Callable[[Any], Any] | None = None  # applied to the gathered rows
     names: ColumnNames = field(default_factory=dict)  # of the data frames that it was made from
+    given: GivenArrays | None = None  # the user's objects, of which the columns may be copies
 
     def take(self, rows: Rows, device: torch.device | None = None) -> Any:
         """A private copy of `rows`, as one batch."""
@@ -34,7 +36,15 @@ class Table:
             rows = self.subset[as_indices(rows)]
         batch = map_leaves(partial(take, rows), self.columns)
         batch = self.convert(batch) if self.convert else batch
-        return batch if device is None or device.type == "cpu" else map_tensors(partial(_move, device), batch)
+        return _on_device(batch, device)
+
+    def take_current(self, rows: Rows, device: torch.device | None) -> Any:
+        """`take`, with what the user's code has changed since the columns were made."""
+        return self.take(rows, device) if self.given is None else _on_device(self.given.take(rows), device)
+
+    def current(self, *, inputs: bool = True) -> Table:
+        """This table with what the user's code has changed since its columns were made."""
+        return self if self.given is None else replace(self, columns=self.given.read_again(inputs=inputs))
 
     def block_rows(self) -> int:
         """How many rows fill one block."""
@@ -53,6 +63,10 @@ class Table:
         blank = map_leaves(lambda column: torch.empty(len(column), 0), inputs)
         columns = Columns(blank, *rest) if isinstance(self.columns, Columns) else [blank, *rest]
         return replace(self, columns=columns, convert=None)
+
+
+def _on_device(batch: Any, device: torch.device | None) -> Any:
+    return batch if device is None or device.type == "cpu" else map_tensors(partial(_move, device), batch)
 
 
 def _move(device: torch.device, column: Tensor) -> Tensor:
