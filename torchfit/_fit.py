@@ -11,13 +11,14 @@ from torch import nn
 
 from torchfit._checkpoint import Held
 from torchfit._contracts import Direction, Logs, StepOutput
-from torchfit._data import Cursor, Source, check_same_rows, divided
+from torchfit._data import Cursor, Source, check_same_rows, divided, find_non_finite, warn_of_rounding
 from torchfit._distributed import replicas
 from torchfit._distributed.passes import agree, agreeing
 from torchfit._distributed.state import copy_weights, own_randomness, same_weights
 from torchfit._loop import Progress, run_pass
 from torchfit._modes import train_mode
 from torchfit._passes import Evaluation, Scorekeeping
+from torchfit._plan import changes_to
 from torchfit._preflight import check_split, has_one_value_per_channel, try_validation
 from torchfit._resume import Resumable
 from torchfit._rng import preserved_random_state
@@ -47,7 +48,7 @@ class Fit:
         dispatch: Dispatch,
     ) -> None:
         self.model, self.source, self.epochs, self.validation = model, source, epochs, validation
-        self.dispatch, self.class_weight = dispatch, class_weight
+        self.dispatch, self.class_weight, self.steps = dispatch, class_weight, steps
         self.optimization = model._compiled().optimization
         self.progress = Progress(epochs.start)
         self.logs: Logs = {}
@@ -56,12 +57,14 @@ class Fit:
         self.keeping = Scorekeeping(model, planner, source, training=True)
         self.keeping.after_first = self._before_first_update
         check_same_rows(source)
+        warn_of_rounding(source, self.keeping.forward.dtype)
         self.keeping.weigh_classes(class_weight, self._targets)
         may_be_alone = source.has_lone_row or replicas().count > 1
         needs_two = may_be_alone and has_one_value_per_channel(model, self.keeping.forward, source)
         if needs_two and source.has_lone_row:
             source = source.without_lone_row()
-        reread = len(epochs) > 1 and not dispatch.of_users().callbacks
+        self._expect_changes(source)
+        reread = len(epochs) > 1
         source = divided(planner.gathered(source, model.device, reread=reread), least=2 if needs_two else 1)
         self.cursor = Cursor(source, model.device, steps, carry_on=True)
         self.cursor.check_epochs(len(epochs))
@@ -123,7 +126,11 @@ class Fit:
                 agree(self.model, "stop_training")
                 yield
         except NonFiniteError as error:
-            failure = NonFiniteError(f"Training diverged in epoch {self.progress.epoch + 1}. {error}")
+            what, _, advice = str(error).partition(". ")
+            advice = find_non_finite(self.source) or advice
+            failure = NonFiniteError(
+                f"Training diverged in epoch {self.progress.epoch + 1}. {what}. {advice}"
+            )
             if not any(self.dispatch.call("on_non_finite", failure)):
                 raise failure from None
         else:
@@ -141,18 +148,40 @@ class Fit:
         self.keeping.after_first = self.keeping.source = self.keeping.scoring.class_weights = None
         if self.evaluation is not None:
             self.evaluation.keeping.source = None
+            self.evaluation.cursor.source.close()
 
     def _begin_epoch(self) -> tuple[list[BatchHook], list[BatchHook]]:
         """Returns what to call before and after each batch."""
         if not self.progress.batch:
             self.keeping.tracker.reset()
+            self.cursor.set_epoch(self.progress.epoch)
             self.dispatch.call("on_epoch_begin", self.progress.epoch, {})
+        self._follow_changes()
         before, after = self.dispatch.batch_hooks("train", self.keeping.sink.running)
         after += agreeing(self.model, "stop_training")
         for hook in self.dispatch.listeners("on_resume_point"):
             self.resumable.note_modes()
             after.append(partial(self._at_resume_point, hook))
         return before, after
+
+    def _expect_changes(self, reading: Source) -> None:
+        self.source.changes = reading.changes = changes_to(
+            reading, self.dispatch, "train", is_overridden=self.keeping.runs_user_code, steps=self.steps
+        )
+
+    def _follow_changes(self) -> None:
+        """Check and count the labels again, if the user's code has had a turn since the last epoch."""
+        keeping, source = self.keeping, self.source
+        if self.dispatch.of_users().callbacks:  # one of them may have assigned further hooks
+            self._expect_changes(self.cursor.source)
+        if not source.changes:
+            return
+        if keeping.scoring.outputs:
+            keeping.scoring.padding = {}
+            keeping.check_labels_of(source)
+        # Labels that only a further pass over the data would show stay as they were first counted.
+        if not isinstance(self.class_weight, str) or source.labels(keeping.target_of) is not None:
+            keeping.weigh_classes(self.class_weight, self._targets)
 
     def _at_resume_point(self, hook: Any, batch: int) -> None:
         hook(self.resumable)
@@ -179,9 +208,10 @@ class Fit:
         known = self.source.labels(self.keeping.target_of)
         if known is not None:
             yield from known
-        elif self.source.one_shot:
+        elif self.source.one_shot or self.source.endless:
             raise ValueError(
-                "class_weight='balanced' reads the data twice, which an iterator forbids. Pass a dict."
+                "class_weight='balanced' reads the data twice, which an iterator or endless data forbids. "
+                "Pass a dict."
             )
         else:
             with preserved_random_state(self.model.device, self.source.generators):
