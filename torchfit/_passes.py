@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from torchfit._contracts import Logs, Phase, Sink, Step, StepOutput
-from torchfit._data import Cursor, Source, check_same_rows, divided
+from torchfit._data import Changes, Cursor, Source, check_same_rows, divided, warn_of_rounding
 from torchfit._data.shrinking import Shrinking
 from torchfit._distributed import replicas
 from torchfit._distributed.passes import agreeing, whole_observer, whole_outputs, whole_scores, with_spares
 from torchfit._distributed.state import copy_weights, same_weights
 from torchfit._loop import Progress, run_pass
 from torchfit._modes import eval_mode
-from torchfit._plan import Choice, Planner
+from torchfit._plan import Choice, Planner, changes_to
 from torchfit._predictions import Predictions
 from torchfit._rng import preserved_random_state
 from torchfit._steps.class_weights import ClassWeights
@@ -123,7 +123,9 @@ class Scorekeeping:
         # The user's own code may score other targets than the data holds.
         if not self.runs_user_code and (targets := source.labels(self.target_of)) is not None:
             padding = self.scoring.check_labels(targets, self.tracker.label_heads())
-            if source is self.source:
+            # `fit` checks its training labels again as each epoch begins.
+            holds_through = Changes.BETWEEN_PASSES if self.scoring.training else Changes.NEVER
+            if source is self.source and source.changes <= holds_through:
                 self.scoring.padding = padding
 
     def survey(self, raw: Any) -> dict[str, bool]:
@@ -185,17 +187,22 @@ class Inference:
         `override` names code of the user's that runs the module, and `dependence` what depends on the batch.
         """
         users = self.dispatch.of_users()
+        if self._planned is None:
+            warn_of_rounding(self.source, forward.dtype)
+        is_overridden = bool(override)
+        self.source.changes = changes_to(self.source, self.dispatch, self.phase, is_overridden=is_overridden)
         if self.dispatch.watches_batches(self.phase):
             override = "a callback watches each batch"
         elif users.listeners(f"on_{self.phase}_begin"):
             override = "a callback may change the module as the pass begins"
         dependence = dependence if self.steps is None else "`steps` counts batches"
-        reread = self.planner.call == "validation" and not users.callbacks
+        reread = self.planner.call == "validation"
         fast = self.planner.gathered(self.source, self.model.device, reread=reread)
         fast = self.planner.rebatched(fast, forward, override or dependence)
         if fast is not self._planned:
             self._planned = fast
             self.cursor = Cursor(divided(fast), self.model.device, self.steps, carry_on=False)
+        self.cursor.source.changes = self.source.changes
         self.planner.capture_forward(forward, fast, self.cursor.num_batches or 0, override)
 
     def _fitting_memory(self, step: Step, sink: Sink, done: Observer | None = None) -> Step:
