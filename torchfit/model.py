@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torchfit import _calls, _checkpoint, _weights
 from torchfit._calls import Callbacks, Verbose
 from torchfit._compile import Compiled, Recipe, name_positionals
-from torchfit._contracts import Logs
-from torchfit._data import as_batch, open_source, open_validation, split_for_validation
+from torchfit._contracts import Columns, Logs
+from torchfit._data import as_batch, open_source, open_validation, split_for_validation, warn_of_rounding
 from torchfit._distributed import replicas
 from torchfit._fit import Validation
 from torchfit._lightning import Lightning, has_lightning_steps
@@ -280,20 +280,20 @@ class Model:
         return_dict: bool = False,
     ) -> Any:
         """One update. It returns this batch's loss and metrics from before it, as `evaluate` would."""
-        batch = as_batch(x, y, sample_weight, columns=self._columns, training=True)
+        batch = self._as_batch(x, y, sample_weight, training=True)
         return _calls.train_on_batch(self, batch, class_weight, return_dict)
 
     def test_on_batch(
         self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
     ) -> Any:
         """`evaluate` on one batch."""
-        return _calls.test_on_batch(self, as_batch(x, y, sample_weight, columns=self._columns), return_dict)
+        return _calls.test_on_batch(self, self._as_batch(x, y, sample_weight), return_dict)
 
     def predict_on_batch(self, x: Any) -> Any:
         """`predict` on one batch, in one call of the module."""
         sink = Predictions()
         with eval_mode([self.module]):
-            sink.add(self._predicting()(as_batch(x, columns=self._columns)))
+            sink.add(self._predicting()(self._as_batch(x)))
         return sink.joined(None)
 
     @checks_keywords
@@ -475,6 +475,14 @@ class Model:
                 "The model has no loss yet. Call `compile` first, as in model.compile(loss='mse')."
             )
         return self._settings
+
+    def _as_batch(self, x: Any, y: Any = None, weight: Any = None, *, training: bool = False) -> Columns:
+        batch = as_batch(x, y, weight, self._columns, training)
+        if (
+            getattr(batch.x, "dtype", None) is not torch.float32
+        ):  # spares the usual call the look at the module
+            warn_of_rounding(batch, self._forward().dtype)
+        return batch
 
     def _modules(self) -> list[nn.Module]:
         return [self.module, *(self._settings.recipe.loss_modules if self._settings else ())]
