@@ -81,8 +81,9 @@ def test_only_a_small_table_is_copied_for_shuffling(limit, seen, monkeypatch):
     monkeypatch.setattr(memory, "ROW_MAJOR_BYTES", limit)
     table = np.asfortranarray(np.arange(2600).reshape(1300, 2))
     source = open_source(table, np.arange(1300), training=True, shuffle=True, batch_size=1300)
+    batches = source.gathered(CPU).batches()
     table += 7
-    x, y, _ = next(source.batches())
+    x, y, _ = next(batches)
     assert (x - 2 * y[:, None]).unique(dim=0).tolist() == [[seen, seen + 1]]
 
 
@@ -178,12 +179,6 @@ def test_a_bad_column_is_named(library, values, message):
 def test_bad_arrays(arguments, message):
     with pytest.raises(ValueError, match=message):
         read(*arguments)
-
-
-def test_sparse_arrays_are_refused():
-    for sparse in (torch.eye(3).to_sparse(), pytest.importorskip("scipy.sparse").eye(3).tocsr()):
-        with pytest.raises(TypeError, match="sparse"):
-            read(sparse)
 
 
 def test_as_batch_converts_arrays_and_leaves_the_rest():

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler, TensorDataset
 
-from torchfit import Model
+from torchfit import Model, NonFiniteError
+from torchfit._data import as_batch, open_source
 
 CSV = """id,age,dose,smoker,ward,city,sick
 7,30,0.5,True,10,Oslo,True
@@ -277,3 +278,101 @@ def test_batch_norm_never_gets_a_lone_last_row(kind):
         with pytest.raises(ValueError, match="drop_last=True"):
             model.fit(DataLoader(kind(X, X), 3), verbose=0)
         assert model.module.num_batches_tracked == 1
+
+
+def fitted_on(frame):
+    model = fixed()
+    model.fit(frame, Y, verbose=0)
+    return model
+
+
+def test_a_single_row_of_a_frame_is_read_by_name():
+    model, row = fitted_on(read()[FEATURES]), read()[FEATURES[::-1]].iloc[2]
+    np.testing.assert_allclose(model.predict(row, verbose=0), LOGITS[2:3], atol=1e-6)
+    np.testing.assert_allclose(model.predict_on_batch(row), LOGITS[2:3], atol=1e-6)
+    with pytest.raises(ValueError, match=r"lacks \['age'\]"):
+        model.predict(row.drop("age"))
+
+
+@pytest.mark.parametrize(
+    "labels", [pd.MultiIndex.from_product([list("abcde"), ["mean"]]), pd.Index(range(2020, 2025))]
+)
+def test_columns_whose_labels_are_not_text(labels):
+    frame = pd.DataFrame(X, columns=labels[:4])
+    model = fitted_on(frame)
+    np.testing.assert_allclose(model.predict(frame.iloc[:, ::-1], verbose=0), LOGITS, atol=1e-6)
+    with pytest.raises(ValueError, match="other columns"):
+        model.predict(pd.DataFrame(X, columns=labels[1:]))
+
+
+def test_columns_that_share_a_name_must_keep_their_order():
+    frame = pd.DataFrame(X, columns=list("aabc"))
+    model = fitted_on(frame)
+    np.testing.assert_allclose(model.predict(frame, verbose=0), LOGITS, atol=1e-6)
+    with pytest.raises(ValueError, match=r"\['a'\] occur more than once"):
+        model.fit(frame.iloc[:, ::-1], Y)
+    with pytest.raises(ValueError, match=r"lacks \['a'\] and adds \['b'\]"):
+        model.predict(pd.DataFrame(X, columns=list("abbc")))
+
+
+@pytest.mark.parametrize(
+    "arguments", [lambda x: (x, Y), lambda x: (torch.tensor(x), Y), lambda x: (DataLoader(tensors(x, Y), 2),)]
+)
+def test_infinity_is_named_when_training_diverges(arguments):
+    with pytest.raises(NonFiniteError, match="`x` holds infinity in row 2, column 0") as caught:
+        fixed().fit(*arguments(np.where(X == 52, -np.inf, X)), verbose=0)
+    assert "learning rate" not in str(caught.value)
+
+
+def test_infinity_that_the_module_expects_passes():
+    model = Model(nn.Sequential(nn.Softmax(-1), nn.Linear(2, 1, bias=False)), device="cpu")
+    model.set_weights([np.array([[2, 5]])])
+    model.compile(loss="mae")
+    assert model.fit(np.array([[0, -np.inf]]), np.zeros(1), verbose=0).history["loss"] == [2]
+
+
+IDS = pd.DataFrame({"price": [0.5, 1.5], "product": [5, 100_100_037]})
+
+
+@pytest.mark.parametrize("x", [IDS, IDS.to_numpy(), torch.tensor(IDS.to_numpy())])
+@pytest.mark.parametrize("call", ["fit", "evaluate", "predict", "predict_on_batch"])
+def test_ids_that_float32_rounds_are_named(call, x):
+    model = Model(nn.Linear(2, 1), device="cpu")
+    model.compile(loss="mae")
+    with pytest.warns(UserWarning, match="Column 1 of `x`.*100100037 becomes 100100040"):
+        getattr(model, call)(*[x] if "predict" in call else [x, np.zeros(2)])
+
+
+def test_large_numbers_that_lose_nothing_of_note_pass():
+    ids = IDS[["product"]]
+    assert Model(nn.Identity(), "cpu").predict(ids, verbose=0).tolist() == [[5], [100_100_037]]
+    assert Model(nn.Identity(), "cpu").predict(IDS + 0.25, verbose=0)[1, 1] == np.float32(100_100_037.25)
+    wide = Model(nn.PReLU().double(), "cpu")
+    assert wide.predict(IDS, verbose=0)[1, 1] == 100_100_037
+
+
+HOLES = np.array([[1, np.nan], [2, 3], [np.nan, np.nan], [4, 5]])
+
+
+@pytest.mark.parametrize(
+    "y",
+    [
+        HOLES,
+        np.ma.masked_invalid(HOLES),
+        pd.DataFrame(HOLES).convert_dtypes(),
+        np.where(np.isnan(HOLES), None, HOLES).tolist(),
+    ],
+)
+@pytest.mark.parametrize("weight", [np.array([0, 1, 0, 2]), torch.tensor(~np.isnan(HOLES)).float()])
+def test_a_target_may_be_missing_where_it_weighs_0(y, weight):
+    np.testing.assert_array_equal(next(open_source(X, y, weight, training=True).batches()).y, HOLES)
+    with pytest.raises(ValueError, match=r"`y` has missing values.*1 in all.*row 0, column 1"):
+        open_source(X, y, [1, 1, 0, 1], training=True)
+
+
+def test_each_output_may_be_missing_where_its_own_weight_is_0():
+    y = {"a": HOLES[:, 0], "b": HOLES[:, 1]}
+    batch = as_batch(X, y, {"a": [1, 1, 0, 1], "b": [0, 1, 0, 1]})
+    assert batch.y["b"].isnan().tolist() == [True, False, True, False]
+    with pytest.raises(ValueError, match=r"`y\['b'\]` has missing values"):
+        as_batch(X, y, {"a": [0, 1, 0, 1], "b": [1, 1, 0, 1]})

@@ -146,6 +146,7 @@ def test_bad_validation_data_is_named(data):
         open_validation(data, batch_size=None, columns={})
 
 
+@pytest.mark.filterwarnings("ignore:.*random augmentation")
 @pytest.mark.parametrize("x", [ROWS, PAIRS, Numbers()])
 @pytest.mark.parametrize(("fraction", "kept"), [(0.2, 8), (0.8, 2), (0.9, 1), (0.25, 7)])
 def test_the_last_rows_validate(x, fraction, kept):
@@ -182,6 +183,7 @@ def test_chance_is_not_taken_for_sorting(train, validation):
     assert check_validation_classes(torch.tensor(train), torch.tensor(validation)) is None
 
 
+@pytest.mark.filterwarnings("ignore:.*random augmentation")
 def test_a_few_rows_of_the_users_data_set_show_that_it_is_sorted():
     class Animals(Dataset):
         def __len__(self):

@@ -100,6 +100,65 @@ def loaders():
     ]
 
 
+class Rotating(data.SequentialSampler):
+    """Its order follows from the epoch's number."""
+
+    def set_epoch(self, epoch):
+        self.first = 3 * epoch
+
+    def __iter__(self):
+        return iter(np.roll(np.arange(len(self)), self.first).tolist())
+
+
+@alike
+def sampler_that_is_told_the_epoch():
+    dataset = Rows()
+    sampler = Rotating(dataset)
+    return trained(compiled(), data.DataLoader(dataset, 8, sampler=sampler), epochs=3), sampler.first
+
+
+def drop_class_0(samples):
+    kept = [sample for sample in samples if sample[1] != 0]
+    return data.default_collate(kept) if kept else None
+
+
+@alike
+def batches_that_are_none():
+    x, y = rows()
+    y[:4], y[4:6], y[8:10], y[10:12] = 0, 1, 2, 0  # a whole batch, and one process's part of another
+    loader = data.DataLoader(data.TensorDataset(x, y), 4, collate_fn=drop_class_0)
+    model = compiled()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*were None")
+        return (
+            trained(model, loader),
+            trained(model, iter(list(loader)), epochs=1),
+            model.evaluate(loader, **QUIET),
+            model.predict(loader, **QUIET),
+        )
+
+
+class Reshuffling:
+    """A Keras Sequence without its base class."""
+
+    def __init__(self):
+        self.x, self.y = (part.numpy() for part in rows())
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return self.x[8 * index :][:8], self.y[8 * index :][:8]
+
+    def on_epoch_end(self):
+        self.x, self.y = np.roll(self.x, 3, 0), np.roll(self.y, 3)
+
+
+@alike
+def keras_sequence():
+    return trained(compiled(), Reshuffling(), validation_data=Reshuffling())
+
+
 @alike
 def loader_with_workers():
     return trained(compiled(), data.DataLoader(Rows(), 8, True, num_workers=1, persistent_workers=True))
