@@ -15,8 +15,6 @@ if TYPE_CHECKING:
 
 BatchHook = Callable[[int], Any]
 
-_HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
-
 
 def as_callbacks(callbacks: Any) -> list[Callback]:
     if callbacks is None:
@@ -44,8 +42,7 @@ def _is_users(callback: Callback) -> bool:
     """Whether it is of the user's own class, or has been given a method of the user's, as a lambda is."""
     kind = type(callback)
     assigned = [value for name, value in vars(callback).items() if callable(getattr(kind, name, None))]
-    hooks = [getattr(kind, name) for name in _HOOKS]
-    return not all(map(_is_ours, [kind, *assigned, *hooks]))
+    return not all(map(_is_ours, [kind, *assigned]))
 
 
 class Dispatch:
