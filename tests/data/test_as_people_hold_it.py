@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomS
 
 from torchfit import Model, NonFiniteError
 from torchfit._data import as_batch, open_source
+from torchfit.callbacks import LambdaCallback
 
 CSV = """id,age,dose,smoker,ward,city,sick
 7,30,0.5,True,10,Oslo,True
@@ -289,6 +290,8 @@ def fitted_on(frame):
 def test_a_single_row_of_a_frame_is_read_by_name():
     model, row = fitted_on(read()[FEATURES]), read()[FEATURES[::-1]].iloc[2]
     np.testing.assert_allclose(model.predict(row, verbose=0), LOGITS[2:3], atol=1e-6)
+    watching = LambdaCallback(on_predict_batch_end=lambda *_: None)
+    np.testing.assert_allclose(model.predict(row, verbose=0, callbacks=watching), LOGITS[2:3], atol=1e-6)
     np.testing.assert_allclose(model.predict_on_batch(row), LOGITS[2:3], atol=1e-6)
     with pytest.raises(ValueError, match=r"lacks \['age'\]"):
         model.predict(row.drop("age"))

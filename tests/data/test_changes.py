@@ -72,6 +72,17 @@ def listed_weights():
     return {"x": np.zeros((ROWS, 2)), "y": np.ones(ROWS), "sample_weight": weight, "batch_size": SIZE}, change
 
 
+def convertible():
+    class Convertible:
+        value = 0.0
+
+        def __array__(self, dtype=None, copy=None):
+            return np.full((ROWS, 2), self.value)
+
+    x = Convertible()
+    return {"x": x, "y": np.zeros(ROWS), "batch_size": SIZE}, lambda: setattr(x, "value", x.value + 0.5)
+
+
 def replaced_in_a_dict():
     x = {"input": np.zeros((ROWS, 2))}
     return {"x": x, "y": np.zeros(ROWS), "batch_size": SIZE}, lambda: x.update(input=x["input"] + 0.5)
@@ -98,6 +109,7 @@ KINDS = [
     mixed_frame,
     listed_targets,
     listed_weights,
+    convertible,
     replaced_in_a_dict,
     sparse_matrix,
     loader,

@@ -83,7 +83,8 @@ class GivenArrays:
             # Most sparse formats have no quick way to a few rows, so their copy serves for a whole pass.
             if isinstance(array := self.arrays[name], SparseRows):
                 return take(rows, array)
-            picked: Any = self._as_numbers(_pick(value, as_indices(rows)), name)
+            is_whole = len(array) == 1  # as for a frame's single row, whose items are columns
+            picked: Any = self._as_numbers(value if is_whole else _pick(value, as_indices(rows)), name)
             # A few rows of a list of floats may all happen to be integers.
             if isinstance(array, np.ndarray):
                 picked = picked.astype(np.result_type(picked, array), copy=False)
@@ -105,6 +106,8 @@ def _pick(value: Any, rows: np.ndarray) -> Any:
         return value.take(rows)
     if library(value) or isinstance(value, np.ndarray):
         return value[rows]
+    if not hasattr(value, "__getitem__"):
+        return np.asarray(value)[rows]
     return [value[row] for row in rows.tolist()]
 
 
