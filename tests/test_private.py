@@ -1,5 +1,7 @@
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -121,3 +123,32 @@ def test_a_higher_order_operator_keeps_its_gradients():
     torch.compiler.reset()
     observed(lambda: torch.cond(x.sum() > 0, lambda x: layer(x), lambda x: -layer(x), (x,)).sum().backward())
     assert layer.bias.grad.tolist() == [2, 2, 2]
+
+
+def test_observers_that_overlap_in_two_threads_leave_torch_as_it_was():
+    runs = []
+
+    def backend(graph, inputs):
+        return lambda *args: runs.append(1) or graph(*args)
+
+    compiled = torch.compile(lambda x: x.softmax(0), backend=backend)
+    second_is_in, first_is_out = threading.Event(), threading.Event()
+
+    def outlast_the_first():
+        second_is_in.set()
+        assert first_is_out.wait(60)
+        return compiled(torch.ones(2))
+
+    def start_the_second():
+        second = pool.submit(observed, outlast_the_first)
+        assert second_is_in.wait(60)
+        return second
+
+    with ThreadPoolExecutor(1) as pool:
+        second, _ = observed(start_the_second)
+        first_is_out.set()
+        assert "softmax" in second.result()[1]
+    assert not runs
+    compiled(torch.ones(2))
+    assert runs == [1]
+    assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cache
@@ -12,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import __name__ as _OPTIMIZER_MODULE
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from torchfit._tree import map_tensors
 
@@ -125,6 +126,14 @@ class _Observing(TorchDispatchMode):
         super().__init__()
         self.observer = observer
 
+    # The stack of modes belongs to the thread. The base class also saves and restores flags of the whole
+    # process, which overlapping threads would leave set.
+    def __enter__(self) -> None:
+        _push_mode(self)
+
+    def __exit__(self, *_: object) -> None:
+        _pop_mode()
+
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # otherwise Dynamo may give up for good on the code that it meets under this mode
@@ -141,15 +150,39 @@ with suppress(AttributeError):  # the same guard, without the import
     _frames.set_code_exec_strategy(_Observing.dispatch.__code__, _skip)
 
 
+class _EagerBackend:
+    """In the block, compiled code runs operation by operation. Fused kernels would hide their operations.
+
+    The stance of torch.compile belongs to the whole process, so the first thread to enter sets it and the
+    last to leave puts it back.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._blocks, self._undo = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._blocks:
+                # "force_eager" will not do, since torch.cond loses its gradients under it.
+                self._undo.enter_context(torch.compiler.set_stance(force_backend="eager"))
+            self._blocks += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._blocks -= 1
+            if not self._blocks:
+                self._undo.close()
+
+
+_eager_backend = _EagerBackend()
+
+
 @contextmanager
 def observe_operators(observer: Observer) -> Iterator[None]:
     """Pass every tensor operation in the block through `observer`, also those of compiled code."""
     stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
-    with ExitStack() as stack:
-        # Fused kernels would hide their operations. "force_eager" will not do: torch.cond loses gradients.
-        if getattr(stance, "stance", None) == "default":
-            stack.enter_context(torch.compiler.set_stance(force_backend="eager"))
-        stack.enter_context(_Observing(observer))
+    may_compile = getattr(stance, "stance", None) == "default"
+    with _eager_backend if may_compile else nullcontext(), _Observing(observer):
         yield
 
 

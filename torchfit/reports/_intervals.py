@@ -5,13 +5,13 @@ A unit is what was drawn independently: a row, or a group of rows.
 
 from __future__ import annotations
 
-import warnings
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from scipy import special
 
 from torchfit.reports._results import Array, Difference, Estimate
+from torchfit.reports._warnings import ignored_warnings
 
 Range = Literal["0 to 1", "from 0", "up to 1", "any"]
 
@@ -156,8 +156,7 @@ class Bootstrapped(NamedTuple):
         if sample.units < 2:
             return Estimate(*_numbers(self.value, self.value * np.nan, self.value * np.nan))
         tail = special.ndtr(-sample.quantile(sample.units))
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "All-NaN slice")
+        with ignored_warnings("All-NaN slice"):
             return Estimate(*_numbers(self.value, *np.nanquantile(self.resampled, [tail, 1 - tail], axis=0)))
 
     def minus(self, a: Any, sample: Sample) -> Difference:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import base64
 import io
-import warnings
+import threading
 from typing import Any
 
 from torchfit.errors import require
 from torchfit.reports._plots import HEIGHT, WIDTH, Chart
 from torchfit.reports._tables import Layout
+from torchfit.reports._warnings import ignored_warnings
 
 _PURPOSE = "A report as HTML"
+# The settings of matplotlib belong to the whole process, so threads take turns to change them.
+_SETTINGS_LOCK = threading.Lock()
 
 
 def render(template: str, layout: Layout, charts: list[Chart]) -> str:
@@ -35,8 +38,11 @@ def _svg(chart: Chart) -> str:
     content = io.BytesIO()
     # Names stay text, so that the browser finds a font for any script that matplotlib's own font lacks.
     settings = {"svg.fonttype": "none", "svg.hashsalt": "torchfit", "svg.image_inline": True}
-    with require("matplotlib", _PURPOSE).rc_context(settings), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+    with (
+        _SETTINGS_LOCK,
+        require("matplotlib", _PURPOSE).rc_context(settings),
+        ignored_warnings("Glyph .* missing|Matplotlib currently does not support"),
+    ):
         figure.savefig(content, format="svg", dpi=150, metadata={"Date": None})
     return _address("svg+xml", content)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
@@ -19,6 +18,7 @@ from torchfit.metrics._base import Rows, Tally
 from torchfit.reports._design import Design
 from torchfit.reports._intervals import Bootstrapped, Linearised, Sample, Statistic
 from torchfit.reports._results import Array
+from torchfit.reports._warnings import ignored_warnings
 
 RESAMPLES = 1000
 BLOCKS = 10
@@ -58,8 +58,7 @@ def _array(value: Any) -> Array:
 
 def _values(tally: Tally, chunks: Iterable[Scored] = ()) -> Values:
     """Nothing where the metric is undefined, as an AUC is on a choice that lacks a class."""
-    with warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter("ignore")
+    with ignored_warnings(), torch.no_grad():
         try:
             for chunk in chunks:
                 tally.add(Rows(chunk))
