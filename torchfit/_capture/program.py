@@ -78,6 +78,10 @@ class Program:
             found.setdefault(value.memory, []).append(None)
         return found
 
+    def rewrite(self, changes: dict[Line, list[Line]]) -> None:
+        """Put other lines in the place of some. Changing them one by one would take quadratic time."""
+        self.lines = [new for line in self.lines for new in changes.get(line, [line])]
+
     def function(self) -> Callable[..., Any]:
         source = _Source()
         parameters = ", ".join(map(source.of, self.inputs))

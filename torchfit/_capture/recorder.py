@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -40,7 +41,8 @@ class Recorder:
         # `reshape` and `contiguous` copy, which decides who sees a write.
         self.effects: list[Any] = []
         self.writes = 0
-        self.clones: list[tuple[int, int]] = []  # source and copy
+        self._cloned: Counter[int] = Counter()  # how often each memory has been copied
+        self._clones: set[int] = set()
 
     def __call__(
         self, operator: Operator, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -54,7 +56,8 @@ class Recorder:
             if memory not in self.own and memory not in self.writable:
                 raise NotCapturable(f"it changes a parameter or constant in place ({operator.name})")
             self.writes += 1
-            self.effects += [(self.writes, pair.index(memory)) for pair in self.clones if memory in pair]
+            if memory in self._cloned or memory in self._clones:
+                self.effects.append((self.writes, self._cloned[memory], memory in self._clones))
         if "nondeterministic_seeded" in operator.tags:
             self.effects.append([one.is_contiguous() or one.stride() for one in tensors(args)])
         if "inplace_view" in operator.tags:
@@ -64,7 +67,8 @@ class Recorder:
             return self.copy(args[0], torch.preserve_format)
         result = self._run(operator.name, function, args, kwargs, frozenset(written))
         if operator.name == "clone":
-            self.clones.append((self.memory_of(args[0]), self.memory_of(result)))
+            self._cloned[self.memory_of(args[0])] += 1
+            self._clones.add(self.memory_of(result))
         return result
 
     def copy(self, tensor: Tensor, layout: torch.memory_format) -> Tensor:

@@ -22,11 +22,16 @@ _IN_PLACE: dict[str, Any] = {
 
 def pool_before_relu(program: Program) -> None:
     """ReLU and max pooling commute, and after the pooling ReLU has a quarter of the work, in both passes."""
-    for relu in [line for line in program.lines if line.name == "relu"]:
-        readers, before = program.readers(), relu.args[0]
+    readers, changes = program.readers(), {}
+    last_write = {memory: place for place, line in enumerate(program.lines) for memory in line.writes}
+    for place, relu in enumerate(program.lines):
+        if relu.name != "relu":
+            continue
+        before = relu.args[0]
         after = relu.results or before
-        users = readers.get(after.memory, [])
-        users = users[users.index(relu) + 1 :] if relu.writes else users
+        # The pattern has at most three users, so the last four tell whether it fits.
+        users = readers.get(after.memory, [])[-4:]
+        users = users[users.index(relu) + 1 :] if relu in users else users
         names = [line.name if line and after in line.args[:2] else None for line in users]
         if names != ["max_pool2d_with_indices", *_POOL_BACKWARD][: 1 if len(names) == 1 else 3]:
             continue
@@ -42,13 +47,13 @@ def pool_before_relu(program: Program) -> None:
                 0,
             )
             is_private &= unpool.results.is_like(mask.results) and unpool.args[1] is after
-        later = program.lines[program.lines.index(relu) + 1 :]
-        is_written = any(line.writes & {before.memory, pooled.memory} for line in later)
+        is_written = any(last_write.get(value.memory, 0) > place for value in (before, pooled))
         if is_private and before.bound is None and before.is_like(after) and not is_written:
-            _swap(program, relu, pool, backward)
+            changes.update(_swapped(relu, pool, backward))
+    program.rewrite(changes)
 
 
-def _swap(program: Program, relu: Line, pool: Line, backward: list[Line]) -> None:
+def _swapped(relu: Line, pool: Line, backward: list[Line]) -> dict[Line, list[Line]]:
     before, pooled = relu.args[0], pool.results[0]
     late_relu = Line("relu", Tensor.relu_, (pooled,), None, writes=frozenset({pooled.memory}))
     changes = {relu: [], pool: [replace(pool, args=(before, *pool.args[1:])), late_relu]}
@@ -61,23 +66,24 @@ def _swap(program: Program, relu: Line, pool: Line, backward: list[Line]) -> Non
             replace(mask, args=(unpool.args[0], pooled, 0), results=masked),
             replace(unpool, args=(masked, before, *unpool.args[2:]), results=mask.results),
         ]
-    program.lines = [new for line in program.lines for new in changes.get(line, [line])]
+    return changes
 
 
 def lighten_unpooling(program: Program) -> None:
     """The backward pass of max pooling needs only the shape of its input, and makes mostly zeros."""
-    readers = program.readers()
+    readers, changes = program.readers(), {}
     for line in [line for line in program.lines if line.name == _POOL_BACKWARD[0] and not line.kwargs]:
         pooled, _, *settings = line.args
         spread = line.results
+        lighter = replace(line, function=_unpool, args=(spread.shape, spread.stride, pooled, *settings))
+        changes[line] = [lighter]
         user, *others = readers.get(spread.memory, [None])
         if user and not others and _sums_bias(user, spread):
             total = Line("sum", torch.sum, (pooled, (0, 2, 3)), user.results[2])
-            program.lines.insert(program.lines.index(line), total)
+            changes[line] = [total, lighter]
             user.args = (*user.args[:-1], [*user.args[-1][:2], False])
             user.results = [*user.results[:2], None]
-        lighter = replace(line, function=_unpool, args=(spread.shape, spread.stride, pooled, *settings))
-        program.lines[program.lines.index(line)] = lighter
+    program.rewrite(changes)
 
 
 def _sums_bias(line: Line, gradient: Value) -> bool:
@@ -98,18 +104,18 @@ def _unpool(shape: torch.Size, stride: tuple[int, ...], gradient: Tensor, *setti
 
 def sum_without_view(program: Program) -> None:
     """A bias's gradient is summed with `keepdim`, and then viewed without that axis."""
+    readers, returned = program.readers(), set(values(program.returned))
+    changes: dict[Line, list[Line]] = {}
     for line in [line for line in program.lines if line.name == "sum" and line.args[1:] == ([0], True)]:
         total = line.results
-        views = [one for one in program.lines if total in one.reads]
-        is_viewed = len(views) == 1 and views[0].name == "view" and total not in values(program.returned)
-        if (
-            is_viewed
-            and views[0].results.shape == total.shape[1:]
-            and total.is_contiguous
-            and not line.kwargs
-        ):
+        if total is None or line.kwargs or not total.is_contiguous:
+            continue
+        views = [one for one in readers.get(total.memory, []) if one and total in one.reads]
+        is_viewed = len(views) == 1 and views[0].name == "view" and total not in returned
+        if is_viewed and views[0].results.shape == total.shape[1:]:
             line.function, line.args, line.results = torch.sum, (line.args[0], 0), views[0].results
-            program.lines.remove(views[0])
+            changes[views[0]] = []
+    program.rewrite(changes)
 
 
 def reuse_memory(program: Program) -> None:
