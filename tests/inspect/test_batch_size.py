@@ -197,6 +197,29 @@ def test_hidden_attention_scores_count():
     assert choose(layer, torch.randn(32, 128, 8)) == (4 << 20) // (2 * 128 * 128 * 4)
 
 
+@pytest.mark.parametrize(
+    ("layer", "shape", "window", "positions"),
+    [
+        (nn.Conv1d(2, 2, 32), (2, 95), 2 * 32, 64),
+        (nn.Conv2d(4, 4, 4, groups=2), (4, 11, 11), 2 * 4 * 4, 8 * 8),
+        (nn.Conv3d(1, 1, 4), (1, 7, 7, 7), 4**3, 4**3),
+        (nn.ConvTranspose1d(1, 2, 32), (1, 64), 2 * 32, 64),
+    ],
+)
+def test_a_convolution_that_unfolds_counts_its_windows(layer, shape, window, positions, monkeypatch):
+    x, fitting = torch.randn(4, *shape), (4 << 20) // (window * positions * 4)
+    if torch.backends.mkldnn.is_available():
+        assert choose(layer, x) > fitting
+    assert choose(layer.double(), x.double()) == fitting // 2
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    assert choose(layer.float(), x) == fitting
+
+
+def test_the_image_between_two_passes_of_antialiasing_counts():
+    module = module_with("F.interpolate(x, (1, 64), mode='bilinear', antialias=True)")
+    assert choose(module, torch.randn(4, 1, 64, 1)) == (4 << 20) // (64 * 64 * 4)
+
+
 @pytest.mark.parametrize("name", ["resnet18", "mobilenet_v3_small"])
 def test_torchvision_models(name):
     models = pytest.importorskip("torchvision.models")

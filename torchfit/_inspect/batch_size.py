@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchfit._inspect.buffers import hidden_bytes
 from torchfit._inspect.frame import Impure
 from torchfit._inspect.purity import Analysis
 from torchfit._inspect.rows import Proof, Recording
 from torchfit._inspect.values import ROWS, Refusal
 from torchfit._tree import tensors
 
-# The bytes of the largest tensor. On the CPU a larger one leaves the cache and is mapped afresh each time.
+# The bytes of the largest tensor or buffer. On the CPU a larger one leaves the cache and is mapped afresh each time.
 _CPU_BUDGET, _GPU_BUDGET = 4 << 20, 256 << 20
 _FEWEST_ROWS, _MOST_ROWS = 8, 1 << 14
 _BATCHES_OF_A_LONG_PASS = 64
@@ -45,7 +46,9 @@ def choose_batch_size(
         if deciders & ROWS:
             raise Refusal("branches on or computes with the batch size")
         few = record(2)
-        rows = _fitting_rows(Proof(few, record(3)).bytes_per_row, current, device)
+        proof = Proof(few, record(3))
+        hidden = [hidden_bytes(step, device) // few.rows for step in proof.steps_with_rows if step.results]
+        rows = _fitting_rows(max([proof.bytes_per_row, *hidden]), current, device)
         while stretch > 1 and total >= _BATCHES_OF_A_LONG_PASS * rows:
             rows, stretch = 2 * rows, stretch // 2
         if deciders and rows != current:  # after a transpose, the length of any axis may be the batch size

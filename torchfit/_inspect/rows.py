@@ -149,6 +149,7 @@ class Proof:
     def __init__(self, first: Recording, second: Recording) -> None:
         self.rows, self._other_rows = first.rows, second.rows
         self.bytes_per_row = 1  # of the largest tensor
+        self.steps_with_rows: list[Step] = []
         self._layouts: dict[int, Layout | None] = {}
         # Side results that may mix rows, which is harmless until they are used.
         self._mixed: dict[int, str] = {}
@@ -218,8 +219,8 @@ class Proof:
                         f"mixes rows ({name})" if inputs else f"tells rows apart by position ({name})"
                     )
                 self._mixed[node.number] = name
-        if name in ("transformer_encoder_layer_fwd", "native_multi_head_attention") and inputs:
-            self._count_hidden(step.arguments, inputs[0][1])
+        if inputs:
+            self.steps_with_rows.append(step)
 
     def _place(
         self, step: Step, inputs: list[tuple[str, Node, Layout]], node: Node, axis: int
@@ -237,14 +238,6 @@ class Proof:
             run, left = divmod(stride, prod(node.shape[axis + 1 :]))
             return None if left or per_row % run else Layout(axis, run, per_row)
         return layout._replace(axis=axis) if per_row == layout.per_row else None
-
-    def _count_hidden(self, arguments: dict[str, Any], source: Node) -> None:
-        """Fused attention layers do not show their largest tensors."""
-        _, length, width = source.shape
-        heads = arguments.get("num_heads") or arguments["num_head"]
-        hidden = arguments["ffn_bias_1"].shape[0] if "ffn_bias_1" in arguments else 0
-        widest = max(3 * width, heads * length, hidden)
-        self.bytes_per_row = max(self.bytes_per_row, length * widest * source.dtype.itemsize)
 
 
 def _keeps_rows_apart(step: Step, inputs: list[tuple[str, Node, Layout]]) -> bool:
