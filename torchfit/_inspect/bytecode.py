@@ -44,13 +44,15 @@ _FIXED: dict[str, list[Operation]] = {
     "BINARY_ADD": [("compute", 2, "+")],
     "BINARY_SUBTRACT": [("compute", 2, "-")],
     "BINARY_MULTIPLY": [("compute", 2, "*")],
+    "BINARY_MODULO": [("compute", 2, "%")],
+    "INPLACE_MODULO": [("compute", 2, "%=")],
     "COMPARE_OP": [("compute", 2, "<")],
     "CONTAINS_OP": [("compute", 2, "<")],
     "UNARY_NOT": [("compute", 1, "<")],
     "UNARY_NEGATIVE": [("compute", 1, "-")],
     "UNARY_INVERT": [("compute", 1, "-")],
-    "FORMAT_SIMPLE": [("compute", 1, "+")],
-    "FORMAT_WITH_SPEC": [("compute", 2, "+")],
+    "FORMAT_SIMPLE": [("format", 1)],
+    "FORMAT_WITH_SPEC": [("format", 2)],
     "IS_OP": [("pop", 2), ("constant", ...)],
     "BEFORE_WITH": [("enter",)],
     "SETUP_WITH": [("enter",)],
@@ -98,16 +100,20 @@ def _translate(instruction: dis.Instruction, keywords: tuple[str, ...]) -> list[
         case "COPY" | "SWAP" | "BUILD_TUPLE" | "BUILD_LIST" | "BUILD_SLICE":
             return [(name.lower().removeprefix("build_"), count)]
         case "BUILD_SET" | "BUILD_MAP" | "BUILD_CONST_KEY_MAP":
-            return [("list", 1 - dis.stack_effect(instruction.opcode, count))]
+            return [("list", 1 - dis.stack_effect(instruction.opcode, count)), ("hash",)]
         case "BUILD_STRING" | "FORMAT_VALUE":
-            return [("compute", 1 - dis.stack_effect(instruction.opcode, count), "+")]
+            return [("format", 1 - dis.stack_effect(instruction.opcode, count))]
         case "BINARY_OP":
             return [("item",) if instruction.argrepr == "[]" else ("compute", 2, instruction.argrepr)]
-        case "LIST_APPEND" | "SET_ADD":
+        case "LIST_APPEND":
             return [("append", count)]
+        case "SET_ADD":
+            return [("hash",), ("append", count)]
         case "MAP_ADD":
-            return [("append", count + 1), ("append", count)]
-        case "LIST_EXTEND" | "SET_UPDATE" | "DICT_UPDATE" | "DICT_MERGE":
+            return [("append", count + 1), ("hash",), ("append", count)]
+        case "SET_UPDATE":
+            return [("spread",), ("hash",), ("append", count)]
+        case "LIST_EXTEND" | "DICT_UPDATE" | "DICT_MERGE":
             return [("spread",), ("append", count)]
         case "UNPACK_SEQUENCE":
             return [("unpack", count)]

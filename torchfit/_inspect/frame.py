@@ -27,6 +27,7 @@ from torchfit._inspect.values import (
     Refusal,
     Value,
     check_lists,
+    check_printable,
     constant,
     containers,
     elements,
@@ -190,6 +191,9 @@ class Frame:
 
     def do_compute(self, count: int, symbol: str) -> None:
         operands = self.do_pop(count)
+        marks(union(operands))  # Refuses operands with code of their own, also inside containers.
+        if symbol.startswith("%"):
+            check_printable(operands[1])
         joined = NOTHING if symbol == "<" else containers(union(operands))
         found = marks(union(operands) - joined)
         # A sum or product of lengths still shows in the shapes and arguments of tensor operations.
@@ -201,6 +205,13 @@ class Frame:
             self.change(operands[0], elements(joined) | found)
             result |= joined & operands[0]
         self.stack.append(result | self.box(elements(joined) | result) if joined else result)
+
+    def do_format(self, count: int) -> None:
+        check_printable(union(self.stack[-count:]))
+        self.do_compute(count, "+")
+
+    def do_hash(self) -> None:
+        marks(self.stack[-1])  # Refuses a key with code of its own.
 
     def do_item(self) -> None:
         target, index = self.do_pop(2)
@@ -227,6 +238,8 @@ class Frame:
     def do_set_item(self) -> None:
         value, target, index = self.do_pop(3)
         self._check_index(target, index)
+        if target - containers(target):  # A tensor converts what it is given.
+            marks(value)
         self.change(target, elements(value) if index & SLICE else value | index)
 
     def do_slice(self, count: int) -> None:

@@ -9,8 +9,9 @@ from __future__ import annotations
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from enum import Enum, EnumMeta
 from functools import partial
-from types import FunctionType, MemberDescriptorType, ModuleType
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,11 +34,14 @@ from torchfit._inspect.values import (
     Member,
     Refusal,
     Value,
+    check_printable,
     constant,
     containers,
     elements,
+    has_special_methods,
     home_of,
     is_container,
+    is_library,
     is_scalar,
     is_stock,
     known,
@@ -53,8 +57,6 @@ _ARITHMETIC = (abs, all, any, bool, divmod, float, int, max, min, pow, range, ro
 _READERS = ("get", "keys", "values", "items", "copy")  # methods that leave a container as it is
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _CALLBACKS = {"key", "distance_function"}  # the parameters through which trusted code calls back
-_PLAIN_DESCRIPTORS = (FunctionType, staticmethod, classmethod, MemberDescriptorType)
-_LOOK_UPS = {"__getattr__", "__getattribute__"}
 _MOST_ROUNDS = 100
 
 
@@ -145,22 +147,23 @@ class Analysis:
             marked = NOTHING if owner == Known(None) else marks(one(owner))
             return union(trusted.attribute(mark, name) for mark in marked)
         target, kind = owner.target, type(owner.target)
-        if not isinstance(target, (ModuleType, type)) and own_members(kind).keys() & _LOOK_UPS:
-            raise Refusal(f"reads from a {kind.__name__}")
+        _check_look_up(target, name)
+        if isinstance(target, Enum) and name in ("name", "value") and name not in own_members(kind):
+            return known(getattr(target, name))
+        classes = kind.__mro__[kind.__mro__.index(atom.start) + 1 if isinstance(atom, Super) else 0 :]
+        member = _member(classes, name)
         if isinstance(target, nn.Module):
             self._admit(target)
-            if name == "training":  # the proof holds for both modes
+            if name == "training" and member is None:  # the proof holds for both modes
                 return PLAIN
-            if name in _STATISTICS and isinstance(target, NORM_BASE):
+            if name in _STATISTICS and member is None and isinstance(target, NORM_BASE):
                 return DATA
             moves = isinstance(target, NORM_BASE) and target.training and target.track_running_stats
             if moves and name == "forward" and id(target) not in self._owned:
                 raise Refusal(f"moves the statistics of a {kind.__name__} that is not its submodule")
-        classes = kind.__mro__[kind.__mro__.index(atom.start) + 1 if isinstance(atom, Super) else 0 :]
-        member = next((vars(base)[name] for base in classes if name in vars(base)), None)
         if type(member) is property and isinstance(member.fget, FunctionType):
             return self._call(frame, Bound(member.fget, owner), Arguments([], {}))
-        if hasattr(member, "__get__") and not isinstance(member, _PLAIN_DESCRIPTORS):
+        if trusted.is_computed(member):
             if name in _READERS and is_container(owner):
                 return one(Member(owner, name))
             raise Refusal(f"uses {kind.__name__}.{name}")
@@ -177,7 +180,11 @@ class Analysis:
             if is_stock(atom.function):
                 return self._stock_method(frame, atom.owner, atom.function.__name__, arguments)
             return self._call(frame, Known(atom.function), arguments.after(one(atom.owner)))
-        if atom in PLAIN or atom == Known(None):  # such a call would fail, so it is not made
+        if atom == Known(None):  # such a call would fail, so it is not made
+            return NOTHING
+        if isinstance(atom, str):
+            marks(arguments.all)  # refuses arguments with operators of their own
+        if atom in PLAIN:  # It would fail too, unless it is a tuple's `index` or `count`.
             return NOTHING
         if atom in trusted.CONTEXT or (atom in trusted.LAYER and not marks(arguments.first) & STATE):
             return DATA
@@ -199,7 +206,10 @@ class Analysis:
         result = trusted.call_function(target, arguments)
         if result is None and isinstance(target, FunctionType) and not is_foreign:
             return self._frame(target).call(arguments)
-        return self._builtin(frame, target, arguments) if result is None else result
+        if result is None:
+            return self._builtin(frame, target, arguments)
+        marks(arguments.all)  # refuses arguments with operators of their own
+        return result
 
     def _stock_method(self, frame: Frame, owner: Known, name: str, arguments: Arguments) -> Value:
         module = owner.target
@@ -227,6 +237,8 @@ class Analysis:
         value, name = one(method.owner), method.name
         if name in ("get", "pop", "insert"):
             self.decide(arguments.first)
+        if name == "update":
+            marks(arguments.all)  # refuses keys with a hash of their own
         if name in ("append", "insert", "extend", "update", "reverse", "pop"):
             added = elements(arguments.first) if name in ("extend", "update") else arguments.all
             frame.change(value, added.union(*arguments.named.values()))
@@ -242,20 +254,25 @@ class Analysis:
         if function in _COLLECTORS and len(positional) < 2:
             items = elements(first).union(arguments.starred, *arguments.named.values())
             pairs = containers(items) if function in (dict, OrderedDict) else NOTHING
+            if function in (dict, OrderedDict, torch.Size):
+                marks(elements(first))  # refuses keys and sizes with code of their own
             return frame.box(items | elements(pairs))
         if _is_record(function):
             return frame.box(slots=[arguments.all] * len(function._fields))
         if function is zip and not arguments.starred:
             return frame.box(frame.box(slots=list(map(elements, positional))))
         if function is enumerate and not arguments.starred:
-            count = PLAIN.union(*positional[1:], *arguments.named.values())
+            count = marks(PLAIN.union(*positional[1:], *arguments.named.values()))
             return frame.box(frame.box(slots=[count, elements(first)]))
         if function is next:
             return elements(first).union(*positional[1:])
         if function is len:
             elements(first)  # refuses a length that is the user's code
             return ROWS if marks(first - containers(first)) & (DATA | STATE) else PLAIN
-        if function in (isinstance, AssertionError, NotImplementedError, RuntimeError, TypeError, ValueError):
+        if function is isinstance:
+            marks(arguments.starred.union(*positional[1:]))  # refuses a class that judges by its own code
+            return PLAIN
+        if function in (AssertionError, NotImplementedError, RuntimeError, TypeError, ValueError):
             return PLAIN
         if function in (getattr, hasattr) and positional[1:] and isinstance(constant(positional[1]), str):
             found = self.attribute(frame, first, constant(positional[1])).union(*positional[2:])
@@ -266,6 +283,8 @@ class Analysis:
             return frozenset(Super(constant(start), owner) for owner in owners)
         found = marks(arguments.all)
         is_numpy = (function is np.prod or isinstance(function, np.ufunc)) and not found & (DATA | STATE)
+        if function is str:
+            check_printable(arguments.all)
         if function is sum:  # of numbers, tensors or lists
             lists = containers(elements(first).union(*positional[1:]))
             return found | PLAIN | (frame.box(elements(lists)) if lists else NOTHING)
@@ -275,7 +294,28 @@ class Analysis:
         raise Refusal(f"calls {name}")
 
 
+def _member(classes: Iterable[type], name: str) -> Any:
+    return next((vars(base)[name] for base in classes if name in vars(base)), None)
+
+
+def _check_look_up(target: Any, name: str) -> None:
+    """Refuse a look-up that runs code other than a descriptor of the object's class."""
+    kind = type(target)
+    if kind is not SimpleNamespace and own_members(kind).keys() & {"__getattr__", "__getattribute__"}:
+        raise Refusal(f"reads from a {kind.__name__}")
+    if isinstance(target, ModuleType) and "__getattr__" in vars(target) and name not in vars(target):
+        if target.__name__.partition(".")[0] not in ("torch", "numpy"):
+            raise Refusal(f"reads {target.__name__}.{name}")
+    elif isinstance(target, type) and not (isinstance(target, EnumMeta) and name in target.__members__):
+        member = _member(target.__mro__, name)
+        if trusted.is_computed(member) and not (is_library(type(member)) and type(member) is not classmethod):
+            raise Refusal(f"uses {target.__name__}.{name}")
+
+
 def _is_record(kind: Any) -> bool:
     """Whether `kind` is a named tuple without methods or properties of the user's."""
     is_named_tuple = isinstance(kind, type) and kind.__bases__ == (tuple,) and hasattr(kind, "_fields")
-    return is_named_tuple and all(name in kind._fields for name in vars(kind) if not name.startswith("_"))
+    if not is_named_tuple or has_special_methods(kind):
+        return False
+    helpers = ("_fields", "_field_defaults", "_make", "_replace", "_asdict")
+    return all(name in (*kind._fields, *helpers) for name in vars(kind) if not name.startswith("__"))

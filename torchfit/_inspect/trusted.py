@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 from functools import lru_cache
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, MemberDescriptorType
 from typing import Any
 
 import torch
@@ -20,13 +21,16 @@ from torchfit._inspect.values import (
     Refusal,
     Value,
     check_lists,
+    check_printable,
     home_of,
+    is_descriptor,
     is_later_axis,
     is_stock,
     known,
     marks,
     one,
     own_members,
+    union,
     words,
 )
 
@@ -60,6 +64,22 @@ def check_call(module: nn.Module) -> None:
             raise Refusal(f"uses a {type(module).__name__}, which overrides {name}")
 
 
+def is_computed(member: Any) -> bool:
+    """Whether looking this member of a class up runs code, as it does for a property."""
+    if type(member) is classmethod:  # Before Python 3.13 it passes the look-up on to what it wraps.
+        member = member.__func__
+    return is_descriptor(member) and type(member) not in (FunctionType, staticmethod, MemberDescriptorType)
+
+
+@lru_cache(maxsize=512)
+def _names_read_by(layer: type) -> frozenset[str]:
+    """The public attributes that the code of a stock layer mentions."""
+    members = [member for base in layer.__mro__ if base is not nn.Module for member in vars(base).values()]
+    functions = [inspect.unwrap(member) for member in members if isinstance(member, FunctionType)]
+    names = {name for function in functions for name in function.__code__.co_names}
+    return frozenset(name for name in names if not name.startswith("_"))
+
+
 def parts_of(module: nn.Module) -> list[Any]:
     """What stock code may call, as a transformer does its layers and activation. Refuses other surprises."""
     kind = type(module)
@@ -68,9 +88,14 @@ def parts_of(module: nn.Module) -> list[Any]:
     base = next(filter(is_stock, kind.__mro__))
     for name, member in own_members(kind).items():
         inherited = hasattr(base, name) and not hasattr(nn.Module, name)
-        computed = isinstance(member, property) and base not in (nn.Module, nn.Sequential)
-        if hasattr(member, "__get__") and name != "reset_parameters" and (inherited or computed):
+        computed = (
+            is_computed(member) and not name.startswith("__") and base not in (nn.Module, nn.Sequential)
+        )
+        if is_descriptor(member) and name != "reset_parameters" and (inherited or computed):
             raise Refusal(f"uses a {kind.__name__}, which overrides {name}")
+    held = own_members(kind) | vars(module)
+    settings = [held[name] for name in _names_read_by(base) & held.keys() if not callable(held[name])]
+    marks(union(map(known, settings)))  # Refuses settings with code of their own, such as a dropout rate.
     if isinstance(module, nn.Sequential):
         return list(module)
     groups = [child if isinstance(child, nn.ModuleList) else [child] for child in module.children()]
@@ -116,6 +141,9 @@ def call_method(method: Member, arguments: Arguments) -> Value:
         name in _METHODS_WITH_EFFECTS or not (hasattr(Tensor, name) and _is_operator(name))
     ):
         raise Refusal(f"calls .{name}()")
+    marks(arguments.all)  # Refuses arguments with code of their own.
+    if name == "format":
+        check_printable(arguments.all)
     if name == "size":
         return SIZE if is_later_axis(arguments.first) else ROWS
     return _call(name, arguments.after(one(owner)))

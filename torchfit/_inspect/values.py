@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Iterable
-from enum import Enum
-from functools import partial
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from enum import Enum, EnumMeta
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Generic, NamedTuple
 
 import numpy as np
@@ -97,19 +96,20 @@ def union(values: Iterable[Iterable[Any]]) -> Value:
 
 
 _LITERALS = {type(None), type(...), bool, int, float, complex, str, bytes, range, torch.Size}
-_SETTINGS = (Enum, np.number, np.bool_, torch.dtype, torch.device, torch.memory_format, torch.layout)
-_CODE = (FunctionType, BuiltinFunctionType, CodeType, ModuleType, type, partial, np.ufunc)
+_SETTINGS = (np.number, np.bool_, torch.dtype, torch.device, torch.memory_format, torch.layout)
 _MAPPINGS = (dict, nn.ModuleDict, nn.ParameterDict)
 _CONTAINERS = (*_MAPPINGS, list, tuple, set, frozenset, nn.Sequential, nn.ModuleList, nn.ParameterList)
-_PLAIN_BASES = {*_CONTAINERS, OrderedDict, SimpleNamespace, Generic, object}
-_ARITHMETIC = words("add sub mul matmul truediv floordiv mod pow and or xor lshift rshift")
-_OPERATORS = {
-    *(f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r", "i")),
-    *(f"__{name}__" for name in words("bool len iter next reversed contains getitem setitem missing")),
-    *(
-        f"__{name}__"
-        for name in words("neg invert abs round lt le gt ge int float index format torch_function")
-    ),
+_CODE = (FunctionType, BuiltinFunctionType, CodeType, np.ufunc)
+_PLAIN_BASES = {*_CONTAINERS, *_LITERALS, *_CODE, OrderedDict, Generic, object}
+# Classes of these kinds are plain too, where one of these libraries defines them.
+_PLAIN_KINDS, _LIBRARIES = (type, ModuleType, Enum, np.generic), words("builtins abc enum numpy torch")
+# No operator, comparison, conversion or loop runs these. Every other special method is refused.
+_HARMLESS_METHODS = {
+    f"__{name}__"
+    for name in words(
+        """new init post_init init_subclass call dict weakref setattr delattr annotate annotate_func
+        getstate setstate getnewargs reduce reduce_ex copy deepcopy replace"""
+    )
 }
 _MOST_OBJECTS = 1000  # in one container, so that a data set's list of samples is not walked
 
@@ -125,32 +125,78 @@ def is_stock(member: Any) -> bool:
     return home_of(member).startswith("torch.nn.modules.")
 
 
+def is_library(item: Any) -> bool:
+    return home_of(item).partition(".")[0] in _LIBRARIES
+
+
+def _is_plain(base: type) -> bool:
+    return base in _PLAIN_BASES or is_stock(base) or (issubclass(base, _PLAIN_KINDS) and is_library(base))
+
+
 def own_members(kind: type) -> dict[str, Any]:
-    """What a class defines, apart from Python's containers and torch's layers."""
-    bases = [base for base in kind.__mro__ if base not in _PLAIN_BASES and not is_stock(base)]
+    """What a class defines, apart from Python's plain types and torch's layers."""
+    bases = [base for base in kind.__mro__ if not _is_plain(base)]
     return {name: member for base in reversed(bases) for name, member in vars(base).items()}
 
 
+def is_descriptor(member: Any) -> bool:
+    return hasattr(type(member), "__get__")
+
+
+def has_special_methods(kind: type) -> bool:
+    """Whether Python or torch may run code of this class without a call that names it."""
+    for name, member in own_members(kind).items():
+        is_special = name.startswith("__") and name.endswith("__") and name not in _HARMLESS_METHODS
+        if not (is_special and (callable(member) or is_descriptor(member))):
+            continue
+        # Named tuples and enums are given some methods by the code that makes their classes.
+        is_given = home_of(getattr(member, "__func__", member)) in ("collections", "enum")
+        if not is_given and getattr(member, "__objclass__", None) not in _LITERALS:
+            return True
+    return False
+
+
 def is_scalar(target: Any) -> bool:
-    return type(target) in _LITERALS or isinstance(target, _SETTINGS)
+    return type(target) in _LITERALS or (isinstance(target, _SETTINGS) and is_library(type(target)))
 
 
 def known(target: Any) -> Value:
     if type(target) in (Tensor, nn.Parameter):
         return STATE
+    kind = type(target)
+    has_own_class = any("__class__" in vars(base) for base in kind.__mro__[:-1])
+    if has_own_class or isinstance(kind.__getattribute__, FunctionType):  # Even `isinstance` would run these.
+        raise Refusal(f"reads from a {kind.__name__}")
     if isinstance(target, (Tensor, torch.Generator)):  # code of its own, or random state of its own
         raise Refusal(f"uses a {type(target).__name__}")
     if type(target) is slice:
-        return sliced(known(target.start), known(target.stop))
+        return sliced(known(target.start), known(target.stop), known(target.step))
     if type(target) is MethodType and isinstance(target.__func__, FunctionType):
         return one(Bound(target.__func__, Known(target.__self__)))
     return one(Known(target))
 
 
 def check_operators(target: Any) -> None:
-    """Refuse an object whose truth, items or arithmetic are code of its own."""
-    if not (is_scalar(target) or isinstance(target, _CODE)) and own_members(type(target)).keys() & _OPERATORS:
+    """Refuse an object whose truth, items, hash, text, comparisons or arithmetic are code of its own."""
+    if is_scalar(target):
+        return
+    if isinstance(target, EnumMeta):
+        members = list(target.__members__.values())  # type: ignore[var-annotated]
+        marks(union(map(known, members)))
+    elif isinstance(target, Enum):
+        marks(known(target._value_))
+    is_indexed = (
+        isinstance(target, type) and type(own_members(target).get("__class_getitem__")) is classmethod
+    )
+    if is_indexed or has_special_methods(type(target)):
         raise Refusal(f"computes with a {type(target).__name__}")
+
+
+def check_printable(value: Value) -> None:
+    """Refuse to make text of a layer or a method, since that asks every layer within for its own."""
+    for atom in _at_any_depth(value):
+        if isinstance(atom, Bound) or (isinstance(atom, Known) and isinstance(atom.target, nn.Module)):
+            raise Refusal("formats a layer or a method")
 
 
 def constant(value: Value) -> Any:
@@ -165,6 +211,7 @@ def is_later_axis(index: Value) -> bool:
 
 
 def sliced(start: Value, stop: Value, step: Value = NOTHING) -> Value:
+    marks(start | stop | step)  # Refuses bounds with code of their own.
     # torch leaves no trace of x[:100, 0] in a small batch, so such a slice is a branch on a length.
     hidden = NOTHING if constant(stop) in (None, -2, -1, 1, 2) else SIZE
     return SLICE | start | hidden | ((stop | step) & (ROWS | SIZE))
@@ -179,6 +226,8 @@ def _held(container: Any) -> Value:
     objects = [item for item in items if type(item) not in _LITERALS]
     if len(objects) > _MOST_OBJECTS:
         raise Refusal(f"reads from a long {type(container).__name__}")
+    if isinstance(container, (dict, set, frozenset)):  # A look-up compares with the keys.
+        marks(union(known(key) for key in container if type(key) not in _LITERALS))
     return union(map(known, objects)) | (PLAIN if len(objects) < len(items) else NOTHING)
 
 
@@ -206,8 +255,12 @@ def elements(value: Value) -> Value:
     return frozenset(found)
 
 
-def marks(value: Value) -> Value:
-    """The marks in `value`, at any depth."""
+def _at_any_depth(value: Value) -> Value:
     while not (inner := elements(value)) <= value:
         value |= inner
-    return frozenset(atom for atom in value if isinstance(atom, str))
+    return value
+
+
+def marks(value: Value) -> Value:
+    """The marks in `value`, at any depth. It refuses every object there that has special methods."""
+    return frozenset(atom for atom in _at_any_depth(value) if isinstance(atom, str))
