@@ -78,7 +78,8 @@ def test_a_function_of_the_whole_pass_gets_sequences_padded_to_the_longest():
 
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("seed", range(5))
-def test_curves_with_many_ties_equal_scikit_learn(seed, weighted):
+def test_curves_with_many_ties_equal_scikit_learn(seed, weighted, monkeypatch):
+    monkeypatch.setattr("torchfit.metrics._curves._SLICE", seed**2 + 1)  # The curve comes in several slices.
     rng = np.random.default_rng(seed)
     x, y = rng.integers(-3, 4, 60).astype(np.float32), rng.integers(2, size=60)
     weights = rng.integers(3, size=60).astype(np.float32) if weighted else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,16 +13,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchfit._head import Head
-from torchfit.metrics._base import Rows, Tally, widest_float
+from torchfit.metrics._base import Rows, Tally
 from torchfit.metrics._counts import as_table, average_classes, chosen_column, truth_of
 from torchfit.metrics._sums import check_columns
 
 Array = NDArray[Any]
 
+# Tables and curves are worked on this many numbers at a time, so that the temporaries stay small.
+_SLICE = 1 << 17
+
 
 def _log_odds(logits: Tensor) -> Tensor:
     """A score that ranks rows as their softmax does, but does not saturate at 1."""
-    logits = logits.to(widest_float(logits))
     top, best = logits.max(1, keepdim=True)
     shifted = logits - top
     shares = shifted.exp()
@@ -31,24 +33,85 @@ def _log_odds(logits: Tensor) -> Tensor:
     return shifted - others.scatter(1, best, shifted.scatter(1, best, -math.inf).logsumexp(1, keepdim=True))
 
 
-def _weight_above(scores: Array, weight: Array, cuts: Array) -> Array:
-    """For each of the falling `cuts`: the weight of the scores above it, then of those at or above it."""
-    if len(weight) and weight.min() == weight.max():  # sorting values is several times faster than rows
-        scores, totals = np.sort(scores), np.arange(len(scores) + 1) * weight[0]
-    else:
-        order = scores.argsort()
-        scores, totals = scores[order], np.append(0, weight[order[::-1]].cumsum())
-    below = np.stack([scores.searchsorted(cuts, "right"), scores.searchsorted(cuts, "left")], 1)
-    return np.append(totals[len(scores) - below], totals[-1])
+def compact_copy(part: Tensor) -> Tensor:
+    """A private copy in which an expanded axis, such as that of equal weights, still takes no memory."""
+    return _distinct(part.detach()).clone().expand(part.shape)
 
 
-def _curve(scores: Array, truth: Array, weight: Array) -> tuple[Array, Array]:
-    """The true and the false positives at each corner of the curve, as the threshold falls."""
-    counted = weight != 0
-    positive, negative = np.flatnonzero(counted & truth), np.flatnonzero(counted & ~truth)
-    cuts = np.unique(scores[positive])[::-1]
-    hits, misses = (np.append(0, _weight_above(scores[i], weight[i], cuts)) for i in (positive, negative))
-    return hits, misses
+def _distinct(part: Tensor) -> Tensor:
+    return part if all(part.stride()) else part[tuple(slice(None if step else 1) for step in part.stride())]
+
+
+def joined_weights(parts: Sequence[Tensor]) -> Tensor:
+    """The batches' weights on the host, expanded as far as they are equal."""
+    shape = sum(len(part) for part in parts), parts[0].shape[1]
+    if not any(part.stride(0) and len(part) > 1 for part in parts):
+        firsts = torch.cat([part[:1] for part in parts])
+        if (firsts == firsts[0, 0]).all():
+            return firsts[0, 0].cpu().expand(shape)
+    by_row = not any(part.stride(1) for part in parts)
+    return torch.cat([part[:, :1] if by_row else part for part in parts]).cpu().expand(shape)
+
+
+def joined_ranks(head: Head, parts: Sequence[Tensor]) -> Tensor:
+    """The batches' scores on the host, on a scale that ranks each column as its probabilities do."""
+    if head.encoding == "binary" or head.scale == "probabilities":
+        return torch.cat([*parts]).cpu()
+    sizes, width = [len(part) for part in parts], parts[0].shape[1]
+    ranks = torch.empty(sum(sizes), width, dtype=torch.float64, device="cpu")
+    for place, part in zip(ranks.split(sizes), parts, strict=True):
+        place.copy_(part.cpu())
+    for rows in ranks.split(max(1, _SLICE // width)):
+        rows.copy_(_log_odds(rows))
+    return ranks
+
+
+class _Side:
+    """The scores of the positives, or of the negatives, in rising order."""
+
+    def __init__(self, scores: Array, weight: Array, members: Array, common_weight: float | None) -> None:
+        self.scores, self.common_weight = scores[members], common_weight
+        if common_weight is not None:  # Sorting values is several times faster than sorting rows.
+            self.scores.sort()
+        else:
+            order = self.scores.argsort()
+            self.scores = self.scores[order]
+            self._totals = np.append(0, weight[members][order[::-1]].cumsum())
+        self.total = self._weight_of_top(len(self.scores))
+
+    def _weight_of_top(self, count: Any) -> Any:
+        return self._totals[count] if self.common_weight is None else count * self.common_weight
+
+    def weight_above(self, cuts: Array) -> Array:
+        """For each of the falling `cuts`: the weight of the scores above it, then of those at or above it."""
+        below = np.stack([self.scores.searchsorted(cuts, side) for side in ("right", "left")], 1)
+        return self._weight_of_top(len(self.scores) - below.ravel())
+
+
+class Curve:
+    """The true and the false positives at each corner of a curve, as the threshold falls."""
+
+    def __init__(self, scores: Array, truth: Array, weight: Array) -> None:
+        counted, heaviest = weight != 0, weight.max()
+        common = heaviest if weight.min(where=counted, initial=heaviest) == heaviest else None
+        self._sides = [_Side(scores, weight, counted & side, common) for side in (truth, ~truth)]
+        self.positives, self.negatives = (side.total for side in self._sides)
+
+    def stretches(self) -> Iterator[list[Array]]:
+        """The hits and the misses, a slice of the curve at a time. Each starts where the last one ended."""
+        scores = self._sides[0].scores
+        is_new = np.ones(len(scores), bool)
+        is_new[1:] = scores[1:] != scores[:-1]
+        cuts, stretch = scores[is_new][::-1], [np.zeros(1)] * 2
+        for start in range(0, len(cuts) or 1, _SLICE):
+            is_last = start + _SLICE >= len(cuts)
+            stretch = [
+                np.concatenate(
+                    [last[-1:], side.weight_above(cuts[start : start + _SLICE]), [side.total] * is_last]
+                )
+                for last, side in zip(stretch, self._sides, strict=True)
+            ]
+            yield stretch
 
 
 class Tables(Tally):
@@ -64,26 +127,29 @@ class Tables(Tally):
     def finish(self, scores: Tensor, labels: Tensor, weight: Tensor) -> Any:
         """The result for the joined table, which is on the host."""
 
+    def join_scores(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat([*parts]).cpu()
+
     def table_of(self, rows: Rows) -> Sequence[Tensor]:
         return as_table(rows)
 
     def add(self, rows: Rows) -> None:
         if rows.prediction.numel():
-            self._include([part.detach().clone() for part in self.table_of(rows)])
+            self._include([compact_copy(part) for part in self.table_of(rows)])
 
     def _include(self, table: list[Tensor]) -> None:
         if self.tables:
             check_columns(self.metric, self.tables[0][0].shape[1], table[0].shape[1])
         self.tables.append(table)
 
-    def _joined(self) -> list[Tensor]:
-        return [torch.cat(parts) for parts in zip(*self.tables, strict=True)]
-
     def result(self) -> Any:
-        return self.finish(*map(Tensor.cpu, self._joined())) if self.tables else math.nan
+        if not self.tables:
+            return math.nan
+        scores, labels, weights = zip(*self.tables, strict=True)
+        return self.finish(self.join_scores(scores), torch.cat(labels).cpu(), joined_weights(weights))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"table": self._joined()}
+        return {"table": [torch.cat(parts) for parts in zip(*self.tables, strict=True)]}
 
     def absorb(self, state: dict[str, Any]) -> None:
         if state["table"]:
@@ -97,7 +163,10 @@ class Curves(Tables):
         self.label_weights = getattr(metric, "label_weights", None)
 
     @abstractmethod
-    def score(self, hits: Array, misses: Array) -> float: ...
+    def score(self, curve: Curve) -> float: ...
+
+    def join_scores(self, parts: Sequence[Tensor]) -> Tensor:
+        return joined_ranks(self.head, parts)
 
     def table_of(self, rows: Rows) -> Sequence[Tensor]:
         table = as_table(rows)
@@ -110,9 +179,8 @@ class Curves(Tables):
         return [part.reshape(-1, 1) for part in table] if pooled else table
 
     def finish(self, scores: Tensor, labels: Tensor, weight: Tensor) -> float:
-        if self.head.encoding != "binary" and self.head.scale != "probabilities":
-            scores = _log_odds(scores)
-        if (scores.isnan() & (weight != 0)).any():
+        # The largest score is NaN if any is, and finding it takes no memory.
+        if scores.max().isnan() and (scores.isnan() & (weight != 0)).any():
             return math.nan
         width, column = scores.shape[1], chosen_column(self.metric, self.head, scores.shape[1])
         shares = np.ones(width) if self.label_weights is None else np.array(self.label_weights, float)
@@ -120,31 +188,37 @@ class Curves(Tables):
         (ranks, truth, weights), shares = (part.numpy()[:, column] for part in table), shares[column]
         with np.errstate(divide="ignore", invalid="ignore"):
             if not self.by_column:
-                return self.score(*_curve(ranks.ravel(), truth.ravel(), (weights * shares).ravel()))
-            values = [self.score(*_curve(*parts)) for parts in zip(ranks.T, truth.T, weights.T, strict=True)]
+                return self.score(Curve(ranks, truth, weights if (shares == 1).all() else weights * shares))
+            values = [self.score(Curve(*parts)) for parts in zip(ranks.T, truth.T, weights.T, strict=True)]
         if getattr(self.metric, "average", None) == "weighted":
-            shares = (weights * truth).sum(0)
+            shares = weights.sum(0, where=truth)
         return average_classes(torch.from_numpy(np.array(values)), torch.from_numpy(shares)).item()
 
 
 class Area(Curves):
     """The area under the ROC curve, or the average precision."""
 
-    def score(self, hits: Array, misses: Array) -> float:
+    def score(self, curve: Curve) -> float:
+        stretches = curve.stretches()
         if self.metric.curve.upper() == "ROC":
-            return float((np.diff(misses) * (hits[1:] + hits[:-1])).sum() / (2 * hits[-1] * misses[-1]))
-        return float(np.nansum(np.diff(hits) * (hits / (hits + misses))[1:]) / hits[-1])
+            twice = sum((np.diff(misses) * (hits[1:] + hits[:-1])).sum() for hits, misses in stretches)
+            return float(twice / (2 * curve.positives * curve.negatives))
+        area = sum(np.nansum(np.diff(hits) * (hits / (hits + misses))[1:]) for hits, misses in stretches)
+        return float(area / curve.positives)
 
 
 class BestAt(Curves):
     """The best value of one rate over the thresholds at which another reaches its target."""
 
-    def score(self, hits: Array, misses: Array) -> float:
-        rates = {
-            "precision": hits / (hits + misses),
-            "recall": hits / hits[-1],
-            "sensitivity": hits / hits[-1],
-            "specificity": (misses[-1] - misses) / misses[-1],
-        }
-        wanted, held = (np.nan_to_num(rates[name]) for name in self.metric.rates)
-        return float(wanted.max(where=held >= getattr(self.metric, self.metric.rates[1]), initial=0))
+    def score(self, curve: Curve) -> float:
+        best, target = 0.0, getattr(self.metric, self.metric.rates[1])
+        for hits, misses in curve.stretches():
+            rates = {
+                "precision": hits / (hits + misses),
+                "recall": hits / curve.positives,
+                "sensitivity": hits / curve.positives,
+                "specificity": (curve.negatives - misses) / curve.negatives,
+            }
+            wanted, held = (np.nan_to_num(rates[name]) for name in self.metric.rates)
+            best = float(wanted.max(where=held >= target, initial=best))
+        return best

@@ -11,10 +11,9 @@ from scipy import special
 from torch import Tensor
 
 from torchfit._head import Head, probabilities
-from torchfit._tree import to_numpy
 from torchfit.metrics._base import Rows, widest_float
 from torchfit.metrics._counts import as_table, chosen_column, truth_of
-from torchfit.metrics._curves import _log_odds
+from torchfit.metrics._curves import compact_copy, joined_ranks, joined_weights
 from torchfit.reports._intervals import Linearised, Sample, Shares, class_average
 from torchfit.reports._means import on_host
 from torchfit.reports._results import Array, Calibration, Curve
@@ -58,24 +57,31 @@ class Rankings:
 
     def __init__(self, first: Rows, pooled: bool) -> None:
         self.head, self.pooled = first.head, pooled
-        self._parts: list[list[Array]] = []
+        self._parts: list[list[Tensor]] = []
+        self._owners: list[Array] = []
         self._whole: Areas | None = None
 
     def add(self, rows: Rows, span: range) -> None:
-        head, (scores, labels, weight) = rows.head, as_table(rows)
-        if head.encoding != "binary" and head.scale != "probabilities":
-            scores = _log_odds(scores)
-        columns = chosen_column(None, head, scores.shape[1])
-        table = [part[:, columns] for part in (scores, truth_of(head, labels))]
-        table.append(weight.expand(table[0].shape) if self.pooled else weight)
-        table = [part.reshape(1, -1) if self.pooled else part.T for part in table]
-        owners = np.arange(span.start, span.stop).repeat(table[0].shape[1] // len(span))
-        self._parts.append([*(to_numpy(part.contiguous()) for part in table), owners])
+        table = as_table(rows)
+        self._parts.append([compact_copy(part) for part in table])
+        self._owners.append(np.arange(span.start, span.stop).repeat(len(table[0]) // len(span)))
 
     @cached_property
     def _table(self) -> list[Array]:
-        parts, self._parts = self._parts, []
-        return [np.concatenate(pieces, -1) for pieces in zip(*parts, strict=True)]
+        """The scores, truth and weights with a line for each curve, and the row that owns each place."""
+        scores, labels, weights = zip(*self._parts, strict=True)
+        ranks, self._parts = joined_ranks(self.head, scores), []
+        del scores  # The ranks replace them.
+        columns = chosen_column(None, self.head, ranks.shape[1])
+        parts = (
+            ranks.float() if ranks.dtype is torch.bfloat16 else ranks,  # NumPy has no bfloat16.
+            truth_of(self.head, torch.cat(labels).cpu()),
+            joined_weights(weights).expand(ranks.shape),
+        )
+        table, owners = [part.numpy()[:, columns] for part in parts], np.concatenate(self._owners)
+        if self.pooled:
+            return [*(part.reshape(1, -1) for part in table), owners.repeat(table[0].shape[1])]
+        return [*(part.T for part in table), owners]
 
     def areas(self, sample: Sample) -> Areas:
         if sample.subgroup is None and self._whole is not None:
@@ -85,7 +91,7 @@ class Rankings:
         columns, curves = Shares(*np.full((3, len(all_scores)), np.nan)), {}
         influence: Array = np.zeros(sample.units)
         total, defined = np.zeros((2, sample.units))  # the sum and the number of the areas without each unit
-        for column, weight in enumerate(np.broadcast_to(weights, all_scores.shape)):
+        for column, weight in enumerate(weights):
             counted = weight[sampled] != 0
             lines, unit = sampled[counted], units[counted]
             truth, weight = all_truth[column][lines], weight[lines]
