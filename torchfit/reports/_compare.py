@@ -9,6 +9,7 @@ import numpy as np
 from torchfit._data.source import is_one_shot
 from torchfit.reports._design import Design
 from torchfit.reports._evidence import Evidence
+from torchfit.reports._intervals import difference
 from torchfit.reports._results import Comparison, Difference
 
 if TYPE_CHECKING:
@@ -53,8 +54,8 @@ def compare(
         differences: dict[str, Difference] = {}
         for of_a, of_b in (compiled, usual):
             for key, before in of_a.items():
-                if type(of_b.get(key)) is type(before):
-                    differences.setdefault(key, of_b[key].minus(before, whole))
+                if key in of_b and (gap := difference(before, of_b[key], whole)):
+                    differences.setdefault(key, gap)
     if not differences:
         raise ValueError("The two models share no metric that scores single rows. Compile both with one.")
     return Comparison(first.rows, None if groups is None else whole.units, design.confidence, differences)

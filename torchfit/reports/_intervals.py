@@ -93,7 +93,7 @@ class Linearised(NamedTuple):
             low = np.minimum(low, value - self.reach[0]) + np.minimum(correction, 0)
             high = np.maximum(high, value + self.reach[1]) + np.maximum(correction, 0)
             return Estimate(*_numbers(value, *np.clip([low, high], 0, 1)))
-        error, freedom = self._standard_error()
+        error, freedom = self.standard_error()
         margin = special.stdtrit(freedom, sample.level) * error
         distance = 1 - value if self.range == "up to 1" else value
         if self.range == "any" or not distance > 0:
@@ -104,7 +104,7 @@ class Linearised(NamedTuple):
 
     def minus(self, a: Any, sample: Sample) -> Difference:
         gap = Linearised(self.value - a.value, self.influence - a.influence)
-        error, freedom = gap._standard_error()
+        error, freedom = gap.standard_error()
         margin = special.stdtrit(freedom, sample.level) * error
         low, high = np.sort([gap.value, gap.value + gap.influence.sum(0)], 0)  # with and without its bias
         p_value = 2 * special.stdtr(freedom, -np.abs(np.clip(0, low, high)) / error)
@@ -114,7 +114,7 @@ class Linearised(NamedTuple):
     def _squares(self) -> Array:
         return np.square(self.influence - self.influence.mean(0))
 
-    def _standard_error(self) -> tuple[Any, Any]:
+    def standard_error(self) -> tuple[Any, Any]:
         """With Satterthwaite's degrees of freedom, which fall when a few units carry the variance."""
         squares, units = self._squares(), len(self.influence)
         variance = squares.sum(0)
@@ -145,11 +145,16 @@ def class_average(classes: Shares, weights: Array, without: Array, trials: int, 
     return Linearised(min(value, 1), influence, "0 to 1", trials, (below, above))
 
 
+class Jackknifed(Linearised):
+    """Its influences are those of a few random blocks of units, found by leaving each block out."""
+
+
 class Bootstrapped(NamedTuple):
     """A metric on the rows as they are, and on resamples of their units."""
 
     value: Any
     resampled: Array
+    jackknifed: Jackknifed  # for a comparison with a model whose metric cannot be bootstrapped
 
     def estimate(self, sample: Sample) -> Estimate:
         """The percentile interval, widened as Student's t widens a normal one."""
@@ -165,8 +170,18 @@ class Bootstrapped(NamedTuple):
         fewer, defined = np.minimum((gaps <= 0).sum(0), (gaps >= 0).sum(0)), np.isfinite(gaps).sum(0)
         tail = np.where(defined > 0, np.minimum((fewer + 1) / (defined + 1), 0.5), np.nan)
         p_value = 2 * special.stdtr(sample.units - 1, special.ndtri(tail) * np.sqrt(1 - 1 / sample.units))
-        estimate = Bootstrapped(self.value - a.value, gaps).estimate(sample)
+        estimate = self._replace(value=self.value - a.value, resampled=gaps).estimate(sample)
         return Difference(*estimate, *_numbers(p_value, a.value, self.value))
 
 
 Statistic = Linearised | Bootstrapped
+
+
+def difference(a: Statistic, b: Statistic, sample: Sample) -> Difference | None:
+    """`b` minus `a`, or None if their errors were not measured on the same draws."""
+    if type(a) is not type(b):
+        a, b = (
+            one.jackknifed._replace(value=one.value) if isinstance(one, Bootstrapped) else one
+            for one in (a, b)
+        )
+    return b.minus(a, sample) if type(a) is type(b) else None

@@ -16,7 +16,7 @@ from torchfit._contracts import Scored, joined
 from torchfit._tree import map_tensors
 from torchfit.metrics._base import Rows, Tally
 from torchfit.reports._design import Design
-from torchfit.reports._intervals import Bootstrapped, Linearised, Sample, Statistic
+from torchfit.reports._intervals import Bootstrapped, Jackknifed, Sample, Statistic
 from torchfit.reports._results import Array
 from torchfit.reports._warnings import ignored_warnings
 
@@ -65,8 +65,12 @@ def _values(tally: Tally, chunks: Iterable[Scored] = ()) -> Values:
             result = tally.result()
             parts: Any = result if isinstance(result, Mapping) else {None: result}
             return {key: _array(part) for key, part in parts.items()}
-        except (ValueError, ZeroDivisionError, IndexError):
+        except (ValueError, ZeroDivisionError, IndexError, RuntimeError):
             return {}
+
+
+def _rounding(value: Array) -> Array:
+    return 1e-5 * np.abs(value)
 
 
 def _stacked(key: str | None, value: Array, others: list[Values]) -> Array:
@@ -75,7 +79,11 @@ def _stacked(key: str | None, value: Array, others: list[Values]) -> Array:
 
 
 class Resampler:
-    """Bootstraps the units, or where that costs too much, leaves out each of a few random blocks of them."""
+    """Bootstraps the units, or else leaves out each of a few random blocks of them.
+
+    A resample holds some rows twice. That misleads a metric that compares rows with each other: in retrieval,
+    a row finds its own copy. Leaving blocks out repeats no row, and it also costs far less.
+    """
 
     def __init__(self, start: Callable[[], Tally], design: Design, positional: bool) -> None:
         self.start, self.design, self.positional = start, design, positional
@@ -117,15 +125,41 @@ class Resampler:
         )
 
     def statistics(self, sample: Sample) -> dict[str | None, Statistic]:
+        jackknifed = self._jackknife(sample)
+        statistics: dict[str | None, Statistic] = {**jackknifed}
         if self.positional or len(sample.rows) * max(self._chunks[0][0].head.classes, 1) > _MOST_BOOTSTRAPPED:
-            return self._jackknife(sample)
+            return statistics
         generator, units = np.random.default_rng(self.design.seed), sample.units
+        if not (keys := self._indifferent_to_copies(jackknifed, sample)):
+            return statistics
         draws = (np.bincount(generator.integers(units, size=units), None, units) for _ in range(RESAMPLES))
         resampled = [self._score(sample.rows.repeat(draw[sample.unit])) for draw in draws]
-        values = self._score(sample.rows)
-        return {key: Bootstrapped(value, _stacked(key, value, resampled)) for key, value in values.items()}
+        for key in keys:
+            value = jackknifed[key].value
+            bootstrapped = Bootstrapped(value, _stacked(key, value, resampled), jackknifed[key])
+            _, low, high = bootstrapped.estimate(sample)
+            # A metric that depends on the number of different rows can still miss its own value.
+            if not np.any((value < low - _rounding(low)) | (value > high + _rounding(high))):
+                statistics[key] = bootstrapped
+        return statistics
 
-    def _jackknife(self, sample: Sample) -> dict[str | None, Statistic]:
+    def _indifferent_to_copies(self, found: dict[str | None, Jackknifed], sample: Sample) -> list[str | None]:
+        """The keys whose value stays as it is, or doubles as a count does, when each row comes twice."""
+        # Half of the units, so that the metric never gets many more rows than `evaluate` gave it.
+        chosen = np.random.default_rng(self.design.seed).permutation(sample.units) % 2 == 0
+        half = sample.rows[chosen[sample.unit]]
+        scores = [self._score(half), self._score(half.repeat(2))]
+        keys = []
+        for key, statistic in found.items():
+            once, twice = _stacked(key, statistic.value, scores)
+            shift = np.minimum(np.abs(twice - once), np.abs(twice - 2 * once))
+            # Bessel's correction and interpolated quantiles also move, but by far less than their error.
+            allowed = np.fmax(statistic.standard_error()[0] / 2, _rounding(once))
+            if np.all((shift <= allowed) | ~np.isfinite(once)):
+                keys.append(key)
+        return keys
+
+    def _jackknife(self, sample: Sample) -> dict[str | None, Jackknifed]:
         blocks = self._blocks(self.design.indices(0, sample.rows[-1] + 1)[sample.rows])
         present, sizes = np.unique(blocks, return_counts=True)
         *left_out, values = (
@@ -134,9 +168,9 @@ class Resampler:
             else self._score(sample.rows[blocks != block])
             for block in [*present.tolist(), None]
         )
-        statistics: dict[str | None, Statistic] = {}
+        statistics = {}
         for key, value in values.items():
             share = (sizes / sizes.sum()).reshape(-1, *[1] * value.ndim)
             influence = (value - _stacked(key, value, left_out)) * (1 - share)
-            statistics[key] = Linearised(value, influence - share * influence.sum(0))
+            statistics[key] = Jackknifed(value, influence - share * influence.sum(0))
         return statistics
