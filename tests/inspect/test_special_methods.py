@@ -150,10 +150,10 @@ class Size(NamedTuple):
 
 @dataclasses.dataclass
 class Config:
-    mode: Mode = Mode.FAST
-    level: enum.IntEnum = enum.IntEnum("Level", "LOW HIGH").HIGH
-    size: Size = Size(2)
-    rate: np.float32 = np.float32(0.5)
+    mode: Mode
+    level: enum.IntEnum
+    size: Size
+    rate: np.float32
 
 
 @pytest.mark.parametrize(
@@ -166,7 +166,8 @@ class Config:
     ],
 )
 def test_plain_settings_pass(body):
-    module = module_with(body, config=Config())
+    level = enum.IntEnum("Level", "LOW HIGH").HIGH
+    module = module_with(body, config=Config(Mode.FAST, level, Size(2), np.float32(0.5)))
     assert module(torch.ones(2, 2)).shape == (2, 2)
     assert impurity(module) is None
 

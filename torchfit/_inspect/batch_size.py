@@ -15,7 +15,8 @@ from torchfit._inspect.rows import Proof, Recording
 from torchfit._inspect.values import ROWS, Refusal
 from torchfit._tree import tensors
 
-# The bytes of the largest tensor or buffer. On the CPU a larger one leaves the cache and is mapped afresh each time.
+# The bytes of the largest tensor or buffer.
+# On the CPU a larger one leaves the cache and is mapped afresh each time.
 _CPU_BUDGET, _GPU_BUDGET = 4 << 20, 256 << 20
 _FEWEST_ROWS, _MOST_ROWS = 8, 1 << 14
 _BATCHES_OF_A_LONG_PASS = 64

@@ -27,7 +27,7 @@ def hidden_bytes(step: Step, device: torch.device) -> int:
 
 
 def _unfolds(dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether a convolution may copy out every window. oneDNN does not, but only float32 is sure to get it."""
+    """Whether a convolution may copy out every window. oneDNN avoids that for float32."""
     has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
     return device.type == "cpu" and not (has_onednn and dtype is torch.float32)
 
