@@ -35,7 +35,11 @@ def _log_odds(logits: Tensor) -> Tensor:
 
 def compact_copy(part: Tensor) -> Tensor:
     """A private copy in which an expanded axis, such as that of equal weights, still takes no memory."""
-    return _distinct(part.detach()).clone().expand(part.shape)
+    distinct = _distinct(part.detach())
+    if distinct.is_cpu and distinct.numel() >= _SLICE and distinct.dtype is not torch.bfloat16:
+        # NumPy's blocks fit the holes that earlier batches left in the heap. Torch's aligned ones do not.
+        return torch.from_numpy(distinct.numpy().copy()).expand(part.shape)
+    return distinct.clone().expand(part.shape)
 
 
 def _distinct(part: Tensor) -> Tensor:
