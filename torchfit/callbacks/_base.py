@@ -3,13 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from types import MethodType
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torchfit._contracts import Direction, Logs, Phase, Run
 from torchfit.errors import NonFiniteError
 
 if TYPE_CHECKING:
     from torchfit.model import Model
+
+
+_Self = TypeVar("_Self", bound="Callback")
+
+
+class Given(list[Any]):
+    """The arguments of a callback's constructor. Only their identity matters, so a copy is empty."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Given, ()
+
+
+def callbacks_in(value: Any) -> list[Callback]:
+    """The callbacks that `value` is, is a method of, or lists."""
+    items = (
+        value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else [value]
+    )
+    owners = (item.__self__ if isinstance(item, MethodType) else item for item in items)
+    return [owner for owner in owners if isinstance(owner, Callback)]
 
 
 class Callback:
@@ -21,6 +41,16 @@ class Callback:
 
     model: Model
     params: dict[str, Any]
+
+    def __new__(cls: type[_Self], /, *args: Any, **kwargs: Any) -> _Self:
+        # A fold's copy of the callback shares these with it, so that an Optuna trial or a list hears from it.
+        callback = super().__new__(cls)
+        vars(callback)["_given"] = Given(one for one in (*args, *kwargs.values()) if not callbacks_in(one))
+        return callback
+
+    def __sklearn_clone__(self: _Self) -> _Self:
+        """scikit-learn's `clone` would copy deeply. It need not copy at all, since each fit makes its own."""
+        return self
 
     def set_model(self, model: Model) -> None:
         self.model = model
