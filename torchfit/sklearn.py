@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -11,9 +10,9 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from torchfit.callbacks._dispatch import as_callbacks
 from torchfit.errors import require, unknown_name
 from torchfit.model import Model
+from torchfit.model_selection._callbacks import fresh_copies
 from torchfit.model_selection._fitting import (
     FIT_ARGUMENTS,
     check_factory,
@@ -23,6 +22,7 @@ from torchfit.model_selection._fitting import (
     seeded,
 )
 from torchfit.model_selection._rows import as_dataset
+from torchfit.model_selection._time import Timeline
 
 require("sklearn", "torchfit.sklearn", "scikit-learn")
 
@@ -34,6 +34,9 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 __all__ = ["Classifier", "Regressor"]
 
 _Self = TypeVar("_Self", bound="_Estimator")
+
+# What X may be. The Model makes sparse rows dense a batch at a time.
+_INPUTS = {"allow_nd": True, "accept_sparse": "csr"}
 
 
 class _Estimator(BaseEstimator):  # type: ignore[misc]
@@ -65,7 +68,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.three_d_array = True
+        tags.input_tags.three_d_array = tags.input_tags.sparse = True
         return tags
 
     def _sorted_arguments(self, **sizes: int) -> tuple[Callable[[], Model], dict[str, Any]]:
@@ -76,9 +79,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         if "sample_weight" in arguments:
             raise ValueError("`sample_weight` belongs to the rows: pass it to the estimator's `fit`.")
         for_fit = {name: arguments.pop(name) for name in FIT_ARGUMENTS if name in arguments}
-        for_fit["callbacks"] = copy.deepcopy(as_callbacks(for_fit.get("callbacks")))
+        for_fit["callbacks"] = fresh_copies(for_fit.get("callbacks"))
         if isinstance(held := for_fit.get("validation_data"), (tuple, list)):
-            for_fit["validation_data"] = (validate_data(self, held[0], allow_nd=True, reset=False), *held[1:])
+            for_fit["validation_data"] = (validate_data(self, held[0], reset=False, **_INPUTS), *held[1:])
         accepted = inspect.signature(self.build_model).parameters
         if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in accepted.values()):
             for name in sorted(arguments.keys() - accepted.keys()):
@@ -86,7 +89,13 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         wanted = {name: size for name, size in sizes.items() if name in accepted}
         return partial(self.build_model, **wanted | arguments), for_fit
 
-    def _train(self, build_model: Any, arguments: dict[str, Any], data: Any, labels: Any = None) -> None:
+    def _train(
+        self, build_model: Any, arguments: dict[str, Any], data: Any, dates: Any, labels: Any = None
+    ) -> None:
+        # An estimator does not see the folds. Dates tell it that the rows have an order, or `shuffle=False`.
+        if dates is None and not arguments.get("shuffle", True):
+            dates = np.arange(len(data))
+        timeline = None if dates is None else Timeline(dates)
         if self.random_state is None:  # so that torch.manual_seed governs it, as it does a Model
             seed = int(torch.randint(2**31, (), device="cpu"))
         else:
@@ -94,59 +103,85 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         with seeded(seed):
             model, shared = new_model(build_model)
             with left_unchanged(model, shared):
-                self.history_ = fit_rows(model, data, arguments, seed, labels)
+                self.history_ = fit_rows(model, data, arguments, seed, labels, timeline=timeline)
         self.model_ = model
 
     def _outputs(self, method: str, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        X = validate_data(self, X, allow_nd=True, reset=False)
+        X = validate_data(self, X, reset=False, **_INPUTS)
         outputs = getattr(self.model_, method)(X, batch_size=getattr(self, "batch_size", None), verbose=0)
         outputs = outputs[0] if isinstance(outputs, tuple) else outputs
-        return np.asarray(outputs, dtype=np.float64).reshape(len(X), -1)
+        return np.asarray(outputs, dtype=np.float64).reshape(X.shape[0], -1)
 
 
 class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
-    """A classifier for binary or multi-class labels of any type. The Model sees them numbered from 0.
+    """A classifier for one label per row, of any type, or for a multi-label matrix of 0 and 1.
+
+    The Model sees single labels numbered from 0.
 
     Args:
-        build_model: A function that returns a new compiled Model. If it has parameters named `n_features`
-            or `n_classes`, it gets those of the data.
+        build_model: A function that returns a new compiled Model. If it has parameters named `n_features`,
+            `n_classes` or `multi_label`, it gets those of the data.
         random_state: Fixes the initial weights and the training.
         **arguments: Those of `Model.fit` go to it, and the others to `build_model`.
 
     After `fit` it has `classes_`, `model_` and `history_`.
     """
 
+    _multi_label = False
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        # A factory that asks how many classes there are, but not of which kind, builds for one label per row.
+        asked = inspect.signature(self.build_model).parameters if callable(self.build_model) else ()
+        is_single = "n_classes" in asked and "multi_label" not in asked
+        tags.classifier_tags.multi_label = self._multi_label or not is_single
+        return tags
+
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Classifier:
-        X, y = validate_data(self, X, y, allow_nd=True)
+        dates = _dates_of(X, y)
+        X, y = validate_data(self, X, y, multi_output=True, **_INPUTS)
+        y = _dense(y)
         check_classification_targets(y)
-        classes, labels = np.unique(y, return_inverse=True)
+        multi_label = y.ndim == 2 and y.shape[1] > 1
+        if multi_label:
+            classes, targets = np.arange(y.shape[1]), _flags(y, "`y`")
+        else:
+            classes, targets = np.unique(column_or_1d(y, warn=True), return_inverse=True)
         if len(classes) < 2:
             raise ValueError(f"`y` must hold at least two classes, but holds one class: {classes[0]}.")
-        build_model, arguments = self._sorted_arguments(n_features=X.shape[1], n_classes=len(classes))
+        build_model, arguments = self._sorted_arguments(
+            n_features=X.shape[1], n_classes=len(classes), multi_label=multi_label
+        )
         numbers = {label: number for number, label in enumerate(classes.tolist())}
         if isinstance(weights := arguments.get("class_weight"), Mapping):
             if numbers.keys() - weights.keys():  # otherwise a key may name a class that this fold lacks
                 _numbered(weights, numbers, "class_weight")
             arguments["class_weight"] = {number: weights.get(label, 1.0) for label, number in numbers.items()}
         if isinstance(held := arguments.get("validation_data"), (tuple, list)):
-            held_labels = _numbered(column_or_1d(held[1]).tolist(), numbers, "validation_data")
-            arguments["validation_data"] = (held[0], held_labels, *held[2:])
-        self._train(build_model, arguments, as_dataset(X, labels, _as_array(sample_weight)), labels)
-        self.classes_ = classes
+            if multi_label:
+                held_targets = _flags(_dense(held[1]), "`validation_data`")
+            else:
+                held_targets = _numbered(column_or_1d(held[1]).tolist(), numbers, "validation_data")
+            arguments["validation_data"] = (held[0], held_targets, *held[2:])
+        data = as_dataset(X, targets, _as_array(sample_weight))
+        self._train(build_model, arguments, data, dates, None if multi_label else targets)
+        self.classes_, self._multi_label = classes, multi_label
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """One column for each of `classes_`."""
+        """One column for each of `classes_`. Those of a multi-label task need not sum to 1."""
         chances = self._outputs("predict_proba", X)
+        if self._multi_label:
+            return chances
         if chances.shape[1] == 1:
             return np.hstack([1 - chances, chances])
         chances = chances[:, : len(self.classes_)]  # a fold may have fewer classes than the module has units
         return chances / chances.sum(1, keepdims=True)
 
     def predict(self, X: Any) -> np.ndarray:
-        best = self.predict_proba(X).argmax(1)
-        return self.classes_[best]
+        chances = self.predict_proba(X)
+        return (chances > 0.5).astype(int) if self._multi_label else self.classes_[chances.argmax(1)]
 
 
 class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
@@ -167,15 +202,40 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         return tags
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Regressor:
-        X, y = validate_data(self, X, y, allow_nd=True, multi_output=True, y_numeric=True)
+        dates = _dates_of(X, y)
+        X, y = validate_data(self, X, y, multi_output=True, y_numeric=True, **_INPUTS)
+        y = _dense(y)
         build_model, arguments = self._sorted_arguments(n_features=X.shape[1], n_outputs=y[:1].size)
-        self._train(build_model, arguments, as_dataset(X, y, _as_array(sample_weight)))
+        self._train(build_model, arguments, as_dataset(X, y, _as_array(sample_weight)), dates)
         self._target_shape = y.shape[1:]
         return self
 
     def predict(self, X: Any) -> np.ndarray:
         outputs = self._outputs("predict", X)
         return outputs.reshape(len(outputs), *self._target_shape)
+
+
+def _dates_of(*tables: Any) -> np.ndarray | None:
+    """Each row's date as a number, if a pandas object is indexed by dates."""
+    for table in tables:
+        index: Any = getattr(table, "index", None)
+        if type(index).__name__ in ("DatetimeIndex", "PeriodIndex") and index.nunique() > 1:
+            return np.asarray(index.asi8)
+    return None
+
+
+def _dense(y: Any) -> np.ndarray:
+    return np.asarray(y.toarray() if hasattr(y, "toarray") else y)
+
+
+def _flags(y: np.ndarray, argument: str) -> np.ndarray:
+    if y.ndim != 2 or not np.isin(y, (0, 1)).all():
+        raise ValueError(
+            f"Multi-label {argument} must be a matrix of 0 and 1 with a column for each label, but has shape "
+            f"{y.shape} and the values {np.unique(y)[:5].tolist()}. For several outputs with classes of "
+            "their own, use scikit-learn's MultiOutputClassifier."
+        )
+    return y.astype(np.float32)
 
 
 def _numbered(labels: Any, numbers: dict[Any, int], argument: str) -> np.ndarray:

@@ -4,13 +4,16 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy import sparse
 from sklearn.base import clone
 from sklearn.datasets import load_diabetes, load_iris
 from sklearn.decomposition import PCA
 from sklearn.linear_model import LinearRegression
 from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler, scale
+from sklearn.utils import get_tags
 from sklearn.utils.estimator_checks import check_estimator
 from torch import nn
 
@@ -33,6 +36,11 @@ def classifier(n_features, n_classes, learning_rate=0.1):
     return compiled(nn.Linear(n_features, n_classes), "sparse_categorical_crossentropy", learning_rate)
 
 
+def either_classifier(n_features, n_classes, multi_label):
+    loss = "binary_crossentropy" if multi_label else "sparse_categorical_crossentropy"
+    return compiled(nn.Linear(n_features, n_classes), loss)
+
+
 def regressor(n_features, n_outputs):
     return compiled(nn.Linear(n_features, n_outputs), "mse")
 
@@ -41,10 +49,14 @@ EXPECTED_FAILURES = {
     "check_sample_weight_equivalence_on_dense_data": (
         "Repeating a row changes the batches and the number of steps, which weighting it does not."
     ),
+    "check_sample_weight_equivalence_on_sparse_data": "The same.",
 }
 
 
-@pytest.mark.parametrize(("kind", "build_model"), [(Classifier, classifier), (Regressor, regressor)])
+@pytest.mark.parametrize(
+    ("kind", "build_model"),
+    [(Classifier, classifier), (Classifier, either_classifier), (Regressor, regressor)],
+)
 def test_scikit_learns_checks(kind, build_model):
     estimator = kind(build_model, epochs=3, batch_size=8)
     results = check_estimator(estimator, expected_failed_checks=EXPECTED_FAILURES, on_skip=None)
@@ -88,6 +100,30 @@ def test_one_output_unit_gives_two_columns(head):
     expected = estimator.model_.module[0](torch.tensor(X)).sigmoid().detach().numpy()
     np.testing.assert_allclose(chances, np.hstack([1 - expected, expected]), atol=1e-6)
     assert estimator.score(X, y) > 0.95
+
+
+FLAGS = (X[:, 1:] > 0).astype(int)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("form", [np.asarray, pd.DataFrame, sparse.csr_array, lambda flags: flags == 1])
+def test_multi_label_targets_give_what_scikit_learns_network_gives(form):
+    estimator = Classifier(either_classifier, epochs=10, validation_data=(X, form(FLAGS)), random_state=0)
+    chances, theirs = estimator.fit(X, form(FLAGS)).predict_proba(X), MLPClassifier(max_iter=1).fit(X, FLAGS)
+    expected = estimator.model_.module(torch.tensor(X)).sigmoid().detach().numpy()
+    np.testing.assert_allclose(chances, expected, atol=1e-6)
+    np.testing.assert_array_equal(estimator.classes_, theirs.classes_)
+    np.testing.assert_array_equal(
+        estimator.predict(X), (expected > 0.5).astype(theirs.predict(X).dtype), strict=True
+    )
+    assert estimator.score(X, FLAGS) == ((expected > 0.5) == FLAGS).all(1).mean() > 0.8
+    assert get_tags(estimator).classifier_tags.multi_label
+
+
+@pytest.mark.parametrize("y", [FLAGS * 2 - 1, FLAGS + np.arange(3)])
+def test_several_columns_of_other_labels_are_refused(y):
+    with pytest.raises(ValueError, match="matrix of 0 and 1"):
+        Classifier(either_classifier).fit(X, y)
 
 
 def test_a_module_may_have_more_units_than_the_data_has_classes():

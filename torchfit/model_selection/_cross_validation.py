@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 import secrets
 from collections.abc import Callable
@@ -14,9 +13,9 @@ import numpy as np
 from torchfit._contracts import StepOutput
 from torchfit._predictions import Predictions
 from torchfit.callbacks import History
-from torchfit.callbacks._dispatch import as_callbacks
 from torchfit.errors import check_count, require, unknown_name
 from torchfit.model import Model
+from torchfit.model_selection._callbacks import fresh_copies
 from torchfit.model_selection._fitting import (
     FIT_ARGUMENTS,
     check_factory,
@@ -34,8 +33,7 @@ from torchfit.model_selection._rows import (
     read_labels,
 )
 from torchfit.model_selection._split import check_class_sizes
-
-Fold = tuple[np.ndarray, np.ndarray]
+from torchfit.model_selection._time import Fold, Timeline, timeline_of
 
 # The attributes under which Keras's callbacks keep a path, and how each fold gets its own.
 _FILES, _FOLDERS = ("filepath", "filename"), ("log_dir", "backup_dir")
@@ -88,6 +86,7 @@ def cross_validate(
         seed: Fixes the folds, and each fold's initial weights and training.
         **fit_arguments: For `fit`. Each fold gets copies of the callbacks, with files of its own. The
             `validation_split` is cut from the training rows, and is 0.1 if a callback needs one.
+            If the folds are in time order, it takes the latest of them.
     """
     joblib = require("joblib", "cross_validate", "scikit-learn")  # which brings it along
     for name in fit_arguments:
@@ -101,6 +100,7 @@ def cross_validate(
     labels = read_labels(dataset)
     folds = _draw_folds(cv, len(dataset), labels, groups, seed)
     classes = labels if are_classes(labels) else None
+    timeline = timeline_of(folds, len(dataset), groups, getattr(cv, "gap", 0))
     with seeded(seed):
         shared = new_model(build_model)[1]
     run = joblib.delayed(_run_fold)
@@ -112,6 +112,7 @@ def cross_validate(
             dataset,
             classes,
             groups,
+            timeline,
             fold,
             fold_seed,
             _own_arguments(fit_arguments, number),
@@ -147,6 +148,8 @@ def _draw_folds(
         (numbering, "rows") if groups is None else (np.unique(groups, return_inverse=True)[1], "groups")
     )
     for number, (train, test) in enumerate(folds, 1):
+        if not (len(train) and len(test)):
+            raise ValueError(f"Fold {number} of `cv` has no rows to {'score' if len(train) else 'train on'}.")
         if np.isin(units[test], units[train]).any():
             raise ValueError(
                 f"Fold {number} of `cv` trains and scores on the same {unit}. Pass a number of folds, or a "
@@ -156,7 +159,7 @@ def _draw_folds(
 
 
 def _own_arguments(arguments: dict[str, Any], number: int) -> dict[str, Any]:
-    callbacks = copy.deepcopy(as_callbacks(arguments.get("callbacks")))
+    callbacks = fresh_copies(arguments.get("callbacks"))
     for callback in callbacks:
         for name in _FILES + _FOLDERS:
             if isinstance(path := getattr(callback, name, None), (str, os.PathLike)):
@@ -173,18 +176,21 @@ def _run_fold(
     dataset: Any,
     classes: np.ndarray | None,
     groups: np.ndarray | None,
+    timeline: Timeline | None,
     fold: Fold,
     seed: int,
     arguments: dict[str, Any],
 ) -> tuple[Any, Any, History]:
     train, test = fold
-    strata = (None if values is None else values[train] for values in (classes, groups))
+    classes, groups = (None if values is None else values[train] for values in (classes, groups))
     scored = part_of(dataset, test)
     if isinstance(scored, ArrayRows):  # as in scikit-learn, weights are for fitting alone
         scored = replace(scored, columns=scored.columns._replace(weight=None))
     size = arguments.get("validation_batch_size") or arguments.get("batch_size")
     with seeded(seed), left_unchanged(model := build_model(), shared):
-        history = fit_rows(model, part_of(dataset, train), arguments, seed, *strata)
+        history = fit_rows(
+            model, part_of(dataset, train), arguments, seed, classes, groups, timeline and timeline.of(train)
+        )
         logs = model.evaluate(scored, batch_size=size, verbose=0, return_dict=True)
         predictions = model.predict(scored, batch_size=size, verbose=0)
     del history.model  # which would keep every fold's weights alive

@@ -17,6 +17,7 @@ from torchfit.callbacks import History
 from torchfit.model import Model
 from torchfit.model_selection._rows import part_of
 from torchfit.model_selection._split import deal
+from torchfit.model_selection._time import Timeline
 
 FIT_ARGUMENTS = [name for name in inspect.signature(Model.fit).parameters if name not in ("self", "x", "y")]
 _VALIDATION_SHARE = 0.1
@@ -94,9 +95,15 @@ def left_unchanged(model: Model, shared: list[str]) -> Iterator[None]:
 
 
 def fit_rows(
-    model: Model, dataset: Any, arguments: dict[str, Any], seed: int, labels: Any = None, groups: Any = None
+    model: Model,
+    dataset: Any,
+    arguments: dict[str, Any],
+    seed: int,
+    labels: Any = None,
+    groups: Any = None,
+    timeline: Timeline | None = None,
 ) -> History:
-    """`fit`, with a validation part that is shuffled, stratified and grouped, and not the last rows."""
+    """`fit`, with a validation part that is the end of the `timeline`, or else is cut as `split` cuts."""
     arguments = {"verbose": 0, **arguments}
     share = arguments.pop("validation_split", None) or 0
     if not (isinstance(share, numbers.Real) and 0 <= float(share) < 1):
@@ -107,6 +114,9 @@ def fit_rows(
     if not share and any(monitor.startswith("val_") for monitor in monitors):
         share = _VALIDATION_SHARE
     if share:
-        parts = deal(len(dataset), (1 - float(share), float(share)), labels, groups, seed)
+        if timeline is None or timeline.sorts(labels):
+            parts = deal(len(dataset), (1 - float(share), float(share)), labels, groups, seed)
+        else:
+            parts = timeline.cut(float(share))
         dataset, arguments["validation_data"] = (part_of(dataset, rows) for rows in parts)
     return model.fit(dataset, **arguments)

@@ -95,11 +95,24 @@ def _listed_labels(dataset: Any) -> np.ndarray | None:
     if isinstance(table, Table):
         blocks = table.labels(range(len(dataset)), _target_of)
         return _joined(_as_labels(block) if isinstance(block, Tensor) else None for block in blocks)
+    if (column := _label_column(dataset)) is not None:
+        return _as_labels(column)
     for name in ("targets", "labels"):
         labels: Any = getattr(dataset, name, None)
         if not isinstance(labels, Mapping) and length(labels) == len(dataset):
             return _as_labels(labels)
     return None
+
+
+def _label_column(dataset: Any) -> list[Any] | None:
+    """The labels of a Hugging Face Dataset, read at once, unless a transform may change them."""
+    if not type(dataset).__module__.startswith("datasets.") or dataset.format["type"] == "custom":
+        return None
+    first = dataset[0]
+    key = next((key for key in TARGET_KEYS if key in first), None)
+    if key is None or np.size(first[key]) != 1:  # Labels for each token would fill the memory.
+        return None
+    return dataset.with_format(None, columns=[key])[:][key]
 
 
 def _target_of(item: Any) -> Any:
