@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from types import MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType, NoneType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from torchfit._contracts import Direction, Logs, Phase, Run
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 
 _Self = TypeVar("_Self", bound="Callback")
+_NEVER_COPIED = (NoneType, int, float, str, FunctionType, BuiltinFunctionType)
 
 
 class Given(list[Any]):
@@ -45,7 +46,9 @@ class Callback:
     def __new__(cls: type[_Self], /, *args: Any, **kwargs: Any) -> _Self:
         # A fold's copy of the callback shares these with it, so that an Optuna trial or a list hears from it.
         callback = super().__new__(cls)
-        vars(callback)["_given"] = Given(one for one in (*args, *kwargs.values()) if not callbacks_in(one))
+        objects = [one for one in (*args, *kwargs.values()) if not isinstance(one, _NEVER_COPIED)]
+        if given := Given(one for one in objects if not callbacks_in(one)):
+            vars(callback)["_given"] = given
         return callback
 
     def __sklearn_clone__(self: _Self) -> _Self:
