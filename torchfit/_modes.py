@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchfit._private import NORM_BASE
-from torchfit._rng import preserved_random_state
+from torchfit._private import NORM_BASE, random_operators_seen
+from torchfit._rng import random_state, set_random_state
 from torchfit._tree import map_tensors
 from torchfit._turns import Turn
 
@@ -140,14 +140,19 @@ def _saved_statistics(module: nn.Module) -> Callable[[], Any]:
 
 
 @contextmanager
-def no_trace(module: nn.Module, device: torch.device) -> Iterator[None]:
-    """For a probe, which the plain loop would not run: put back running statistics and the random state."""
-    restore = _saved_statistics(module)
+def no_trace(module: nn.Module, device: torch.device, *, is_observed: bool = False) -> Iterator[None]:
+    """For a probe, which the plain loop would not run: put back running statistics and the random state.
+
+    If all its operators are observed and none is random, the state is left alone, since any change of it is
+    then another thread's.
+    """
+    restore, state, seen = _saved_statistics(module), random_state(device), random_operators_seen()
     try:
-        with preserved_random_state(device):
-            yield
+        yield
     finally:
         restore()
+        if not is_observed or random_operators_seen() != seen:
+            set_random_state(state, device)
 
 
 @contextmanager

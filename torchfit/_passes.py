@@ -8,7 +8,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
-from torch.utils.data import default_collate
 
 from torchfit._contracts import Logs, Phase, Sink, Step, StepOutput
 from torchfit._data import Changes, Cursor, Source, check_same_rows, divided, warn_of_rounding
@@ -44,14 +43,6 @@ if TYPE_CHECKING:
 Observer = Callable[[Any, StepOutput], None]
 
 
-def stacks_rows(source: Source | None) -> bool:
-    """Whether the batches are single rows that we, or torch's default collation, have stacked on axis 0."""
-    loader = getattr(source, "loader", None)
-    is_stacked = loader is None or loader.collate_fn is default_collate
-    is_cut = source is not None and source.batch_size is not None and source.num_batches != 1
-    return is_stacked and (is_cut or bool(getattr(getattr(source, "order", None), "shuffle", False)))
-
-
 class Scorekeeping:
     """The step and the tracker of training or of evaluation."""
 
@@ -78,12 +69,12 @@ class Scorekeeping:
             recipe.declared, model.device, training=training, own=own
         )
         self.runs_user_code = bool(user_step or compute_loss)
-        first = FirstBatch(model.module, recipe, model._readings, self._all_targets, training=training)
+        first = FirstBatch(model.module, recipe, model.plan.readings, self._all_targets, training=training)
         stage: Stage = "train" if training else "validation" if planner.call == "validation" else "test"
         self.scoring = Scoring(first, stage, keep_pairs=bool(recipe.metrics or observer))
         self.heads: dict[str, Head] = {}  # how the loss, or else a metric, reads each output's classes
         self.forward = model._forward(own_loss=recipe.own_loss and compute_loss is None)
-        self.forward.stacks_rows = stacks_rows(source)
+        self.forward.stacks_rows = source is not None and source.stacks_rows
         self.task = Supervised(self.forward, self.scoring, self._on_first, compute_loss)
         self.custom = user_step and CustomStep(user_step, self.task, self.task)
         self.step: Step = self.custom or self.task
@@ -146,7 +137,7 @@ class Scorekeeping:
 
     def _all_targets(self) -> Iterator[Any] | None:
         # The user's own step may score other targets than the data holds.
-        return None if self.custom or self.source is None else self.source.labels(self.target_of)
+        return None if self.custom or self.source is None else self.source.targets_at_hand(self.target_of)
 
     def check_labels_of(self, source: Source) -> None:
         # The user's own code may score other targets than the data holds.
@@ -313,7 +304,7 @@ class Prediction(Inference):
         own, modules = Predictions(), self.model._modules()
         sink = whole_outputs(own)
         with replicas().together("predict"), same_weights(modules), eval_mode(modules):
-            step.forward.stacks_rows = stacks_rows(self.source)
+            step.forward.stacks_rows = self.source.stacks_rows
             self._plan(step.forward, step.user_step and "`predict_step` is overridden", None)
             params["steps"] = self.cursor.num_batches
             self._run(with_spares(self._fitting_memory(step, own), step), sink)

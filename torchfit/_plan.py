@@ -17,6 +17,7 @@ from torchfit._distributed import replicas
 from torchfit._inspect import choose_batch_size, impurity
 from torchfit._modes import no_trace
 from torchfit._private import has_hooks, has_tensor_hooks
+from torchfit._readings import Readings
 from torchfit._steps.forward import Forward
 from torchfit._steps.layout import Batch
 from torchfit._tree import leaves, map_tensors, tensors
@@ -44,13 +45,14 @@ class Choice(NamedTuple):
 
 
 class Plan:
-    """The fast paths of the latest `fit`, `evaluate` and `predict`, and why the others were not taken."""
+    """How each output is read and on what evidence, and which fast paths the latest calls took and why."""
 
     def __init__(self) -> None:
+        self.readings = Readings()
         self.calls: dict[str, dict[str, Choice]] = {}
 
     def __repr__(self) -> str:
-        lines = []
+        lines = self.readings.lines()
         for call, choices in self.calls.items():
             lines.append(f"{call}:")
             for path, (used, detail) in choices.items():
@@ -151,7 +153,7 @@ class Planner:
         module, device, size = forward.module, forward.device, source.batch_size or 1
         # Large tensors cost a replay less, since it keeps their memory mapped.
         stretch = 4 if gains_from_replay(module, device, size) and not _replay_obstacle(forward) else 1
-        with no_trace(module, device):
+        with no_trace(module, device, is_observed=True):
             rows = choose_batch_size(module, forward, sample, size, device, source.rows or 0, stretch)
         fast = rows if isinstance(rows, str) else source.rebatched(rows)
         if isinstance(fast, str):

@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
@@ -119,6 +120,14 @@ def _operator(function: Any) -> Operator:
 Observer = Callable[[Operator, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 
+_random_operators = ContextVar("random_operators", default=0)
+
+
+def random_operators_seen() -> int:
+    """How many operators that may draw random numbers this thread has run under `observe_operators`."""
+    return _random_operators.get()
+
+
 class _Observing(TorchDispatchMode):
     supports_higher_order_operators = True
 
@@ -139,7 +148,10 @@ class _Observing(TorchDispatchMode):
         return True  # otherwise Dynamo may give up for good on the code that it meets under this mode
 
     def dispatch(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        return self.observer(_operator(function), function, args, kwargs or {})
+        operator = _operator(function)
+        if "nondeterministic_seeded" in operator.tags:
+            _random_operators.set(_random_operators.get() + 1)
+        return self.observer(operator, function, args, kwargs or {})
 
 
 # Set in the class body, it would be wrapped in a guard against Dynamo that takes a second to import.

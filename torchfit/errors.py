@@ -8,18 +8,17 @@ import importlib
 import inspect
 import numbers
 import os
+import re
 import reprlib
-import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import ModuleType
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 _PACKAGE_DIRECTORY = os.path.dirname(__file__) + os.sep
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-_WARNING_FILTERS = threading.RLock()
 
 
 class NonFiniteError(RuntimeError):
@@ -70,11 +69,20 @@ def require(module: str, purpose: str, package: str | None = None) -> ModuleType
 
 
 @contextmanager
-def without_warnings() -> Iterator[None]:
-    """Threads take turns here, or one could put back filters that another has silenced for the moment."""
-    with _WARNING_FILTERS, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+def ignored_warnings(pattern: str = "") -> Iterator[None]:
+    """Ignore the warnings whose message starts with `pattern`.
+
+    `warnings.catch_warnings` puts back all the filters that it found, another thread's temporary ones
+    included. This adds one filter and takes that one away.
+    """
+    filters: Any = warnings.filters
+    entry = ("ignore", re.compile(pattern), Warning, None, 0)
+    filters.insert(0, entry)
+    try:
         yield
+    finally:
+        with suppress(ValueError):  # The block may have reset the filters.
+            filters.remove(entry)
 
 
 def warn(message: str) -> None:

@@ -24,7 +24,6 @@ from torchfit._modes import eval_mode
 from torchfit._passes import Observer, Scorekeeping
 from torchfit._plan import Plan, Planner
 from torchfit._predictions import Predictions
-from torchfit._readings import Readings
 from torchfit._rng import preserved_random_state
 from torchfit._steps.forward import Forward
 from torchfit._steps.layout import Layout
@@ -72,7 +71,6 @@ class Model:
         self._lightning: Lightning | None = None
         self._layout = Layout(module)
         self._columns: dict[Any, Any] = {}
-        self._readings = Readings()
         self._never_finite: set[str] = set()
         self._forget_calls()
         self.to(device)
@@ -175,7 +173,7 @@ class Model:
             lightning = Lightning(self, optimize, jit_compile is True)
         optimization = lightning.optimization() if lightning else optimize()
         self._lightning = lightning
-        self._readings.begin_anew()
+        self.plan.readings.begin_anew()
         self._settings = Compiled(recipe, optimization, precision, bool(run_eagerly), jit_compile is True)
         self._forget_calls()
         self._place()
@@ -284,7 +282,7 @@ class Model:
     ) -> Any:
         """Like `predict`, but probabilities, whether the module gives logits or not."""
         recipe = self._settings.recipe if self._settings else Recipe()
-        step = Probabilities(self._predicting(), recipe, self._readings)
+        step = Probabilities(self._predicting(), recipe, self.plan.readings)
         return _calls.predict(self, step, x, batch_size, verbose, steps, callbacks)
 
     def train_on_batch(

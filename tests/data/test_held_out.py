@@ -101,3 +101,19 @@ def test_rows_that_change_with_the_epoch_are_named():
 
     with pytest.warns(UserWarning, match="change from epoch to epoch"):
         seen(Reshuffling())
+
+
+def test_cross_validation_validates_and_scores_without_augmentation():
+    from torchvision import datasets, transforms
+
+    def run(*steps):
+        def build():
+            model = torchfit.Model(nn.Sequential(nn.Flatten(), nn.Linear(48, 2)))
+            model.compile("sgd", "sparse_categorical_crossentropy", learning_rate=0.0)
+            return model
+
+        data = datasets.FakeData(20, (3, 4, 4), 2, transforms.Compose([*steps, transforms.ToTensor()]))
+        found = torchfit.cross_validate(build, data, cv=2, validation_split=0.3)
+        return [*found.scores["loss"], *(history.history["val_loss"][0] for history in found.histories)]
+
+    assert run(transforms.RandomRotation(90)) == pytest.approx(run())

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import matplotlib
 
 from tests.reports.support import diabetes, passing_on
-from torchfit.reports._warnings import ignored_warnings
+from torchfit.errors import ignored_warnings
 
 
 def test_silenced_blocks_may_end_in_any_order():

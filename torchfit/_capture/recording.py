@@ -40,7 +40,7 @@ def record(
             raise NotCapturable("the batch has an unusual memory layout")
         recorder = Recorder(tensors(copy), module.buffers() if module.training else ())
         observer = ChannelsLast(recorder, fixed_weights=not module.training) if channels_last else recorder
-        with no_trace(module, device), observe_operators(observer):
+        with no_trace(module, device, is_observed=True), observe_operators(observer):
             return recorder, call(copy, recorder)
 
     def best_attempt() -> tuple[Recorder, Any]:

@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 
 from torchfit._data.datasets import is_vision_transform
 from torchfit._data.epochs import has_users_hooks
-from torchfit._data.indexed import IndexedSource
+from torchfit._data.indexed import IndexedSource, Span
 from torchfit._data.memory import checksum
 from torchfit._data.source import Source
 from torchfit._data.tables import Table
@@ -39,11 +39,19 @@ def held_out_rows(source: IndexedSource) -> Source:
     if isinstance(held.table(), Table) or not held.is_random():
         return held
     warn(
-        f"`validation_split` holds out rows of {type(source.data).__name__} that differ each time they are "
-        f"read, so validation sees random augmentation. {_ADVICE}"
+        f"The held-out rows of {type(source.data).__name__} differ each time they are read, so they are "
+        f"scored with random augmentation. {_ADVICE}"
     )
     # It is all or nothing, since an image and its mask may be meant to be flipped alike.
     return replace(held, is_plain=False, first_read=None)
+
+
+def for_scoring(dataset: Any) -> Any:
+    """`dataset`, or a shallow copy of it without its random transforms, for the held-out parts of a split."""
+    if isinstance(dataset, Table) or (plain := _without_augmentation(dataset)) is dataset:
+        return dataset
+    held = held_out_rows(IndexedSource(dataset, Span(range(len(dataset)), False), 1))
+    return plain if getattr(held, "is_plain", True) else dataset
 
 
 @dataclass(eq=False, repr=False)
@@ -101,9 +109,8 @@ def _without_augmentation(dataset: Any) -> Any:
 
 def _without_random_steps(transform: Any) -> Any:
     """What `transform` does to an image apart from augmenting it. It is itself if it has no such steps."""
-    if (
-        type(transform).__name__ == "StandardTransform"
-    ):  # a data set's pair of transforms, for image and target
+    # This is a data set's pair of transforms, for the image and the target.
+    if type(transform).__name__ == "StandardTransform":
         return _without_augmentation(transform)
     if is_vision_transform(transform, "Compose"):
         steps = list(map(_without_random_steps, transform.transforms))

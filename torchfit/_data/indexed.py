@@ -154,6 +154,10 @@ class IndexedSource(Source):
             return None
         return (table.current(inputs=False) if self.changes else table).labels(self.order.pool(), read_target)
 
+    @property
+    def stacks_rows(self) -> bool:
+        return super().stacks_rows or (isinstance(self.order, Span) and self.order.shuffle)
+
     def spot_labels(self, read_target: ReadTarget) -> list[Any]:
         return list(map(read_target, self._spots()))
 

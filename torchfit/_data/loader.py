@@ -144,6 +144,10 @@ class LoaderSource(Source):
         source = self.stand_in(inputs=False)
         return None if isinstance(source, str) else source.labels(read_target)
 
+    @property
+    def stacks_rows(self) -> bool:
+        return super().stacks_rows and self.loader.collate_fn is default_collate
+
     def users_code(self) -> list[Any] | None:
         loader = self.loader
         if isinstance(self._stock_batching(), str):

@@ -60,6 +60,15 @@ class Source:
         """The targets of all rows in use, in data set order and large chunks, if no user code is needed."""
         return None
 
+    def targets_at_hand(self, read_target: ReadTarget) -> Iterator[Any] | None:
+        """`labels`, or else the targets of ready batches that lie in memory."""
+        return self.labels(read_target)
+
+    @property
+    def stacks_rows(self) -> bool:
+        """Whether single rows are stacked on axis 0, in batches that the user has not composed."""
+        return self.batch_size is not None and self.num_batches != 1
+
     def spot_labels(self, read_target: ReadTarget) -> list[Any]:
         """The targets of some evenly spaced rows, for which the user's Dataset may be called."""
         return []
@@ -175,6 +184,11 @@ class IterableSource(Source):
 
     def users_code(self) -> list[Any] | None:
         return [] if type(self.origin) in (list, tuple) else None
+
+    def targets_at_hand(self, read_target: ReadTarget) -> Iterator[Any] | None:
+        if type(self.origin) not in (list, tuple):
+            return None
+        return (read_target(batch) for batch in self.batches() if batch is not None)
 
     def _read_frames(self, batch: Any) -> Any:
         """A chunk of a table or of a sparse matrix, alone or with its targets, is read as a whole one is."""

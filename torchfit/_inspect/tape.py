@@ -85,7 +85,9 @@ class Tape:
     ) -> Node:
         shape, strides, dtype, _ = view
         number, mode = len(self.nodes) + 1, torch.is_grad_enabled()
-        self.nodes.append(Node(shape, strides, dtype, number, name, arguments, inputs, is_view, mode))
+        self.nodes.append(
+            Node(shape, strides, dtype, number, name, arguments, inputs, is_view, with_gradients=mode)
+        )
         return self.nodes[-1]
 
     def latest_scalar_from(self, source: Node) -> Node | None:

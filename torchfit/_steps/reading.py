@@ -195,6 +195,8 @@ def _task_of_targets(clues: Clues, prediction: Tensor) -> _Found:
     axes = [] if has_one_unit(prediction, axes[0]) else axes
     all_targets = clues.all_targets()
     for target in [clues.target] if all_targets is None else all_targets:
+        if _holds_class_indices(prediction[:1].expand(len(target), *prediction.shape[1:]), target):
+            return _Found("multiclass", "some targets are class indices")
         if target.ndim != prediction.ndim:
             target = target.reshape(len(target), *prediction.shape[1:])
         axes = [axis for axis in axes if sums_to_one(unsigned(stated, target), axis)]

@@ -14,7 +14,7 @@ from torch import Tensor
 from torchfit._contracts import Direction, Logs, Scored, StepOutput, Term
 from torchfit._head import Head
 from torchfit._tree import to_numpy
-from torchfit.errors import without_warnings
+from torchfit.errors import ignored_warnings
 from torchfit.metrics._adapters import keras_style_state, merge_keras_style, set_keras_style_state
 from torchfit.metrics._base import Scorer, Tally, read_as, settle_metric
 from torchfit.metrics._functions import FunctionTally
@@ -101,7 +101,7 @@ class Tracker:
     def probe(self, output: StepOutput, num_batches: int | None) -> None:
         """Try the metrics on the first batch, so that a mistake shows before the first update."""
         trial: dict[str, Tally] = {}
-        with without_warnings():
+        with ignored_warnings():
             if output.scored:
                 self.score(output.scored, trial)
         for tally in trial.values():
@@ -122,7 +122,7 @@ class Tracker:
 
     def running(self) -> Logs:
         values = self.terms.result()
-        with without_warnings():
+        with ignored_warnings():
             for key, tally in self.tallies.items():
                 with suppress(ValueError):  # too few rows as yet for a score such as R²
                     if tally.running:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from torchfit._contracts import StepOutput
+from torchfit._data.held_out import for_scoring
 from torchfit._predictions import Predictions
 from torchfit.callbacks import History
 from torchfit.errors import check_count, require, unknown_name
@@ -183,7 +184,7 @@ def _run_fold(
 ) -> tuple[Any, Any, History]:
     train, test = fold
     classes, groups = (None if values is None else values[train] for values in (classes, groups))
-    scored = part_of(dataset, test)
+    scored = part_of(for_scoring(dataset), test)
     if isinstance(scored, ArrayRows):  # as in scikit-learn, weights are for fitting alone
         scored = replace(scored, columns=scored.columns._replace(weight=None))
     size = arguments.get("validation_batch_size") or arguments.get("batch_size")

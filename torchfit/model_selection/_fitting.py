@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchfit._data.held_out import for_scoring
 from torchfit._rng import preserved_random_state, set_random_seed
 from torchfit.callbacks import History
 from torchfit.model import Model
@@ -118,5 +119,6 @@ def fit_rows(
             parts = deal(len(dataset), (1 - float(share), float(share)), labels, groups, seed)
         else:
             parts = timeline.cut(float(share))
-        dataset, arguments["validation_data"] = (part_of(dataset, rows) for rows in parts)
+        arguments["validation_data"] = part_of(for_scoring(dataset), parts[1])
+        dataset = part_of(dataset, parts[0])
     return model.fit(dataset, **arguments)

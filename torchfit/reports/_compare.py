@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from torchfit._data.source import is_one_shot
+from torchfit._rng import preserved_random_state
 from torchfit.reports._design import Design
 from torchfit.reports._evidence import Evidence
 from torchfit.reports._intervals import difference
@@ -41,7 +42,9 @@ def compare(
     if is_one_shot(x):
         raise ValueError("`x` can be read only once, but each model needs a pass over it. Pass list(x).")
     design = Design(x, y, groups, None, confidence, seed)
-    first, second = (Evidence(model, design, output, batch_size) for model in (a, b))
+    with preserved_random_state(a.device):  # so that both models see the same random augmentation
+        first = Evidence(a, design, output, batch_size)
+    second = Evidence(b, design, output, batch_size)
     _check_paired(first, second)
     whole, _ = design.samples(first.rows, first.positional)
     kinds = {key: metric.kind for key, metric in second.compiled.items()}

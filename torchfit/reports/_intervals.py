@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from scipy import special
 
+from torchfit.errors import ignored_warnings
 from torchfit.reports._results import Array, Difference, Estimate
-from torchfit.reports._warnings import ignored_warnings
 
 Range = Literal["0 to 1", "from 0", "up to 1", "any"]
 

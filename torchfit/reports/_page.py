@@ -7,10 +7,9 @@ import io
 import threading
 from typing import Any
 
-from torchfit.errors import require
+from torchfit.errors import ignored_warnings, require
 from torchfit.reports._plots import HEIGHT, WIDTH, Chart
 from torchfit.reports._tables import Layout
-from torchfit.reports._warnings import ignored_warnings
 
 _PURPOSE = "A report as HTML"
 # The settings of matplotlib belong to the whole process, so threads take turns to change them.

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from torchfit._contracts import Scored, joined
 from torchfit._tree import map_tensors
+from torchfit.errors import ignored_warnings
 from torchfit.metrics._base import Rows, Tally
 from torchfit.reports._design import Design
 from torchfit.reports._intervals import Bootstrapped, Jackknifed, Sample, Statistic
 from torchfit.reports._results import Array
-from torchfit.reports._warnings import ignored_warnings
 
 RESAMPLES = 1000
 BLOCKS = 10
