@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from torchfit import Model
+from torchfit._checkpoint.safetensors import read_safetensors, read_safetensors_metadata, write_safetensors
 
 both_formats = pytest.mark.parametrize("name", ["weights.pt", "weights.safetensors"])
 
@@ -286,3 +287,38 @@ def test_a_pickle_that_would_run_code(tmp_path, layout):
         pickle.dump(state, file, protocol=2) if layout == "pickle" else torch.save(state, file)
     assert_refused(network(), tmp_path / "a", "would run code")
     assert not (tmp_path / "touched").exists()
+
+
+def test_no_damaged_byte_of_a_safetensors_file_loads_as_other_weights(tmp_path):
+    saved, path = tied(), tmp_path / "weights.safetensors"
+    cpu(saved).save_weights(path)
+    content, refused = path.read_bytes(), 0
+    for at in range(len(content)):
+        path.write_bytes(content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :])
+        module = tied()
+        try:
+            cpu(module).load_weights(path)
+        except ValueError:
+            refused += 1
+        else:
+            assert_same(module, saved.state_dict())
+    assert refused > 0.8 * len(content)
+
+
+def test_the_checksum_holds_when_the_library_writes_the_file_again(tmp_path):
+    saved, module, path = network(), network(), tmp_path / "weights.safetensors"
+    cpu(saved).save_weights(path)
+    with safetensors.safe_open(path, "pt") as file:
+        metadata = file.metadata() | {"author": "someone"}
+    safetensors.torch.save_file(saved.state_dict(), path, metadata)
+    cpu(module).load_weights(path)
+    assert_same(module, saved.state_dict())
+    safetensors.torch.save_file(network().state_dict(), path, metadata)
+    assert_refused(module, path, "checksum")
+
+
+def test_extra_metadata_comes_back_and_names_no_weight(tmp_path):
+    state, metadata = {"pt": torch.ones(2)}, {"reading": "pt", "format": "é"}
+    write_safetensors(tmp_path / "file", state, metadata)
+    assert read_safetensors_metadata(tmp_path / "file") == metadata
+    torch.testing.assert_close(read_safetensors(tmp_path / "file"), state)

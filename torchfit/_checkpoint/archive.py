@@ -6,17 +6,21 @@ import os
 import pickle
 import zipfile
 from collections import OrderedDict
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 import torch
 
 from torchfit._checkpoint.atomic import FilePath, atomic_write
 from torchfit._checkpoint.encoding import decode, encode
+from torchfit._checkpoint.notes import pending_note
 
 FORMAT_VERSION = 1
 LIGHTNING_KEY = "pytorch-lightning_version"
 _ZIP_MAGIC = b"PK\x03\x04"
+_HDF5_MAGIC = b"\x89HDF"
 _FOLDER_ATTRIBUTE = 0x10
+_LONGEST_COMMENT = 0xFFFF
 
 
 def write_archive(path: FilePath, state: Any) -> None:
@@ -29,6 +33,19 @@ def write_archive(path: FilePath, state: Any) -> None:
             if isinstance(error.__context__, (OSError, KeyboardInterrupt, SystemExit)):
                 raise error.__context__ from None
             raise
+        _add_comment(file, pending_note().encode())
+
+
+def _add_comment(file: BinaryIO, comment: bytes) -> None:
+    # A zip archive ends with two bytes that give the length of the comment after them.
+    if 0 < len(comment) <= _LONGEST_COMMENT:
+        file.seek(-2, os.SEEK_END)
+        file.write(len(comment).to_bytes(2, "little") + comment)
+
+
+def read_comment(path: FilePath) -> bytes:
+    with zipfile.ZipFile(path) as archive:
+        return archive.comment
 
 
 def unreadable(path: FilePath, reason: str) -> ValueError:
@@ -86,9 +103,29 @@ def _load_lightning(file: BinaryIO, names: list[str]) -> dict[str, Any] | None:
         return None
 
 
+def _refuse_keras(path: FilePath, file: BinaryIO) -> None:
+    """Judged by the content, since our own files may have any name."""
+    start, kind = file.read(4), None
+    if start == _HDF5_MAGIC:
+        kind = "an HDF5 file, as Keras writes them"
+    elif start == _ZIP_MAGIC:
+        # A damaged archive gets its own message later.
+        with suppress(Exception), zipfile.ZipFile(file) as archive:
+            if {"config.json", "metadata.json"} <= set(archive.namelist()):
+                kind = "a Keras model"
+    if kind is not None:
+        raise unreadable(
+            path,
+            f"it is {kind}, and torchfit reads torch's files and safetensors. Load it in Keras, and pass the "
+            "arrays of its `get_weights()` to `set_weights`, in torch's order and with kernels transposed.",
+        )
+    file.seek(0)
+
+
 def read_archive(path: FilePath) -> Any:
     """What `torch.save` wrote, on the CPU."""
     with open_for_reading(path) as file:
+        _refuse_keras(path, file)
         names: list[str] = []
         try:
             if file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC:

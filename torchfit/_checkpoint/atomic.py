@@ -141,13 +141,14 @@ def atomic_write(path: FilePath) -> Iterator[BinaryIO]:
     group = replicas()
     with (
         group.together("writing a file"),
-        _replacing(path) if group.is_first else open(os.devnull, "wb") as file,
+        replacing(path) if group.is_first else open(os.devnull, "wb") as file,
     ):
         yield file
 
 
 @contextmanager
-def _replacing(path: FilePath) -> Iterator[BinaryIO]:
+def replacing(path: FilePath) -> Iterator[BinaryIO]:
+    """`atomic_write` by this process alone."""
     target = _resolve(path)
     with _partial_file(target) as file:
         yield file
