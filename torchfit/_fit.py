@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,6 +21,8 @@ from torchfit._passes import Evaluation, Scorekeeping
 from torchfit._preflight import check_split, has_one_value_per_channel, try_validation
 from torchfit._resume import Resumable
 from torchfit._rng import preserved_random_state
+from torchfit._update import EarlierEpochs
+from torchfit.callbacks import History
 from torchfit.callbacks._dispatch import BatchHook, Dispatch
 from torchfit.errors import NonFiniteError
 
@@ -71,6 +73,18 @@ class Fit:
             self.evaluation = Evaluation(model, "validation", validation.source, validation.steps, dispatch)
             self.evaluation.cursor.check_epochs(len(validation.epochs))
             try_validation(model, self.evaluation.keeping, validation.source)
+        self.finished = False
+        self.earlier = self._earlier_epochs(model.history)
+
+    def _earlier_epochs(self, previous: History | None) -> EarlierEpochs:
+        """Hand the history of the epochs before `initial_epoch` on to this call's."""
+        start, logs = self.epochs.start, []
+        first = self.optimization.begin_run(start, has_history=previous is not None)
+        for callback in self.dispatch.callbacks:
+            if isinstance(callback, History):
+                callback.follow(previous, start, first)
+                logs = list(callback.earlier_logs(since_compile=True).values())
+        return EarlierEpochs(start - first, self.cursor.epoch_lengths(start - first), logs)
 
     def run(self, verbose: Any) -> None:
         model, dispatch, keeping = self.model, self.dispatch, self.keeping
@@ -80,6 +94,7 @@ class Fit:
             while self.progress.epoch < self.epochs.stop and (self.progress.batch or not model.stop_training):
                 before, after = self._begin_epoch()
                 with train_mode(model._modules()), keeping.active():
+                    self.updater.use_live_weights()
                     if not (self.progress.batch and model.stop_training):
                         step = self.planner.training_step(keeping, self.cursor, len(self.epochs), dispatch)
                         # Closed here, or a kept traceback would keep the loader's workers alive.
@@ -89,6 +104,7 @@ class Fit:
                             )
                     logs = keeping.sink.result()
                     self.updater.end_pass()
+                self.updater.release_weights()
                 self._end_epoch(logs)
 
     @contextmanager
@@ -96,7 +112,7 @@ class Fit:
         model, epochs = self.model, len(self.epochs)
         params = {"verbose": verbose, "epochs": self.epochs.stop, "steps": self.cursor.num_batches}
         model.stop_training = False
-        held = Held(model).parts.values() if replicas().count > 1 else ()
+        held = Held(model).parts.values() if self.keeping.custom or replicas().count > 1 else ()
         lengths = self.cursor.epoch_lengths(epochs)
         with (
             replicas().together("fit"),
@@ -104,14 +120,25 @@ class Fit:
             own_randomness(model.device),
             self.dispatch.attached(model, params),
             self.optimization.updater(
-                steps_per_epoch=lengths, epochs=epochs, fused=self.fused
+                steps_per_epoch=lengths, epochs=epochs, fused=self.fused, earlier=self.earlier, held=held
             ) as self.updater,
             train_mode(model._modules(), hold_frozen_norms=False),
+            self._watching_loads(),
             closing(self),
         ):
             self.keeping.train_with(self.updater)
             self.resumable = Resumable(self)
             yield
+
+    def _users_code_runs_between_steps(self) -> bool:
+        users = self.dispatch.of_users()
+        return users.watches_batches("train") or bool(users.listeners("on_step"))
+
+    def _watching_loads(self) -> AbstractContextManager[None]:
+        average = self.optimization.average
+        return (
+            average.watching_loads() if average and self._users_code_runs_between_steps() else nullcontext()
+        )
 
     @contextmanager
     def _training(self) -> Iterator[None]:
@@ -123,10 +150,13 @@ class Fit:
                 agree(self.model, "stop_training")
                 yield
         except NonFiniteError as error:
+            self.updater.release_weights()
             failure = NonFiniteError(f"Training diverged in epoch {self.progress.epoch + 1}. {error}")
             if not any(self.dispatch.call("on_non_finite", failure)):
                 raise failure from None
         else:
+            self.finished = True
+            self.updater.release_weights()
             if self.optimization.average is not None:
                 self.optimization.average.overwrite()
         copy_weights(self.model._modules())
@@ -137,6 +167,7 @@ class Fit:
     def close(self) -> None:
         """Let go of the data. Reference cycles would keep it, and persistent workers, until a collection."""
         self.cursor.close()
+        self.resumable.close(finished=self.finished)
         del self.resumable
         self.keeping.after_first = self.keeping.source = self.keeping.scoring.class_weights = None
         if self.evaluation is not None:
@@ -148,11 +179,21 @@ class Fit:
             self.keeping.tracker.reset()
             self.dispatch.call("on_epoch_begin", self.progress.epoch, {})
         before, after = self.dispatch.batch_hooks("train", self.keeping.sink.running)
+        if self.updater.swaps_weights and self._users_code_runs_between_steps():
+            before, after = self._between_steps(before), self._between_steps(after)
         after += agreeing(self.model, "stop_training")
         for hook in self.dispatch.listeners("on_resume_point"):
             self.resumable.note_modes()
             after.append(partial(self._at_resume_point, hook))
         return before, after
+
+    def _between_steps(self, hooks: list[BatchHook]) -> list[BatchHook]:
+        def call(batch: int) -> None:
+            with self.updater.between_steps():
+                for hook in hooks:
+                    hook(batch)
+
+        return [call] if hooks else []
 
     def _at_resume_point(self, hook: Any, batch: int) -> None:
         hook(self.resumable)
@@ -160,7 +201,9 @@ class Fit:
     def _end_epoch(self, logs: Logs) -> None:
         self.check_finite()
         if self.evaluation and self.validation and self.progress.epoch in self.validation.epochs:
-            logs |= {f"val_{key}": value for key, value in self.evaluation.run().items()}
+            average = self.optimization.average
+            with average.validating() if average else nullcontext():
+                logs |= {f"val_{key}": value for key, value in self.evaluation.run().items()}
         self.updater.end_epoch(logs)
         self.dispatch.end_epoch(self.progress.epoch, logs)
         agree(self.model, "stop_training")

@@ -4,12 +4,22 @@ from __future__ import annotations
 
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import torch
+from torch import nn
 from torch.nn.parameter import is_lazy
 
 from torchfit._checkpoint import Held
-from torchfit._checkpoint.fingerprint import digest, order_of, settings_of
+from torchfit._checkpoint.fingerprint import (
+    LAYER_SETTINGS,
+    digest,
+    is_plain,
+    is_torch_layer,
+    layer_settings,
+    order_of,
+    settings_of,
+)
 from torchfit._checkpoint.matching import weights_restored_on_error
 from torchfit._contracts import Stateful
 from torchfit._distributed import replicas
@@ -20,11 +30,16 @@ from torchfit.errors import warn
 if TYPE_CHECKING:
     from torchfit._fit import Fit
 
+# For a module whose backed-up `fit` broke off: the settings that it began with, and those that it left.
+# A notebook calls `fit` again on the same module, whose settings a callback may have changed on the way.
+_BROKEN_OFF: WeakKeyDictionary[nn.Module, tuple[dict[str, Any], dict[str, Any]]] = WeakKeyDictionary()
+
 
 class Resumable:
     def __init__(self, fit: Fit) -> None:
         self.fit = fit
         self.modes: dict[str, bool] = {}
+        self._first_settings: dict[str, Any] | None = None
 
     def note_modes(self) -> None:
         """Remember the layers' modes as callbacks have left them for this epoch."""
@@ -32,6 +47,31 @@ class Resumable:
 
     def _modes(self) -> dict[str, bool]:
         return {name: part.training for name, part in self.fit.model.module.named_modules()}
+
+    def _settings(self) -> dict[str, Any]:
+        module = self.fit.model.module
+        settings = {
+            f"{path}.{name}".lstrip("."): settings_of(value)
+            for path, layer in module.named_modules()
+            for name, value in layer_settings(layer).items()
+        }
+        return settings | {
+            f"{name}.requires_grad": one.requires_grad for name, one in module.named_parameters()
+        }
+
+    def _settings_at_start(self) -> dict[str, Any]:
+        began, left = _BROKEN_OFF.get(self.fit.model.module, ({}, {}))
+        self._first_settings = {
+            name: began[name] if name in began and left.get(name) == value else value
+            for name, value in self._settings().items()
+        }
+        return self._first_settings
+
+    def close(self, *, finished: bool) -> None:
+        if finished:
+            _BROKEN_OFF.pop(self.fit.model.module, None)
+        elif self._first_settings is not None and self.steps:
+            _BROKEN_OFF[self.fit.model.module] = self._first_settings, self._settings()
 
     @property
     def epoch(self) -> int:
@@ -56,6 +96,7 @@ class Resumable:
         return {
             "module": {name: type(part).__name__ for name, part in model.module.named_modules()},
             "module parameter": {name: None if is_lazy(one) else list(one.shape) for name, one in parameters},
+            LAYER_SETTINGS: self._settings_at_start(),
             "device": model.device.type,
             "number of processes": replicas().count,
             "loss": settings_of(recipe.loss),
@@ -104,6 +145,12 @@ class Resumable:
             "weights": weights,
             # A callback may have frozen or unfrozen layers in an epoch that will not run again.
             "trainable": [parameter.requires_grad for parameter in fit.model.module.parameters()],
+            # Or it may have changed a dropout rate. In the user's own layers, a number may describe a cache.
+            "layer settings": {
+                path: {name: one for name, one in layer_settings(layer).items() if is_plain(one)}
+                for path, layer in fit.model.module.named_modules()
+                if is_torch_layer(layer)
+            },
             "modes": self.modes if self.batch else self._modes(),
             "optimization": optimization,
             "held": Held(fit.model).state_dict(),
@@ -129,6 +176,8 @@ class Resumable:
     def _load(self, state: dict[str, Any]) -> None:
         fit = self.fit
         module, own = fit.model.module, state["processes"][replicas().rank]
+        # An optimizer with modes is backed up in train mode within an epoch, and in eval mode at its end.
+        fit.updater.modes.set(training=bool(state["progress"]["batch"]))
         module.load_state_dict(state["weights"], strict=not any(map(is_lazy, module.state_dict().values())))
         Held(fit.model).load_state_dict(state["held"])
         fit.optimization.load_state_dict(state["optimization"] | {"window": own["window"]})
@@ -136,6 +185,7 @@ class Resumable:
             parameter.requires_grad = trainable
         for name, part in module.named_modules():
             part.training = state["modes"].get(name, part.training)
+            vars(part).update(state.get("layer settings", {}).get(name, {}))
         fit.progress, fit.logs = Progress(**state["progress"]), state["logs"]
         fit.model.stop_training = state["stopped"]
         fit.cursor.load_state_dict(own["cursor"])

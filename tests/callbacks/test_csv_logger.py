@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.callbacks.support import Crash, CrashError, Script, build, fit, weight
-from torchfit.callbacks import BackupAndRestore, CSVLogger
+from torchfit.callbacks import BackupAndRestore, CSVLogger, LambdaCallback
 
 
 def read(path, separator=","):
@@ -30,12 +30,57 @@ def test_a_second_fit(tmp_path, append, epochs):
     assert [row["epoch"] for row in read(tmp_path / "log")] == list(epochs)
 
 
-def test_appended_rows_follow_the_existing_header(tmp_path):
-    (tmp_path / "log").write_text("epoch,other,loss\n0,7,8\n")
-    with pytest.warns(UserWarning, match="val_loss") as caught:
-        fit(build(), CSVLogger(tmp_path / "log", append=True), epochs=2)
-    assert len(caught) == 1
-    assert read(tmp_path / "log")[1] == {"epoch": "0", "other": "NA", "loss": "1.0"}
+def test_appended_rows_follow_the_existing_header_and_add_to_it(tmp_path):
+    (tmp_path / "log").write_text('epoch,other,loss\n0,"a\nb",8\n')
+    fit(build(), CSVLogger(tmp_path / "log", append=True))
+    old, new = read(tmp_path / "log")
+    assert old == {"epoch": "0", "other": "a\nb", "loss": "8", "val_loss": "NA"}
+    assert (new["other"], new["loss"], float(new["val_loss"])) == ("NA", "1.0", pytest.approx(0.64))
+
+
+def test_a_key_that_appears_later_gets_a_column(tmp_path):
+    fit(
+        build(), Script(bleu=[None, 7, None], wide=["0" * 200_000] * 3), CSVLogger(tmp_path / "log"), epochs=3
+    )
+    last_cells = [line.rpartition(",")[2] for line in (tmp_path / "log").read_text().splitlines()]
+    assert last_cells == ["bleu", "NA", "7", "NA"]
+
+
+@pytest.mark.parametrize(("append", "epochs"), [(False, "01234"), (True, "0123234")])
+def test_initial_epoch_keeps_the_rows_before_it(tmp_path, append, epochs):
+    fit(build(), CSVLogger(tmp_path / "log"), epochs=4)
+    before = read(tmp_path / "log")
+    fit(build(["mae"]), CSVLogger(tmp_path / "log", append=append), initial_epoch=2, epochs=5)
+    rows = read(tmp_path / "log")
+    assert [row["epoch"] for row in rows] == list(epochs)
+    assert rows[:2] == [row | {"mae": "NA", "val_mae": "NA"} for row in before[:2]]
+
+
+def test_half_a_row_from_a_power_cut_is_dropped(tmp_path):
+    (tmp_path / "log").write_text("epoch,loss,val_loss\n0,7,8\n1,0.")
+    fit(build(), CSVLogger(tmp_path / "log", append=True), initial_epoch=1, epochs=2)
+    assert [row["loss"] for row in read(tmp_path / "log")] == ["7", "1.0"]
+
+
+@pytest.mark.parametrize("new_column", [None, 1])
+@pytest.mark.parametrize("full_at", [1, 2])
+def test_a_full_disk_leaves_the_rows_so_far(tmp_path, full_at, new_column):
+    resource, path, before = pytest.importorskip("resource"), tmp_path / "log", []
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def fill_disk(epoch, logs):
+        if epoch == full_at:
+            before.append(path.read_bytes())
+            resource.setrlimit(resource.RLIMIT_FSIZE, (len(before[0]) + 4, limits[1]))
+            logs.update({"more": 1} if new_column else {})
+
+    fit(build(), CSVLogger(path))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            fit(build(), LambdaCallback(on_epoch_end=fill_disk), CSVLogger(path), initial_epoch=1, epochs=3)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [path.read_bytes()] == before
 
 
 @pytest.mark.parametrize(
@@ -135,3 +180,19 @@ def test_resuming_gives_the_file_of_an_unbroken_run(tmp_path, append, save_freq,
     run("broken")
     assert (tmp_path / "broken").read_bytes() == (tmp_path / "whole").read_bytes()
     assert len(read(tmp_path / "broken")) == (10 if append else 5)
+
+
+@pytest.mark.parametrize(("append", "initial_epoch"), [(False, 0), (True, 0), (False, 1)])
+@pytest.mark.parametrize("crash", [1, 2, 3])
+def test_resuming_across_a_new_column(tmp_path, append, initial_epoch, crash):
+    def run(name, *more):
+        watchers = Script(late=[None, None, 5, 6]), CSVLogger(tmp_path / name, append=append), *more
+        fit(build(), BackupAndRestore(tmp_path / "backup"), *watchers, initial_epoch=initial_epoch, epochs=4)
+
+    for name in ("whole", "broken"):
+        fit(build(), CSVLogger(tmp_path / name), epochs=3)
+    run("whole")
+    with pytest.raises(CrashError):
+        run("broken", Crash(crash))
+    run("broken")
+    assert (tmp_path / "broken").read_bytes() == (tmp_path / "whole").read_bytes()

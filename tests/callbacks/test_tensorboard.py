@@ -68,3 +68,8 @@ def test_writers_are_not_copied_and_close_after_an_error(tmp_path):
 def test_bad_arguments(arguments):
     with pytest.raises(ValueError, match=next(iter(arguments))):
         TensorBoard(**arguments)
+
+
+def test_a_new_callback_counts_batches_on_from_initial_epoch(tmp_path):
+    fit(build(), TensorBoard(tmp_path, update_freq="batch"), initial_epoch=2, epochs=3, batch_size=3)
+    assert list(scalars(tmp_path / "train", "batch_loss")) == [5, 6]

@@ -99,11 +99,16 @@ def warm_up_and_decay(optimizer, total):
     return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 2, 1 - step / total))
 
 
-def backed_up_run(name, crash, *, seed=0):
-    """Four epochs of four batches in the working directory."""
+def backed_up_run(name, crash, *, seed=0, new_schedule=False):
+    """Four epochs of four batches in the working directory.
+
+    The release always began a schedule at `initial_epoch`. With `new_schedule` today's code does so too.
+    """
     is_loader, save_freq, initial_epoch, _ = BACKUPS[name]
     torchfit.set_random_seed(seed)
     model = torchfit.Model(network(), device="cpu")
+    if new_schedule:  # as if an earlier `fit` had run under another `compile`
+        model.history = callbacks.History()
     model.compile(
         "adam",
         "sparse_categorical_crossentropy",

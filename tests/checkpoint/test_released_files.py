@@ -69,4 +69,4 @@ def test_a_backup_ends_as_an_unbroken_run(tmp_path, monkeypatch, name):
     resumed = left_behind(backed_up_run(name, counter, seed=1))
     assert counter.seen == 16 - BACKUPS[name][-1]
     monkeypatch.chdir(tmp_path)
-    assert_close(resumed, left_behind(backed_up_run(name, CrashAfter(None))))
+    assert_close(resumed, left_behind(backed_up_run(name, CrashAfter(None), new_schedule=True)))

@@ -1,4 +1,5 @@
 import os
+import time
 from dataclasses import replace
 from functools import partial
 
@@ -75,6 +76,7 @@ def test_a_run_can_be_continued_for_more_epochs(tmp_path):
         ({"epochs": 4}, {}, "schedule|epochs"),
         ({"ema": True}, {}, "ema"),
         ({"width": 7}, {}, "module"),
+        ({"dropout": 0.9}, {}, r"2\.p was 0\.3, and is now 0\.9"),
         ({"shuffle": False}, {}, "shuffle"),
         ({"watchers": True}, {}, "callbacks"),
         ({}, {"batch_size": 9}, "batch.size"),
@@ -231,7 +233,7 @@ def test_a_nan_gradient_on_an_epochs_last_step_reaches_no_file(tmp_path, save_fr
     model = Script().model()
     weight = model.module[0].weight
     watchers = [
-        BackupAndRestore(tmp_path / "backup", save_freq, delete_checkpoint=False),
+        BackupAndRestore(tmp_path / "backup", save_freq),
         ModelCheckpoint(tmp_path / "last.pt", save_weights_only=True, save_freq=save_freq),
         after_step(2 * BATCHES - 1, lambda: weight.register_hook(lambda gradient: gradient * torch.nan)),
     ]
@@ -321,3 +323,75 @@ def test_a_lazy_module_and_a_loss_with_parameters(tmp_path):
     with pytest.raises(Crash):
         fit(tmp_path / "a", after_step(4))
     assert fit(tmp_path / "a", after_step()) == fit(tmp_path / "b", after_step())
+
+
+class Tempered(nn.Linear):
+    def __init__(self, heat=1.0, activation=torch.tanh, run_name=""):
+        super().__init__(4, 3)
+        self.temperature, self.activation, self.run_name = heat, activation, run_name
+        self.created, self.calls = time.time(), len(run_name)
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(self.activation(x)) / self.temperature
+
+
+def steps_trained(module, folder, cut):
+    model = torchfit.Model(module, device="cpu")
+    model.compile(loss="sparse_categorical_crossentropy")
+    model.fit(X, Y, 8, verbose=0, callbacks=[BackupAndRestore(folder, 1), cut])
+    return len(cut.seen)
+
+
+def with_frozen_bias():
+    module = Tempered()
+    module.bias.requires_grad_(False)
+    return module
+
+
+@pytest.mark.parametrize(
+    ("make", "named"),
+    [
+        (partial(Tempered, heat=2.0), "temperature was 1.0, and is now 2.0"),
+        (partial(Tempered, activation=torch.relu), "activation was tanh, and is now relu"),
+        (with_frozen_bias, "bias.requires_grad was True, and is now False"),
+    ],
+)
+def test_a_backup_of_a_module_with_other_settings_is_refused(tmp_path, make, named):
+    with pytest.raises(Crash):
+        steps_trained(Tempered(), tmp_path, after_step(3))
+    with pytest.raises(ValueError, match=f"is of another run:\n  module setting {named}"):
+        steps_trained(make(), tmp_path, after_step())
+    # A name, a time and a counter are no settings.
+    assert steps_trained(Tempered(run_name="second"), tmp_path, after_step()) == BATCHES - 2
+
+
+@pytest.mark.parametrize("same_model", [False, True])
+@pytest.mark.parametrize("save_freq", ["epoch", 1])
+@pytest.mark.parametrize("step", [BATCHES + 2, 2 * BATCHES + 2])
+def test_a_run_whose_callback_changes_settings_resumes(tmp_path, same_model, save_freq, step):
+    class Change(Cut):
+        def on_epoch_begin(self, epoch, logs=None):
+            if epoch == 1:
+                self.model.module[2].p = 0.6
+                self.model.module[0].requires_grad_(False)
+
+    def fit(model, cut):
+        watchers = [BackupAndRestore(tmp_path, save_freq), cut]
+        return model.fit(X, Y, 8, epochs=3, verbose=0, callbacks=watchers).history
+
+    torchfit.set_random_seed(0)
+    expected = fit(Script().model(), Change())
+    torchfit.set_random_seed(0)
+    model = Script().model()
+    with pytest.raises(Crash):
+        fit(model, Change(step, ["train"]))
+    assert fit(model if same_model else Script().model(), Change()) == expected
+
+
+def test_load_weights_reads_a_backup(tmp_path):
+    crash(Script(save_freq="epoch"), tmp_path)
+    model = Script().model()
+    model.load_weights(tmp_path / LATEST)
+    expected = Script(epochs=1).unbroken(tmp_path)["weights"]
+    assert {key: one.numpy().tobytes() for key, one in model.module.state_dict().items()} == expected

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchfit._private import foreach
+from torchfit._update.checksums import checksums
 
 
 class WeightAverage:
-    """Averages trainable parameters and saved float buffers, starting from their values after one update."""
+    """Averages trainable parameters and saved float buffers, starting from their values after one update.
+
+    Weights that someone else sets must not be replaced by the average of the old ones. So `watch` notes their
+    checksums whenever training lets go of them, and `catch_up` restarts the average of those that differ.
+    """
 
     def __init__(self, module: nn.Module, momentum: float, overwrite_frequency: int | None) -> None:
         self._module = module
@@ -20,6 +27,9 @@ class WeightAverage:
         self._updates = 0
         self._averages: dict[str, Tensor] = {}
         self._set_aside: dict[str, Tensor] = {}  # the live weights, while the module holds the average
+        self._checksums: dict[str, int] | None = None  # from `watch` to `catch_up`
+        self._swaps = 0
+        self.was_validated: bool | None = None  # whether this `fit`'s latest validation scored the average
         # Owner and attribute rather than the tensor, since a `forward` may assign a new buffer.
         self._places: dict[str, tuple[nn.Module, str]] = {}
 
@@ -30,6 +40,7 @@ class WeightAverage:
 
     def attach(self) -> None:
         """Catch up with the module before training."""
+        self.was_validated = None
         self._find_places()
         live = self._live()
         self._averages = {
@@ -37,8 +48,57 @@ class WeightAverage:
             for name, average in self._averages.items()
             if name in live and average.shape == live[name].shape
         }
+        self._set_aside = {name: one for name, one in self._set_aside.items() if name in self._averages}
         if self._updates:
             self._include(live)
+
+    def watch(self) -> None:
+        """Call it before anyone but the optimizer may set the weights."""
+        if self._checksums is None:
+            self._checksums = self._present_checksums()
+
+    def catch_up(self) -> None:
+        """Restart the average of each weight that was set since `watch`."""
+        if self._checksums is None:
+            return
+        before, self._checksums, live = self._checksums, None, self._live()
+        for name, checksum in self._present_checksums().items():
+            if checksum != before.get(name, checksum):
+                weight = live[name].detach()
+                self._averages[name] = weight.to(_average_dtype(weight), copy=True)
+                if name in self._set_aside:
+                    self._set_aside[name] = weight.clone()
+
+    def _present_checksums(self) -> dict[str, int]:
+        live = {name: one for name, one in self._live().items() if name in self._averages}
+        return dict(zip(live, checksums(live.values()), strict=True))
+
+    @contextmanager
+    def watching_loads(self) -> Iterator[None]:
+        """Between batches only a load counts as setting the weights. Clamping them is a part of training."""
+        with ExitStack() as hooks:
+            for layer in self._module.modules():
+                if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hooks
+                    hooks.enter_context(layer.register_load_state_dict_pre_hook(_BeforeLoad(self)))
+            yield
+
+    @contextmanager
+    def validating(self) -> Iterator[None]:
+        swaps = self._swaps
+        yield
+        self.was_validated = self.swapped or self._swaps != swaps
+
+    @contextmanager
+    def swapped_in(self, wanted: bool) -> Iterator[None]:
+        """Have the module hold the average, or the live weights, for the length of the block."""
+        before = self.swapped
+        if wanted != before:
+            self.swap()
+        try:
+            yield
+        finally:
+            if self.swapped != before:
+                self.swap()
 
     @torch.no_grad()
     def update(self) -> None:
@@ -53,6 +113,8 @@ class WeightAverage:
 
     def swap(self) -> None:
         """Put the average into the module, or the live weights back."""
+        self.catch_up()
+        self._swaps += 1
         if self.swapped:
             self._copy_in(self._set_aside)
             self._set_aside = {}
@@ -60,16 +122,22 @@ class WeightAverage:
             live = self._live()
             self._set_aside = {name: live[name].detach().clone() for name in self._averages}
             self._copy_in(self._averages)
+        self.watch()
 
     def overwrite(self) -> None:
         """Make the average the module's weights for good."""
+        self.catch_up()
         self._copy_in(self._averages)
-        # The next `fit` takes the average from the module again, and so respects weights loaded in between.
+        # The next `fit` takes the average from the module again.
         self._averages, self._set_aside = {}, {}
 
     def state_dict(self) -> dict[str, Any]:
-        averages, set_aside = dict(self._averages), dict(self._set_aside)
-        return {"updates": self._updates, "averages": averages, "set_aside": set_aside}
+        return {
+            "updates": self._updates,
+            "averages": dict(self._averages),
+            "set_aside": dict(self._set_aside),
+            "checksums": self._checksums,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._find_places()
@@ -79,6 +147,8 @@ class WeightAverage:
                 raise ValueError(f"The saved average of {name.partition('.')[2]} does not fit this module.")
         self._updates, self._set_aside = state["updates"], dict(state["set_aside"])
         self._averages = {name: average.to(live[name].device) for name, average in state["averages"].items()}
+        self._checksums = state.get("checksums")
+        self.watch()
 
     def _find_places(self) -> None:
         saved = self._module.state_dict(keep_vars=True)
@@ -106,6 +176,20 @@ class WeightAverage:
         live = self._live()
         for name, tensor in tensors.items():
             live[name].copy_(tensor)
+
+
+class _BeforeLoad:
+    """A module's hook that a copy or a pickle of the module does not take the average along with."""
+
+    def __init__(self, average: WeightAverage | None = None) -> None:
+        self._average = average
+
+    def __call__(self, *arguments: Any) -> None:
+        if self._average is not None:
+            self._average.watch()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _BeforeLoad, ()
 
 
 def _average_dtype(tensor: Tensor) -> torch.dtype:

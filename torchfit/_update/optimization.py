@@ -7,9 +7,9 @@ import copy
 import itertools
 import math
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,12 +18,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchfit import optimizers
+from torchfit._contracts import Logs
 from torchfit._distributed import replicas
 from torchfit._tree import map_leaves, map_tensors
 from torchfit._update.average import WeightAverage
 from torchfit._update.binding import Binding, parameters_of, settings_of
 from torchfit._update.clipping import Clipping
 from torchfit._update.fused import FusedStep, obstacle
+from torchfit._update.modes import OptimizerModes
 from torchfit._update.precision import check_precision
 from torchfit._update.rates import reconcile_rate
 from torchfit._update.schedule import FitSchedule, Schedule, checked_interval, undo_schedule
@@ -32,6 +34,17 @@ from torchfit._update.updater import Options, Updater
 from torchfit.errors import check_count
 
 Steps = int | list[int] | None  # batches in every epoch, or in each
+
+
+class EarlierEpochs(NamedTuple):
+    """The epochs before `initial_epoch` that a schedule continues from."""
+
+    number: int = 0
+    steps: Steps = None
+    logs: Sequence[Logs] = ()  # of those that the history knows
+
+
+_NO_EARLIER_EPOCHS = EarlierEpochs()
 
 
 class Optimization:
@@ -85,6 +98,8 @@ class Optimization:
                 "Set the rate where the optimizer is built."
             )
         self._fitting = False
+        self._first_epoch: int | None = None  # of the run with these settings, once it has begun
+        self._updater: Updater | None = None  # of the running `fit`
         self._fused: FusedStep | None = None  # kept from one lone batch to the next
         self._fit_schedule: FitSchedule | None = None
         self._binding = Binding(owners, optimizer, learning_rate)
@@ -108,9 +123,30 @@ class Optimization:
             return "an embedding has sparse gradients"
         return obstacle(self.optimizer)
 
+    def begin_run(self, initial_epoch: int, *, has_history: bool) -> int:
+        """The epoch from which the run counts, for its schedule and for a callback's patience.
+
+        That is 0, unless the model was compiled again after some epochs, as for fine-tuning.
+        """
+        if self._first_epoch is None:
+            self._first_epoch = initial_epoch if has_history else 0
+        self._first_epoch = min(self._first_epoch, initial_epoch)
+        return self._first_epoch
+
     @contextlib.contextmanager
-    def updater(self, *, steps_per_epoch: Steps, epochs: int | None, fused: bool) -> Iterator[Updater]:
-        """The updater of one `fit` over `epochs` epochs, or with None, of one `train_on_batch`."""
+    def updater(
+        self,
+        *,
+        steps_per_epoch: Steps,
+        epochs: int | None,
+        fused: bool,
+        earlier: EarlierEpochs = _NO_EARLIER_EPOCHS,
+        held: Iterable[Any] = (),
+    ) -> Iterator[Updater]:
+        """The updater of one `fit` over `epochs` epochs, or with None, of one `train_on_batch`.
+
+        `held` is what a subclass of Model trains with. Its optimizers change mode with the compiled one.
+        """
         optimizer, options = self._current_optimizer(), self._options
         if not any(parameter.requires_grad for parameter in parameters_of(optimizer)):
             raise ValueError(
@@ -128,29 +164,46 @@ class Optimization:
                 self._fitting = True
                 cleanup.callback(self._end_fit)
                 if self._lr_schedule is not None and schedule is None:
-                    schedule = self._fit_schedule = self._spanning_schedule(steps_per_epoch, epochs)
+                    schedule = self._fit_schedule = self._spanning_schedule(steps_per_epoch, epochs, earlier)
+                    schedule.skip_earlier_epochs(earlier.logs)
             applies = fused and self.fused_obstacle() is None
             self._fused = (self._fused or FusedStep(optimizer)) if applies else None
-            parts = optimizer, options, schedule, self._fused
+            modes = OptimizerModes([optimizer, *(one for one in held if isinstance(one, Optimizer))])
+            parts = optimizer, options, schedule, self._fused, modes
             if replicas().count == 1:
-                yield Updater(*parts)
+                updater = Updater(*parts)
             else:
-                yield SharedUpdater(*parts, module=self._module, divided=epochs is not None)
+                updater = SharedUpdater(*parts, module=self._module, divided=epochs is not None)
+            if epochs is not None:
+                self._updater = updater
+                updater.release_weights()
+            try:
+                yield updater
+            finally:
+                updater.release_weights()
 
-    def _spanning_schedule(self, steps_per_epoch: Steps, epochs: int) -> FitSchedule:
-        total = epochs
-        if self._interval == "step":
-            if steps_per_epoch is None:
-                raise ValueError(
-                    "`lr_schedule` spans the whole `fit`, but the data has no length. Pass `steps_per_epoch`."
-                )
-            lengths = steps_per_epoch if isinstance(steps_per_epoch, list) else [steps_per_epoch] * epochs
-            total = sum(math.ceil(length / self._options.accumulation_steps) for length in lengths)
-        return FitSchedule(self._lr_schedule, self._interval, self.optimizer, max(total, 1))
+    def between_steps(self) -> contextlib.AbstractContextManager[None]:
+        """For a callback that saves the weights in the middle of an epoch."""
+        return self._updater.between_steps() if self._updater else contextlib.nullcontext()
+
+    def _spanning_schedule(self, steps_per_epoch: Steps, epochs: int, earlier: EarlierEpochs) -> FitSchedule:
+        skipped = self._ticks_in(earlier.number, earlier.steps or 0)
+        total = skipped + max(self._ticks_in(epochs, steps_per_epoch), 1)
+        return FitSchedule(self._lr_schedule, self._interval, self.optimizer, total, skipped)
+
+    def _ticks_in(self, epochs: int, steps_per_epoch: Steps) -> int:
+        if self._interval != "step":
+            return epochs
+        if steps_per_epoch is None:
+            raise ValueError(
+                "`lr_schedule` spans the whole `fit`, but the data has no length. Pass `steps_per_epoch`."
+            )
+        lengths = steps_per_epoch if isinstance(steps_per_epoch, list) else [steps_per_epoch] * epochs
+        return sum(math.ceil(length / self._options.accumulation_steps) for length in lengths)
 
     def _end_fit(self) -> None:
         schedule, self._fit_schedule = self._fit_schedule, None
-        self._fitting, self._fused = False, None
+        self._fitting, self._fused, self._updater = False, None, None
         self._options.window.clear()
         if schedule is not None:
             schedule.close()
@@ -169,6 +222,7 @@ class Optimization:
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain values alone. The tensors are the live ones."""
         state = {name: None if part is None else part.state_dict() for name, part in self._parts().items()}
+        state["first_epoch"] = self._first_epoch
         if self._binding.parameters():
             optimizer = self._current_optimizer()
             state["kind"], state["shapes"] = type(optimizer).__name__, _shapes(optimizer)
@@ -186,6 +240,8 @@ class Optimization:
         except BaseException:
             self._load(before)
             raise
+        if not self._fitting and self._binding.built is not None:
+            OptimizerModes([self.optimizer]).set(training=False)  # it may have been saved in train mode
 
     def _parts(self) -> dict[str, Any]:
         return {
@@ -200,6 +256,7 @@ class Optimization:
         for name, part in self._parts().items():
             if part is not None and state[name] is not None:
                 part.load_state_dict(state[name])
+        self._first_epoch = state.get("first_epoch", 0)
         if "optimizer" not in state:
             return
         optimizer = self.optimizer
@@ -215,7 +272,7 @@ class Optimization:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is in no `fit`."""
-        return vars(self) | {"_fitting": False, "_fit_schedule": None, "_fused": None}
+        return vars(self) | {"_fitting": False, "_fit_schedule": None, "_fused": None, "_updater": None}
 
 
 def _merged(keras: dict[str, Any], name: str, value: Any, default: Any) -> Any:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+import itertools
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
@@ -122,11 +124,20 @@ def _code_in(scheduler: LRScheduler) -> list[Any] | None:
 
 
 class FitSchedule(Schedule):
-    """A schedule over exactly one `fit`, which gives the optimizer its rates back afterwards."""
+    """A schedule that ends with one `fit`, and gives the optimizer its rates back afterwards.
 
-    def __init__(self, schedule: Any, interval: str | None, optimizer: Optimizer, total: int) -> None:
-        self.total = total
-        self._ticks = 0
+    Of its `total` ticks, `skipped` belong to the epochs before `initial_epoch`.
+    """
+
+    def __init__(
+        self, schedule: Any, interval: str | None, optimizer: Optimizer, total: int, skipped: int
+    ) -> None:
+        self._schedule, self._interval = schedule, interval
+        self._start(optimizer, total, skipped)
+
+    def _start(self, optimizer: Optimizer, total: int, skipped: int) -> None:
+        schedule, interval = self._schedule, self._interval
+        self.total, self._skipped, self._ticks = total, skipped, 0
         groups = optimizer.param_groups
         before = [settings_of(group) | {"lr": float(group["lr"])} for group in groups]
         for group in groups:
@@ -143,24 +154,43 @@ class FitSchedule(Schedule):
         self._undo = list(map(_changes, groups, before))
         reconcile_rate(optimizer)
 
+    def skip_earlier_epochs(self, earlier: Sequence[Logs]) -> None:
+        """Tick through them, since a scheduler may find each rate from the one before."""
+        is_plateau = isinstance(self.scheduler, ReduceLROnPlateau)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
+            for logs in earlier if is_plateau else itertools.repeat({}, self._skipped):
+                self.tick(logs)
+        self._ticks = self._skipped
+
     def close(self) -> None:
         undo_schedule(self.scheduler.optimizer, self._undo)
 
     def state_dict(self) -> dict[str, Any]:
-        scheduler = self.scheduler.state_dict()
-        return {"total": self.total, "ticks": self._ticks, "undo": self._undo, "scheduler": scheduler}
+        return {
+            "total": self.total,
+            "skipped": self._skipped,
+            "ticks": self._ticks,
+            "undo": self._undo,
+            "scheduler": self.scheduler.state_dict(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["total"] != self.total:
-            raise ValueError(
-                f"The saved `lr_schedule` spans {state['total']} updates, but this `fit` has {self.total}. "
-                "Continue with the same `epochs` and steps, or start afresh."
-            )
+        total, skipped = state["total"], state.get("skipped", 0)
+        if total != self.total:
+            if total - skipped != self.total - self._skipped:
+                raise ValueError(
+                    f"The saved `lr_schedule` spans {total} updates, but this `fit` has {self.total}. "
+                    "Continue with the same `epochs` and steps, or start afresh."
+                )
+            # It is the same `fit`, but it counted the epochs before it differently. The saved curve holds.
+            self.close()
+            self._start(self.scheduler.optimizer, total, skipped)
         self.scheduler.load_state_dict(state["scheduler"])
         self._ticks, self._undo = state["ticks"], state["undo"]
 
     def _advance(self, logs: Logs) -> None:
-        if self._ticks == self.total:
+        if self._ticks >= self.total:
             return
         self._ticks += 1
         # If a callback has changed a rate, the rest of the curve is scaled to pass through the new one.

@@ -19,6 +19,7 @@ from torchfit._update.average import WeightAverage
 from torchfit._update.binding import is_stock, needs_closure, parameters_of
 from torchfit._update.clipping import Clipping
 from torchfit._update.fused import FusedStep, is_customised
+from torchfit._update.modes import OptimizerModes
 from torchfit._update.precision import unscale
 from torchfit._update.rates import reconcile_rate
 from torchfit._update.schedule import Schedule
@@ -55,10 +56,17 @@ class Updater:
     """The order is Keras's: accumulate, unscale, clip, decay, update, average, schedule."""
 
     def __init__(
-        self, optimizer: Optimizer, options: Options, schedule: Schedule | None, fused: FusedStep | None
+        self,
+        optimizer: Optimizer,
+        options: Options,
+        schedule: Schedule | None,
+        fused: FusedStep | None,
+        modes: OptimizerModes,
     ) -> None:
         self._optimizer, self._options, self._schedule = optimizer, options, schedule
-        self._fused = fused
+        self._fused, self.modes = fused, modes
+        # Whether the module may hold other weights than the steps need.
+        self.swaps_weights = options.average is not None or bool(modes)
         self._needs_closure = fused is None and needs_closure(optimizer)
         self._hooks: list[RemovableHandle] = []
         self._depth = 0  # of calls to `step`, whose hooks fire again when a subclass calls its parent's
@@ -79,8 +87,33 @@ class Updater:
         return self._schedule.users_code() if self._schedule and ticks else []
 
     def use_live_weights(self) -> None:
-        if self._options.average is not None and self._options.average.swapped:
-            self._options.average.swap()
+        """Give the module the weights that training works on."""
+        if not self.swaps_weights:
+            return
+        if (average := self._options.average) is not None:
+            if average.swapped:
+                average.swap()
+            average.catch_up()
+        self.modes.take_back()
+
+    def release_weights(self) -> None:
+        """Training pauses, and others may now score, save or set the weights."""
+        self.modes.release()
+        if self._options.average is not None:
+            self._options.average.watch()
+
+    @contextlib.contextmanager
+    def between_steps(self) -> Iterator[None]:
+        """For code that may score, save or set the weights in the middle of an epoch."""
+        average = self._options.average
+        with self.modes.evaluating():
+            try:
+                yield
+            finally:
+                if average is not None:
+                    if average.swapped and self.modes:  # the optimizer must get its own weights back
+                        average.swap()
+                    average.catch_up()
 
     def step(self, forward: Callable[..., StepOutput], *batch: Any) -> StepOutput:
         """Train on one batch, and return the output of the first call to `forward(*batch)`."""

@@ -14,7 +14,7 @@ from torchfit._contracts import Logs, Run
 from torchfit._distributed import replicas
 from torchfit.callbacks._base import Callback
 from torchfit.callbacks._values import check_frequency
-from torchfit.errors import warn
+from torchfit.errors import NonFiniteError, warn
 
 _LATEST, _PREVIOUS, _LOCK = "torchfit-backup.pt", "torchfit-backup-previous.pt", "torchfit-backup.lock"
 
@@ -28,7 +28,7 @@ class BackupAndRestore(Callback):
         backup_dir: A folder that no other live run uses. Only the backup's own files are deleted from it.
         save_freq: `"epoch"`, a number of batches, or False to back up on Ctrl-C and SIGTERM alone.
         double_checkpoint: Also keep the backup before the latest, for when the disk damages the latest.
-        delete_checkpoint: Delete the backup once `fit` has finished.
+        delete_checkpoint: Delete the backup once `fit` has finished, unless training diverged.
     """
 
     def __init__(
@@ -49,6 +49,7 @@ class BackupAndRestore(Callback):
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._folder = Path(self.backup_dir).absolute()
         self._signals = DeferredSignals()
+        self._diverged = False
         cleanup = ExitStack()
         cleanup.callback(self._signals.deliver)
         cleanup.callback(self._signals.uninstall)
@@ -103,8 +104,12 @@ class BackupAndRestore(Callback):
             self._signals.pending = self._signals.pending or signal
             self._signals.deliver()
 
+    def on_non_finite(self, error: NonFiniteError) -> bool:
+        self._diverged = True  # the backup may now hold the only finite weights
+        return False
+
     def on_run_done(self) -> None:
-        if self.delete_checkpoint and replicas().is_first and not self._signals.pending:
+        if self.delete_checkpoint and replicas().is_first and not (self._signals.pending or self._diverged):
             remove_written(self._folder / _PREVIOUS)
             remove_written(self._folder / _LATEST)
 

@@ -6,16 +6,17 @@ import csv
 import io
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from torchfit._checkpoint import as_path, check_writable
+from torchfit._checkpoint.atomic import replacing
 from torchfit._contracts import Direction, Logs
 from torchfit._distributed import replicas
 from torchfit.callbacks._base import Callback
 from torchfit.callbacks._values import on_host
-from torchfit.errors import warn
 
 
 def _cell(value: Any) -> str:
@@ -27,10 +28,16 @@ def _cell(value: Any) -> str:
     return "'" + text if text.lstrip().startswith(tuple("=+-@\uff1d\uff0b\uff0d\uff20")) else text
 
 
+class _Row(NamedTuple):
+    lines: list[str]  # several if a cell holds a line break
+    cells: list[str]
+
+
 class CSVLogger(Callback):
     """Write a row per epoch: `epoch`, counted from 0, then the first epoch's keys in sorted order.
 
-    A value that an epoch lacks is `NA`. With `append`, rows go under the file's own header.
+    A value that an epoch lacks is `NA`, and a new key gets a new column. With `append`, rows go under the
+    file's own header. Without it the file starts afresh, but keeps the rows before `initial_epoch`.
     """
 
     def __init__(self, filename: str | os.PathLike[str], separator: str = ",", append: bool = False) -> None:
@@ -40,55 +47,98 @@ class CSVLogger(Callback):
         self.sep = separator
         self.append = append
         self._declared: list[str] = []
+        self._initial_epoch = 0
         self._reset()
 
     def _reset(self) -> None:
         self._header: list[str] = []
         self._kept = 0  # the number of lines that earlier runs wrote
         self._lines: list[str] = []  # what this run wrote
-        self._dropped: set[str] = set()
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         # The file is only read here, since this run may turn out to be a resumed one.
         check_writable(self.filename)
         self._reset()
-        lines, self._header = self._read()
-        self._kept = len(lines)
+        self._initial_epoch = self.model.history.initial_epoch if self.model.history else 0
+        rows, self._header = self._earlier_rows()
+        # The epochs from `initial_epoch` on will be logged again.
+        while (
+            not self.append
+            and len(rows) > 1
+            and self._epoch_of(rows[-1], self._header) >= self._initial_epoch
+        ):
+            rows.pop()
+        self._kept = sum(len(row.lines) for row in rows)
 
-    def _read(self) -> tuple[list[str], list[str]]:
-        """The lines and the header of the file to append to."""
-        if not (self.append and replicas().is_first and os.path.exists(self.filename)):
-            return [], []
-        refusal = f"CSVLogger cannot append to {self.filename!r}"
-        try:
-            with open(self.filename, newline="", encoding="utf-8-sig") as file:
-                lines = file.readlines()
-        except UnicodeDecodeError:
-            raise ValueError(f"{refusal}: it is not UTF-8. Save it so, or give another `filename`.") from None
-        header = next(csv.reader(lines, delimiter=self.sep), [])
-        header = [_cell(name.strip()) for name in header]
-        if lines and "epoch" not in header:
+    def _earlier_rows(self) -> tuple[list[_Row], list[str]]:
+        """The rows and the header of the file to go on with."""
+        rows = self._read() if self.append or self._initial_epoch else []
+        header = [_cell(name.strip()) for name in rows[0].cells] if rows else []
+        if rows and "epoch" not in header:
             raise ValueError(
-                f"{refusal}: split at {self.sep!r}, its first row {lines[0].strip()!r:.80} has no 'epoch' "
-                "column. Pass that file's `separator`, or another `filename`."
+                f"CSVLogger cannot append to {self.filename!r}: split at {self.sep!r}, its first row "
+                f"{rows[0].lines[0].strip()!r:.80} has no 'epoch' column. Pass that file's `separator`, or "
+                "another `filename`."
             )
-        return lines, header
+        return rows, header
+
+    def _read(self) -> list[_Row]:
+        if not (replicas().is_first and os.path.exists(self.filename)):
+            return []
+        try:
+            with open(self.filename, newline="", encoding="utf-8") as file:
+                rows = self._parse(file.readlines())
+        except UnicodeDecodeError:
+            raise ValueError(
+                f"CSVLogger cannot append to {self.filename!r}: it is not UTF-8. Save it so, or give another "
+                "`filename`."
+            ) from None
+        if rows and not rows[-1].lines[-1].endswith(("\n", "\r")):
+            if len(rows[-1].cells) < len(rows[0].cells):  # a power cut has left half a row
+                rows.pop()
+            else:  # as an editor may leave the last line
+                rows[-1].lines[-1] += "\r\n"
+        return rows
+
+    def _parse(self, lines: list[str]) -> list[_Row]:
+        reader = csv.reader((line.removeprefix("\ufeff") for line in lines), delimiter=self.sep)
+        rows, start = [], 0
+        # One cell may hold a confusion matrix, which is longer than the reader allows.
+        limit = csv.field_size_limit(max(csv.field_size_limit(), sum(map(len, lines))))
+        try:
+            for cells in reader:
+                rows.append(_Row(lines[start : reader.line_num], cells))
+                start = reader.line_num
+        finally:
+            csv.field_size_limit(limit)
+        return rows
+
+    @staticmethod
+    def _epoch_of(row: _Row, header: list[str]) -> int:
+        """-1 for a row that names none."""
+        cell = dict(zip(header, row.cells, strict=False)).get("epoch", "").strip()
+        return int(cell) if cell.isdecimal() else -1
 
     def on_log_keys(self, keys: Mapping[str, Direction | None], complete: bool) -> None:
         self._declared = list(keys)
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         logs = logs or {}
-        written = len(self._lines)
+        cells = {_cell(key.strip()): _cell(value) for key, value in {**logs, "epoch": epoch}.items()}
+        has_begun = bool(self._lines)
         if not self._header:
             self._header = [_cell(key.strip()) for key in self._columns(logs)]
             self._lines.append(self._line(self._header))
-        cells = {_cell(key.strip()): _cell(value) for key, value in {**logs, "epoch": epoch}.items()}
-        self._lines.append(self._line(cells.get(column, "NA") for column in self._header))
-        self._write(written)
-        if dropped := cells.keys() - self._header - self._dropped:
-            self._dropped |= dropped
-            warn(f"The header of {self.filename!r} has no column for {sorted(dropped)}, which are left out.")
+        new_columns = sorted(cells.keys() - self._header)
+        self._header += new_columns
+        line = self._line(cells.get(column, "NA") for column in self._header)
+        self._lines.append(line)
+        if not has_begun:
+            self._rewrite([*self._kept_lines(), *self._lines])
+        elif new_columns:
+            self._rewrite([*_lines_of(self._read()), line])
+        elif replicas().is_first:
+            self._append(line)
 
     def _columns(self, logs: Logs) -> Iterable[str]:
         keys = sorted(logs)
@@ -101,31 +151,49 @@ class CSVLogger(Callback):
         csv.writer(line, delimiter=self.sep).writerow(cells)
         return line.getvalue()
 
-    def _write(self, written: int) -> None:
-        """Bring the file up to date, given that it has the first `written` of this run's lines."""
+    def _kept_lines(self) -> list[str]:
+        return _lines_of(self._read())[: self._kept] if self._kept else []
+
+    def _append(self, line: str) -> None:
+        size = os.path.getsize(self.filename) if os.path.exists(self.filename) else 0
+        try:
+            with open(self.filename, "ab") as file:
+                file.write(line.encode(errors="backslashreplace"))
+        except BaseException:
+            with suppress(OSError):
+                os.truncate(self.filename, size)  # a full disk takes a part of the row
+            raise
+
+    def _rewrite(self, lines: list[str]) -> None:
+        """Replace the file by `lines`, each filled up to the present header and otherwise as it is."""
         if not replicas().is_first:
             return
-        with open(self.filename, "ab+") as file:
-            if not written:
-                file.seek(0)
-                kept = b"".join(file.read().splitlines(keepends=True)[: self._kept])
-                file.truncate(len(kept))
-                if kept and not kept.endswith((b"\n", b"\r")):  # as an editor may leave the last line
-                    file.write(b"\r\n")
-            file.write("".join(self._lines[written:]).encode(errors="backslashreplace"))
+        with replacing(self.filename) as file:
+            for number, row in enumerate(self._parse(lines)):
+                text = "".join(row.lines)
+                if row.cells and (missing := self._header[len(row.cells) :]):
+                    added = self._line(["NA"] * len(missing) if number else missing)
+                    text = text.rstrip("\r\n") + self.sep + added
+                file.write(text.encode(errors="backslashreplace"))
 
     def state_dict(self) -> dict[str, Any]:
         return {"header": list(self._header), "kept": self._kept, "lines": list(self._lines)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Drop the rows that will be logged again, unless the file has been put to other use since."""
-        lines, header = self._read()
-        rows = csv.DictReader(lines[state["kept"] :], header, delimiter=self.sep)
-        epochs = [int(row["epoch"]) for row in rows if str(row["epoch"]).isdecimal()]
-        has_other_columns = header and state["header"] and header != state["header"]
+        rows, header = self._earlier_rows()
+        since = self._parse(_lines_of(rows)[state["kept"] :])
+        epochs = [epoch for row in since if (epoch := self._epoch_of(row, header)) >= 0]
+        # The run itself may have added columns after its backup.
+        has_other_columns = header and header[: len(state["header"])] != state["header"]
         if has_other_columns or epochs != sorted(set(epochs)):
             return
-        self._header, self._kept, self._lines = list(state["header"]), state["kept"], list(state["lines"])
-        if self._kept and not lines:  # the file is gone, and with it the header
+        self._kept, self._lines = state["kept"], list(state["lines"])
+        self._header = header if self._kept and rows else list(state["header"])
+        if self._kept and not rows:  # the file is gone, and with it the header
             self._kept, self._lines = 0, [self._line(self._header), *self._lines]
-        self._write(0)
+        self._rewrite([*self._kept_lines(), *self._lines])
+
+
+def _lines_of(rows: list[_Row]) -> list[str]:
+    return [line for row in rows for line in row.lines]

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
+from torchfit._checkpoint.fingerprint import digest
 from torchfit._contracts import Logs
 from torchfit.callbacks._base import Callback
 from torchfit.callbacks._monitor import MonitorCallback
@@ -16,7 +19,7 @@ class EarlyStopping(MonitorCallback):
 
     A new best resets the count only if it also beats `baseline`. Epochs before `start_from_epoch`, and
     those without the monitored validation, are not counted. `restore_best_weights` ends every `fit` with
-    the weights of the best epoch, whether it stopped early or not.
+    the weights of the best epoch, whether it stopped early or not. With `initial_epoch` the count goes on.
     """
 
     _state_names = ("wait", "stopped_epoch", "best_epoch", "best_weights")
@@ -49,19 +52,43 @@ class EarlyStopping(MonitorCallback):
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         super().on_train_begin(logs)
+        before = self.best_epoch, self.best, self.best_weights
         self._reset()
+        for epoch, value in self._earlier_values(since_compile=True).items():
+            if epoch >= self.start_from_epoch:
+                self._count(epoch, value)
+        if self.wait >= self.patience:  # the user has chosen to go on after a stop
+            self.wait = 0
+        if self.restore_best_weights and self.best is not None:
+            is_own = before[:2] == (self.best_epoch, self.best)
+            self.best_weights = before[2] if is_own and before[2] else self._restored_weights()
+            if self.best_weights is None:  # an epoch that cannot be restored must not stand as the best
+                self._reset()
+
+    def _restored_weights(self) -> list[Any] | None:
+        """The module's weights, if they are still those that an earlier `fit` restored as the best."""
+        history, weights = self.model.history, self.model.get_weights()
+        restored = history and history.earlier and history.earlier.restored
+        return weights if restored and restored == (self.best_epoch, _digest(weights)) else None
+
+    def _count(self, epoch: int, value: float) -> bool:
+        """Returns whether the epoch is the best so far."""
+        self.wait += 1
+        if not self._is_improvement(value, self.best):
+            return False
+        self.best, self.best_epoch = value, epoch
+        if self._is_improvement(value, self.baseline):
+            self.wait = 0
+        return True
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         value = self._read(logs or {})
         if value is None or epoch < self.start_from_epoch:
             return
-        self.wait += 1
-        if self._is_improvement(value, self.best):
-            self.best, self.best_epoch = value, epoch
+        if self._count(epoch, value):
             if self.restore_best_weights:
-                self.best_weights = self.model.get_weights()
-            if self._is_improvement(value, self.baseline):
-                self.wait = 0
+                with self._scored_weights():
+                    self.best_weights = self.model.get_weights()
         elif self.wait >= self.patience and epoch > 0:
             self.stopped_epoch = epoch
             self.model.stop_training = True
@@ -73,6 +100,12 @@ class EarlyStopping(MonitorCallback):
             if self.verbose:
                 announce(f"Restoring the weights of the best epoch, {self.best_epoch + 1}.")
             self.model.set_weights(self.best_weights)
+            if self.model.history is not None:
+                self.model.history.restored = self.best_epoch, _digest(self.best_weights)
+
+
+def _digest(weights: list[Any]) -> str:
+    return digest(map(torch.as_tensor, weights))
 
 
 class TerminateOnNaN(Callback):

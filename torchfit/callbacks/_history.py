@@ -31,12 +31,19 @@ class History(Callback):
 
     A key has a value only for the epochs that logged it, so with `validation_freq` the `val_` lists are
     shorter. `plot` and `to_dataframe` put each value at its own epoch.
+
+    As in Keras it holds the epochs of one call. `.earlier` is the History of those before `initial_epoch`.
     """
 
     def __init__(self) -> None:
         self.history: dict[str, list[Any]] = {}
         self.epoch: list[int] = []
         self.params = {}
+        self.initial_epoch = 0
+        self.earlier: History | None = None
+        # The epoch and the digest of the weights that EarlyStopping put back as the `fit` ended.
+        self.restored: tuple[int, str] | None = None
+        self._compiled_at = 0  # the first epoch under the present settings of `compile`
         self._rows: dict[str, list[int]] = {}  # each value's position in `epoch`
         self._declared: dict[str, Direction | None] = {}
         self._ending: tuple[int, Logs] | None = None
@@ -46,6 +53,33 @@ class History(Callback):
 
     def on_log_keys(self, keys: Mapping[str, Direction | None], complete: bool) -> None:
         self._declared.update(keys)
+
+    def follow(self, previous: History | None, initial_epoch: int, compiled_at: int) -> None:
+        """Take over what `previous`, and those before it, know of the epochs before `initial_epoch`."""
+        self.initial_epoch, self._compiled_at, self.earlier = initial_epoch, compiled_at, None
+        if previous is None or not initial_epoch:
+            return
+        earlier = History()
+        for epoch, logs in (previous.earlier_logs() | previous._logs_by_epoch()).items():
+            if epoch < initial_epoch:
+                earlier.on_epoch_end(epoch, logs)
+        # A `fit` that failed at its start has only what it took over itself.
+        before = previous.earlier or History()
+        earlier._declared = before._declared | previous._declared
+        earlier.restored = previous.restored or before.restored
+        self.earlier = earlier
+
+    def earlier_logs(self, *, since_compile: bool = False) -> dict[int, Logs]:
+        """The logs of the epochs before `initial_epoch`, by epoch."""
+        logs = self.earlier._logs_by_epoch() if self.earlier else {}
+        return {epoch: one for epoch, one in logs.items() if not since_compile or epoch >= self._compiled_at}
+
+    def _logs_by_epoch(self) -> dict[int, Logs]:
+        columns = {key: self._by_row(key) for key in self.history}
+        return {
+            epoch: {key: values[row] for key, values in columns.items() if row in values}
+            for row, epoch in enumerate(self.epoch)
+        }
 
     def expect(self, epoch: int, logs: Logs) -> None:
         """The History is the last to hear of an epoch's end, but a file saved before that must hold it."""
@@ -76,6 +110,8 @@ class History(Callback):
             "rows": {key: list(rows) for key, rows in self._rows.items()},
             "directions": dict(self._declared),
             "params": to_state(dict(self.params)),
+            "earlier": self.earlier and self.earlier._state(),
+            "restored": self.restored,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -84,6 +120,10 @@ class History(Callback):
         self._rows = {key: list(rows) for key, rows in state["rows"].items()}
         self._declared = {**state["directions"], **self._declared}
         self.params = self.params or dict(state["params"])
+        self.restored = state.get("restored")
+        if state.get("earlier"):
+            self.earlier = History()
+            self.earlier.load_state_dict(state["earlier"])
 
     def to_dataframe(self) -> DataFrame:
         """One row per epoch, indexed as `.epoch` is, with NaN where a key was not logged."""

@@ -87,7 +87,7 @@ class LearningRateScheduler(Callback):
 class ReduceLROnPlateau(MonitorCallback):
     """Multiply the rate by `factor`, down to `min_lr`, after `patience` epochs without improvement.
 
-    Counting starts again `cooldown` epochs after each reduction.
+    Counting starts again `cooldown` epochs after each reduction. With `initial_epoch` it goes on.
     """
 
     _state_names = ("wait", "cooldown_counter")
@@ -120,21 +120,36 @@ class ReduceLROnPlateau(MonitorCallback):
         _refuse_compiled_schedule(self)
         self.best = None
         self.wait = self.cooldown_counter = 0
+        for epoch, value in self._earlier_values(since_compile=True).items():
+            if self._ends_patience(value):
+                if self._misses_reduction(epoch):
+                    self._reduce(epoch)
+                self.wait, self.cooldown_counter = 0, self.cooldown
+
+    def _misses_reduction(self, epoch: int) -> bool:
+        """A checkpoint that stands before this callback in the list is saved before its epoch's reduction."""
+        history, rate = self.model.history, learning_rates(self.model)[0]
+        if history is None or epoch != history.initial_epoch - 1:
+            return False
+        return bool(history.earlier_logs()[epoch].get(LEARNING_RATE, rate) == rate)
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         logs = {} if logs is None else logs
         logs[LEARNING_RATE] = learning_rates(self.model)[0]
         value = self._read(logs)
-        if value is None:
-            return
+        if value is not None and self._ends_patience(value):
+            self._reduce(epoch)
+
+    def _ends_patience(self, value: float) -> bool:
+        """Count an epoch, and tell whether a reduction is due."""
         if self.in_cooldown():
             self.cooldown_counter -= 1
         if self._is_improvement(value, self.best):
             self.best, self.wait = value, 0
         elif not self.in_cooldown():
             self.wait += 1
-            if self.wait >= self.patience:
-                self._reduce(epoch)
+            return self.wait >= self.patience
+        return False
 
     def in_cooldown(self) -> bool:
         return self.cooldown_counter > 0

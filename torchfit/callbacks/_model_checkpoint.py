@@ -7,19 +7,21 @@ import os
 import re
 import string
 import uuid
-import zlib
+import zipfile
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-from torchfit._checkpoint import as_path, atomic_write, check_writable
+from torchfit._checkpoint import as_path, check_writable
+from torchfit._checkpoint.archive import read_comment
 from torchfit._checkpoint.model import check_model_suffix
+from torchfit._checkpoint.notes import noting
+from torchfit._checkpoint.safetensors import is_safetensors, read_safetensors_metadata
 from torchfit._contracts import Direction, Logs, Phase
 from torchfit._distributed import replicas
 from torchfit.callbacks._monitor import LEARNING_RATE, MonitorCallback
 from torchfit.callbacks._progress import announce
-from torchfit.callbacks._values import check_frequency
+from torchfit.callbacks._values import as_number, check_frequency
+from torchfit.errors import warn
 
 
 class ModelCheckpoint(MonitorCallback):
@@ -27,7 +29,8 @@ class ModelCheckpoint(MonitorCallback):
 
     `filepath` is a format string over the log keys and `epoch`, and `batch` when `save_freq` is a number;
     both count from 1. With `save_best_only` a file is written only when `monitor` beats
-    `initial_value_threshold` and every earlier value, also those of an earlier `fit`.
+    `initial_value_threshold` and every earlier value, also those of an earlier `fit`. Such a file notes its
+    scores, so that a run which `initial_epoch` or a backup continues never replaces it by a worse one.
     """
 
     _state_names = ("_batches",)
@@ -55,7 +58,9 @@ class ModelCheckpoint(MonitorCallback):
         self.best = None if initial_value_threshold is None else float(initial_value_threshold)
         self._epoch = self._batches = 0
         self._fields = _log_keys_in(self.filepath) - {"epoch"}
-        self._record = _ScoreRecord(self.filepath)
+        self._initial_epoch = 0
+        self._run: str | None = None  # tells a backed-up run's files from those of an older run
+        self._written: set[str] = set()
         if save_freq == "epoch":
             return
         self._fields -= {"batch"}
@@ -69,9 +74,26 @@ class ModelCheckpoint(MonitorCallback):
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         super().on_train_begin(logs)
-        self._record = _ScoreRecord(self.filepath)
+        self._run, self._written = None, set()
+        self._initial_epoch = self.model.history.initial_epoch if self.model.history else 0
         # A name with fields is known only later, so try a file in the last folder that is known now.
-        check_writable(self._record.path if "{" in self.filepath else self.filepath)
+        folder = os.path.dirname(self.filepath.partition("{")[0])
+        check_writable(os.path.join(folder, ".torchfit") if "{" in self.filepath else self.filepath)
+        if self.save_best_only and (earlier := self._earlier_values(since_compile=False)):
+            for score in replicas().from_first("the best files", lambda: self._scores_of_files(earlier)):
+                if self._is_improvement(score, self.best):
+                    self.best = score
+
+    def _scores_of_files(self, earlier: dict[int, float]) -> list[float]:
+        """The scores of the earlier epochs' files. A better epoch without a file must not prevent saving."""
+        assert self.model.history is not None
+        logs, scores = self.model.history.earlier_logs(), []
+        for epoch, value in earlier.items():
+            if self._fields <= logs[epoch].keys() and os.path.exists(
+                path := self._path(epoch, 0, logs[epoch])
+            ):
+                scores.append(_note_on(path).get("scores", {}).get(self.monitor, value))
+        return scores
 
     def on_log_keys(self, keys: Mapping[str, Direction | None], complete: bool) -> None:
         self._declared = dict(keys)
@@ -81,7 +103,7 @@ class ModelCheckpoint(MonitorCallback):
         if missing and complete:
             raise self._not_logged("`filepath` field", min(missing), ["epoch", *keys])
         if not missing and "[" not in self.filepath:
-            self._path(0, dict.fromkeys(self._fields, 0.0))
+            self._path(0, 0, dict.fromkeys(self._fields, 0.0))
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         self._epoch = epoch
@@ -91,9 +113,6 @@ class ModelCheckpoint(MonitorCallback):
         if self.save_freq == "epoch":
             self._save(0, logs or {})
 
-    def on_train_end(self, logs: Logs | None = None) -> None:
-        self._record.remove()
-
     def _count_batch(self, phase: Phase, batch: int, read_logs: Callable[[], Logs]) -> None:
         if phase != "train":
             return
@@ -101,11 +120,12 @@ class ModelCheckpoint(MonitorCallback):
         if self._batches == self.save_freq:
             self._batches = 0
             self.model.check_finite_weights()
-            self._save(batch, read_logs() if self._fields or self.save_best_only else {})
+            with self.model._compiled().optimization.between_steps():
+                self._save(batch, read_logs() if self._fields or self.save_best_only else {})
 
-    def _path(self, batch: int, logs: Logs) -> str:
+    def _path(self, epoch: int, batch: int, logs: Logs) -> str:
         try:
-            return self.filepath.format_map({"batch": batch + 1, **logs, "epoch": self._epoch + 1})
+            return self.filepath.format_map({"batch": batch + 1, **logs, "epoch": epoch + 1})
         except ValueError as error:
             raise ValueError(f"`filepath` {self.filepath!r} cannot be filled in: {error}.") from None
 
@@ -114,25 +134,43 @@ class ModelCheckpoint(MonitorCallback):
             if self._awaits_validation(key, logs):
                 return
             raise self._not_logged("`filepath` field", key, ["epoch", *logs])
-        path = self._path(batch, logs)
+        path = self._path(self._epoch, batch, logs)
         if not self.save_best_only:
             self._write(path, f"saved {path}")
         elif (value := self._read(logs)) is not None:
-            self._save_if_best(path, value)
+            self._save_if_best(path, value, logs)
 
-    def _save_if_best(self, path: str, value: float) -> None:
+    def _save_if_best(self, path: str, value: float, logs: Logs) -> None:
         before = "" if self.best is None else f" from {self.best:.5f}"
         if not self._is_improvement(value, self.best):
             self._say(f"{self.monitor} did not improve{before}")
             return
-        on_disk = self._record.scores.get(path)
-        is_better = on_disk is not None and self._is_improvement(on_disk, value)
-        if replicas().from_first("the best file", lambda: is_better and os.path.exists(path)):
+        on_disk = replicas().from_first("the best file", lambda: self._score_to_beat(path))
+        if on_disk is not None and self._is_improvement(on_disk, value):
             self._say(f"kept {path}, whose {self.monitor} is {on_disk:.5f}")
+            self.best = on_disk
         else:
-            self._record.add(path, value)
-            self._write(path, f"{self.monitor} improved{before} to {value:.5f}, saved {path}")
-        self.best = value
+            scores = {key: as_number(one) for key, one in logs.items() if as_number(one) is not None}
+            with self._scored_weights(), noting({"scores": scores, "run": self._run}):
+                self._write(path, f"{self.monitor} improved{before} to {value:.5f}, saved {path}")
+            self._written.add(path)
+            self.best = value
+
+    def _score_to_beat(self, path: str) -> float | None:
+        """The score of the file at `path`, if it belongs to the run that this `fit` continues."""
+        if path in self._written or not os.path.isfile(path):
+            return None
+        note = _note_on(path)
+        # A resumed run goes back to its last backup, which knows nothing of better files written after it.
+        if not (self._initial_epoch or (self._run and note.get("run") == self._run)):
+            return None
+        score: float | None = note.get("scores", {}).get(self.monitor)
+        if score is None and self.best is None:
+            stem, suffix = os.path.splitext(path)
+            aside = f"{stem}.before-epoch-{self._epoch + 1}{suffix}"
+            os.replace(path, aside)
+            warn(f"The {self.monitor} of {path!r} is not known, so it is kept as {aside!r}.")
+        return score
 
     def _write(self, path: str, message: str) -> None:
         (self.model.save_weights if self.save_weights_only else self.model.save)(path)
@@ -143,44 +181,23 @@ class ModelCheckpoint(MonitorCallback):
             announce(f"Epoch {self._epoch + 1}: {message}")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"monitor": super().state_dict(), "run": self._record.start()}
+        self._run = self._run or uuid.uuid4().hex
+        return {"monitor": super().state_dict(), "run": self._run}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state["monitor"])
-        self._record.resume(state["run"])
+        self._run = state["run"]
 
 
-class _ScoreRecord:
-    """The scores of the best files, in a hidden file beside them, kept only in a run that is backed up.
-
-    A resumed run goes back to its last backup, which knows nothing of better files written after it.
-    """
-
-    def __init__(self, filepath: str) -> None:
-        folder = os.path.dirname(filepath.partition("{")[0])
-        self.path = Path(folder, f".torchfit-best-{zlib.crc32(os.fsencode(filepath)):08x}.json")
-        self.scores: dict[str, float] = {}
-        self._run: str | None = None
-
-    def start(self) -> str:
-        """Keep the record from now on. Returns the name by which this run knows it from an older run's."""
-        self._run = self._run or uuid.uuid4().hex
-        return self._run
-
-    def resume(self, run: str) -> None:
-        self._run = run
-        with suppress(FileNotFoundError):
-            self.scores = json.loads(self.path.read_bytes()).get(run, {})
-
-    def add(self, path: str, score: float) -> None:
-        if self._run:
-            self.scores[path] = score
-            with atomic_write(self.path) as file:
-                file.write(json.dumps({self._run: self.scores}).encode())
-
-    def remove(self) -> None:
-        if replicas().is_first:
-            self.path.unlink(missing_ok=True)
+def _note_on(path: str) -> dict[str, Any]:
+    """What was noted on a file. It is empty for one that is damaged or that something else wrote."""
+    try:
+        note = json.loads(
+            read_safetensors_metadata(path)["note"] if is_safetensors(path) else read_comment(path)
+        )
+    except (OSError, ValueError, KeyError, zipfile.BadZipFile):
+        return {}
+    return note if isinstance(note, dict) else {}
 
 
 def _log_keys_in(filepath: str) -> set[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torchfit._contracts import Direction, Logs
@@ -75,6 +76,24 @@ class MonitorCallback(Callback):
                 "Pass mode='max' or mode='min'."
             )
         return direction
+
+    def _earlier_values(self, *, since_compile: bool) -> dict[int, float]:
+        """The monitored values before `initial_epoch`, as far as the model's history has them."""
+        history = self.model.history
+        if history is None or history.earlier is None:
+            return {}
+        # This call's keys are announced only after its first batch.
+        self._declared = history.earlier._declared | self._declared
+        logs = history.earlier_logs(since_compile=since_compile)
+        values = {epoch: as_number(one.get(self.monitor)) for epoch, one in logs.items()}
+        return {epoch: value for epoch, value in values.items() if value is not None}
+
+    def _scored_weights(self) -> AbstractContextManager[None]:
+        """Have the module hold the weights that the monitored value belongs to, wherever callbacks stand."""
+        average = self.model.weight_average
+        if average is None or average.was_validated is None or not self.monitor.startswith("val_"):
+            return nullcontext()
+        return average.swapped_in(average.was_validated)
 
     def _is_improvement(self, value: float, reference: float | None) -> bool:
         return improves(value, reference, self._direction(), self.min_delta)

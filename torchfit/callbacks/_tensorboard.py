@@ -70,6 +70,9 @@ class TensorBoard(Callback):
         return {**vars(self), "_writers": {}}
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
+        if not self._batches and self.model.history is not None:
+            # A new callback that continues a run must not write over the steps of its earlier epochs.
+            self._batches = self.model.history.initial_epoch * (self.params["steps"] or 0)
         if not replicas().is_first:
             return
         if self.embeddings_freq:
