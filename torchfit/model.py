@@ -434,6 +434,8 @@ class Model:
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """The inverse of `get_weights`. It sets all of them or none."""
+        if self.weight_average is not None:
+            self.weight_average.watch()
         _weights.set_weights(self.module, weights)
 
     def check_finite_weights(self) -> None:
