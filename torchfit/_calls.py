@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
+from torchfit._checkpoint import Held
 from torchfit._contracts import Logs
 from torchfit._data import Source, open_source
 from torchfit._data.inputs import DEFAULT_BATCH_SIZE
@@ -117,8 +118,9 @@ def predict(
 def train_on_batch(model: Model, batch: Any, class_weight: Any, return_dict: bool) -> Any:
     settings, keeping = model._compiled(), model._keeping(True)
     keeping.weigh_classes(class_weight, lambda: iter([keeping.target_of(batch)]))
+    held = Held(model).parts.values() if keeping.custom else ()
     updating = settings.optimization.updater(
-        steps_per_epoch=None, epochs=None, fused=not settings.run_eagerly
+        steps_per_epoch=None, epochs=None, fused=not settings.run_eagerly, held=held
     )
     with updating as updater, train_mode(model._modules()):
         keeping.train_with(updater)
