@@ -31,9 +31,11 @@ def save_weights(module: nn.Module, path: FilePath) -> None:
 
 
 def _read_weights(path: FilePath) -> Mapping[str, Any]:
-    content = read_safetensors(path) if is_safetensors(path) else read_archive(path)
+    content: Any = read_safetensors(path) if is_safetensors(path) else read_archive(path)
     if is_versioned(path, content, "model"):
         content = content["weights"]
+    elif is_versioned(path, content, "backup"):
+        content = content["run"]["weights"]
     elif isinstance(content, dict) and isinstance(content.get("state_dict"), dict):  # Lightning's layout
         content = content["state_dict"]
     if not (isinstance(content, dict) and all(isinstance(key, str) for key in content)):
