@@ -85,7 +85,7 @@ def test_a_transform_that_a_callback_swaps_in():
 
 @pytest.mark.parametrize("draw", [lambda: torch.rand(()).item(), np.random.default_rng(0).random])
 def test_other_randomness_is_named(draw):
-    with pytest.warns(UserWarning, match="Pictures that differ each time.*validation_data"):
+    with pytest.warns(UserWarning, match="Pictures differ each time.*validation_data"):
         seen(Pictures(lambda image: image.rotate(360 * draw())))
 
 
