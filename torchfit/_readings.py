@@ -47,7 +47,7 @@ class Readings:
     def load_state_dict(self, state: dict[str, Any], *, continues_training: bool = True) -> None:
         if state:
             self.by_output = {name: Reading(**fields) for name, fields in state.items()}
-            self._trained = set(state) if continues_training else set()
+            self._trained = set(state) if continues_training else self._trained & set(state)
 
     def lines(self) -> list[str]:
         lines = []

@@ -101,6 +101,7 @@ class Resumable:
             "number of processes": replicas().count,
             "loss": settings_of(recipe.loss),
             "loss_weights": list(recipe.factors.values()),
+            "task": settings_of(recipe.task),
             "metrics": list(recipe.metrics),
             "run_eagerly": model._compiled().run_eagerly,
             "jit_compile": model._compiled().jit_compile,
@@ -143,6 +144,7 @@ class Resumable:
             "logs": fit.logs,
             "log keys": fit.announced,
             "weights": weights,
+            **fit.model._meaning()._asdict(),
             # A callback may have frozen or unfrozen layers in an epoch that will not run again.
             "trainable": [parameter.requires_grad for parameter in fit.model.module.parameters()],
             # Or it may have changed a dropout rate. In the user's own layers, a number may describe a cache.
@@ -180,6 +182,8 @@ class Resumable:
         fit.updater.modes.set(training=bool(state["progress"]["batch"]))
         module.load_state_dict(state["weights"], strict=not any(map(is_lazy, module.state_dict().values())))
         Held(fit.model).load_state_dict(state["held"])
+        # The next batch alone may tell less about the outputs than the run's first one did.
+        fit.model.plan.readings.load_state_dict(state.get("readings", {}))
         fit.optimization.load_state_dict(state["optimization"] | {"window": own["window"]})
         for parameter, trainable in zip(module.parameters(), state["trainable"], strict=True):
             parameter.requires_grad = trainable

@@ -462,28 +462,35 @@ class Model:
 
     def save_weights(self, path: FilePath) -> None:
         """Write the module's plain `state_dict`, as safetensors if the name ends so."""
-        _checkpoint.save_weights(self.module, path)
+        _checkpoint.save_weights(self.module, path, self._meaning())
 
     def load_weights(self, path: FilePath, skip_mismatch: bool = False) -> None:
         """Read a state dict, safetensors, a `save` file or a Lightning checkpoint. No code in it runs."""
-        _checkpoint.load_weights(self.module, path, skip_mismatch)
+        meaning = _checkpoint.load_weights(self.module, path, skip_mismatch)
+        if not skip_mismatch:  # or else the first and last layers, which it is about, may be new
+            self._columns = meaning.columns or self._columns
+            self.plan.readings.load_state_dict(meaning.readings, continues_training=False)
 
     def save(self, path: FilePath) -> None:
         """Write the weights, the optimizer's state and the history to one file."""
         optimization = self._settings and self._settings.optimization
         history = self.history.state_dict() if self.history else None
         _checkpoint.save_model(
-            path, self.module, optimization, history, _checkpoint.Held(self), self._columns
+            path, self.module, optimization, history, _checkpoint.Held(self), self._meaning()
         )
 
     def load(self, path: FilePath) -> None:
         """Fill this compiled model from a file that `save` wrote."""
-        saved, self._columns = _checkpoint.load_model(
+        saved, (self._columns, readings) = _checkpoint.load_model(
             path, self.module, self._compiled().optimization, _checkpoint.Held(self)
         )
+        self.plan.readings.load_state_dict(readings)
         self.history = None if saved is None else History()
         if self.history is not None and saved is not None:
             self.history.load_state_dict(saved)
+
+    def _meaning(self) -> _checkpoint.Meaning:
+        return _checkpoint.Meaning(self._columns, self.plan.readings.state_dict())
 
     def _compiled(self) -> Compiled:
         if self._settings is None:

@@ -73,7 +73,7 @@ def test_a_loaded_model_trains_on_as_the_saved_one_does(tmp_path, options):
 def test_torch_load_and_load_weights_read_the_file(tmp_path):
     trained().save(tmp_path / "a")
     content = torch.load(tmp_path / "a", weights_only=True)
-    assert list(content) == ["format", "format_version", "weights", "optimization", "history"]
+    assert list(content) == ["format", "format_version", "weights", "optimization", "history", "readings"]
     model = Model(nn.Linear(2, 1, bias=False), device="cpu")
     model.load_weights(tmp_path / "a")
     assert model.module.weight.tolist() == content["weights"]["weight"].tolist() == [[0.875, 0.0]]

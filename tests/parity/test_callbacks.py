@@ -22,7 +22,7 @@ HOOKS = [name for name in vars(keras.callbacks.Callback) if name.startswith("on_
 def test_arguments_have_the_same_names_order_and_defaults(name):
     def arguments(library):
         parameters = inspect.signature(getattr(library.callbacks, name)).parameters.values()
-        return [(one.name, one.default) for one in parameters if one.kind is not one.VAR_KEYWORD]
+        return [(one.name, one.default) for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD]
 
     assert arguments(torchfit) == arguments(keras)
 

@@ -1,10 +1,12 @@
 """What an output means is settled from evidence, whatever the first batch happens to hold."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
 import torchmetrics
+from safetensors.torch import load_file
 from scipy.special import expit, softmax
 from sklearn import metrics as sk
 from torch import nn
@@ -307,3 +309,36 @@ def test_a_tensor_among_the_loss_weights_is_followed(hook, expected):
     model = compiled(WithAuxiliary(*[lambda a, b: (a, b)] * 2), "sgd", ["mse", "mse"], loss_weights=[1, beta])
     anneal = torchfit.callbacks.LambdaCallback(**{hook: lambda *_: beta.add_(1)})
     assert model.fit(x, 0 * x, 1, epochs=2, callbacks=[anneal], verbose=0).history["loss"] == expected
+
+
+@pytest.mark.parametrize("name", ["w.pt", "w.safetensors"])
+def test_the_reading_and_the_columns_travel_with_the_weights(name, tmp_path):
+    frame, trained = pd.DataFrame(LOGITS, columns=[*"abc"]), compiled(nn.Linear(3, 3), "crossentropy")
+    trained.fit(frame, SEVERAL, verbose=0)
+    trained.save_weights(tmp_path / name)
+
+    served, bare = torchfit.Model(nn.Linear(3, 3)), nn.Linear(3, 3)
+    served.load_weights(tmp_path / name)
+    bare.load_state_dict((torch.load if name == "w.pt" else load_file)(tmp_path / name))
+    found = served.predict_proba(frame[[*"cab"]], verbose=0)
+    np.testing.assert_allclose(found, bare(X).sigmoid().detach(), atol=1e-6)
+    assert "multilabel (a row of the targets does not sum to 1)" in str(served.plan)
+
+
+def test_a_resumed_run_reads_its_output_as_the_first_batch_showed(tmp_path):
+    class Batches:
+        def __iter__(self):
+            return iter([(X, torch.tensor(SEVERAL)), (X, torch.tensor(ONE_HOT))])
+
+    def interrupt(batch, logs):
+        if batch == 1:
+            raise InterruptedError
+
+    def run(*callbacks):
+        backup = torchfit.callbacks.BackupAndRestore(tmp_path, save_freq=1)
+        return compiled(Echo(), "sgd", "ce").fit(Batches(), callbacks=[backup, *callbacks], verbose=0).history
+
+    with pytest.raises(InterruptedError):
+        run(torchfit.callbacks.LambdaCallback(on_train_batch_begin=interrupt))
+    expected = F.binary_cross_entropy_with_logits(X.repeat(2, 1), torch.tensor(np.vstack([SEVERAL, ONE_HOT])))
+    assert run()["loss"] == pytest.approx([expected.item()])

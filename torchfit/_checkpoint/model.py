@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
+from collections import OrderedDict
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -19,35 +21,68 @@ from torchfit._checkpoint.archive import (
 from torchfit._checkpoint.atomic import FilePath, as_path
 from torchfit._checkpoint.held import Held
 from torchfit._checkpoint.matching import fill_module, weights_restored_on_error
-from torchfit._checkpoint.safetensors import is_safetensors, read_safetensors, write_safetensors
+from torchfit._checkpoint.safetensors import (
+    is_safetensors,
+    read_safetensors,
+    read_safetensors_metadata,
+    write_safetensors,
+)
 from torchfit._contracts import Stateful
 from torchfit._distributed import replicas
+from torchfit._private import unwrap
 from torchfit._tree import describe
 
-
-def save_weights(module: nn.Module, path: FilePath) -> None:
-    write = write_safetensors if as_path(path).endswith(".safetensors") else write_archive
-    write(path, module.state_dict())
+_MEANING = "meaning"
 
 
-def _read_weights(path: FilePath) -> Mapping[str, Any]:
+class Meaning(NamedTuple):
+    """What must be known beside the weights to use them, in plain values."""
+
+    columns: dict[str, list[str]]  # of the data frames that training saw
+    readings: dict[str, Any]  # of the outputs
+
+    @classmethod
+    def of(cls, content: Mapping[str, Any]) -> Meaning:
+        return cls(content.get("columns", {}), content.get("readings", {}))
+
+
+def save_weights(module: nn.Module, path: FilePath, meaning: Meaning | None = None) -> None:
+    state = unwrap(module).state_dict()
+    notes = {_MEANING: json.dumps(meaning._asdict())} if meaning and any(meaning) else {}
+    if as_path(path).endswith(".safetensors"):
+        write_safetensors(path, state, notes)
+        return
+    if notes:
+        # A state dict carries each layer's version in this attribute, and layers ignore its other entries.
+        layers = dict(getattr(state, "_metadata", {}))
+        state = OrderedDict(state)
+        vars(state)["_metadata"] = layers | {"": layers.get("", {}) | {"torchfit": notes}}
+    write_archive(path, state)
+
+
+def _read_weights(path: FilePath) -> tuple[Mapping[str, Any], Meaning]:
     content: Any = read_safetensors(path) if is_safetensors(path) else read_archive(path)
+    if is_versioned(path, content, "backup"):
+        return content["run"]["weights"], Meaning.of(content["run"])
     if is_versioned(path, content, "model"):
-        content = content["weights"]
-    elif is_versioned(path, content, "backup"):
-        content = content["run"]["weights"]
-    elif isinstance(content, dict) and isinstance(content.get("state_dict"), dict):  # Lightning's layout
+        return content["weights"], Meaning.of(content)
+    if isinstance(content, dict) and isinstance(content.get("state_dict"), dict):  # Lightning's layout
         content = content["state_dict"]
     if not (isinstance(content, dict) and all(isinstance(key, str) for key in content)):
         raise unreadable(path, f"it holds {describe(content)}, not a module's state_dict().")
-    return content
+    if is_safetensors(path):
+        notes = read_safetensors_metadata(path)
+    else:
+        notes = getattr(content, "_metadata", {}).get("", {}).get("torchfit", {})
+    return content, Meaning.of(json.loads(notes.get(_MEANING, "{}")))
 
 
-def load_weights(module: nn.Module, path: FilePath, skip_mismatch: bool = False) -> None:
+def load_weights(module: nn.Module, path: FilePath, skip_mismatch: bool = False) -> Meaning:
     path = as_path(path)
-    weights = replicas().from_first("load_weights", lambda: _read_weights(path))
+    weights, meaning = replicas().from_first("load_weights", lambda: _read_weights(path))
     with weights_restored_on_error(module):
         fill_module(module, weights, path, skip_mismatch)
+    return meaning
 
 
 def check_model_suffix(path: str) -> None:
@@ -64,7 +99,7 @@ def save_model(
     optimization: Stateful | None,
     history: dict[str, Any] | None,
     held: Held | None = None,
-    columns: dict[str, list[str]] | None = None,
+    meaning: Meaning | None = None,
 ) -> None:
     check_model_suffix(as_path(path))
     content = {
@@ -74,8 +109,8 @@ def save_model(
     }
     if held and held.parts:
         content["held"] = held.state_dict()
-    if columns:
-        content["columns"] = columns
+    if meaning:
+        content |= {name: part for name, part in meaning._asdict().items() if part}
     write_versioned(path, "model", content)
 
 
@@ -88,8 +123,8 @@ def _read_model(path: FilePath) -> dict[str, Any]:
 
 def load_model(
     path: FilePath, module: nn.Module, optimization: Stateful, held: Held | None = None
-) -> tuple[dict[str, Any] | None, dict[str, list[str]]]:
-    """Fill `module`, `optimization` and `held`, and return the history and training's column names."""
+) -> tuple[dict[str, Any] | None, Meaning]:
+    """Fill `module`, `optimization` and `held`, and return the history and the meaning."""
     path = as_path(path)
     content = replicas().from_first("load", lambda: _read_model(path))
     with weights_restored_on_error(module), ExitStack() as undo:
@@ -99,4 +134,4 @@ def load_model(
             held.load_state_dict(content["held"])
         if content["optimization"] is not None:
             optimization.load_state_dict(content["optimization"])
-    return content["history"], content.get("columns", {})
+    return content["history"], Meaning.of(content)
