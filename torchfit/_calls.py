@@ -10,6 +10,7 @@ from torchfit._checkpoint import Held
 from torchfit._contracts import Logs
 from torchfit._data import Source, open_source
 from torchfit._data.inputs import DEFAULT_BATCH_SIZE
+from torchfit._data.samplers import without_resampling
 from torchfit._fit import Fit, Validation
 from torchfit._modes import eval_mode, train_mode
 from torchfit._passes import Evaluation, Observer, Prediction, Scorekeeping
@@ -112,6 +113,7 @@ def predict(
     if model._layout.lists_images(x):
         size, batch_size = batch_size or DEFAULT_BATCH_SIZE, None
         x = [(x[start : start + size],) for start in range(0, len(x), size)]
+    x = without_resampling(x)
     source = open_source(x, training=False, batch_size=batch_size, steps=steps, columns=model._columns)
     with Turn.at(model._modules()), dispatch.attached(model, params):
         return Prediction(model, "predict", source, steps, dispatch).run(step, params)

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor, nn
 
-from torchfit._head import Head, Scale
+from torchfit._head import ONE_OF_SEVERAL, Head, Scale, is_counted
 from torchfit._tree import concatenate
 
 Logs = dict[str, Any]
@@ -53,6 +53,25 @@ class Term(NamedTuple):
     size: Any  # the denominator of a mean, as a number or a tensor; the rows of a sum
     summed: bool = False  # a sum over the rows, which is logged per row
     factor: float = 1.0  # its share of "loss"; 0 for a value that is only logged
+
+
+class Joining(NamedTuple):
+    """What a loss that the user's code has reduced to one number stands for. By default, a mean."""
+
+    summed: bool = False  # a sum over the rows
+    averages_all: bool = False  # a mean whose denominator includes the targets that it masks
+    class_weights: Tensor | None = None  # a mean whose denominator is the weight of its labels
+
+    def size(self, head: Head, output_ndim: int, target: Tensor, *, padded: bool) -> Any:
+        """The denominator of the mean for one batch."""
+        is_soft = head.task in ONE_OF_SEVERAL and target.ndim == output_ndim > 1
+        if is_soft and (classes := target.shape[head.axis or -1]) > 1:
+            return target.numel() // classes
+        if self.class_weights is not None:
+            counted = is_counted(head, target).to(self.class_weights.device)
+            return (self.class_weights[target.to(counted.device).where(counted, 0).long()] * counted).sum()
+        may_skip = padded and (head.has_masks or not target.is_floating_point()) and not self.averages_all
+        return is_counted(head, target).sum() if may_skip else target.numel()
 
 
 class StepOutput(NamedTuple):

@@ -89,6 +89,13 @@ def main_tensor(output: Any) -> Tensor:
     return item
 
 
+def main_or_none(output: Any) -> Tensor | None:
+    try:
+        return main_tensor(output)
+    except TypeError:
+        return None
+
+
 def same_rows(first: Sequence[int], second: Sequence[int]) -> bool:
     """Whether two shapes differ only by axes of length 1, as (N,) and (N, 1) do."""
     return first[:1] == second[:1] and [n for n in first if n != 1] == [n for n in second if n != 1]
@@ -235,7 +242,11 @@ def align_for_function(output: Any, target: Any) -> Any:
     if target.shape != prediction.shape and same_rows(prediction.shape, target.shape):
         target = target.reshape(prediction.shape)
     is_real = target.is_floating_point() or target.dtype is torch.bool
-    return target.to(prediction.dtype) if is_real and prediction.is_floating_point() else target
+    if not (is_real and prediction.is_floating_point()):
+        return target
+    # Half precision would round a target such as 1001.5.
+    keeps_precision = prediction.itemsize < 4 <= target.itemsize
+    return target.to(torch.float32 if keeps_precision else prediction.dtype)
 
 
 def _comparable(target: Tensor) -> Tensor:
@@ -254,12 +265,6 @@ def is_counted(head: Head, target: Tensor) -> Tensor:
     for low, high in head.masked:
         counted = counted & (labels != low if low == high else ~((low < labels) & (labels < high)))
     return counted & ~labels.isnan() if head.masks_nan and labels.is_floating_point() else counted
-
-
-def count_positions(head: Head, output_ndim: int, target: Tensor) -> int:
-    """The number of targets, in which a row of class probabilities counts once, as a class index does."""
-    is_soft = head.task in ONE_OF_SEVERAL and target.ndim == output_ndim > 1
-    return target.numel() // (target.shape[_one_hot_axis(head)] if is_soft else 1)
 
 
 def may_leave_out(head: Head) -> bool:
@@ -334,6 +339,7 @@ def _check_whole(labels: Tensor) -> None:
 
 def probabilities(head: Head, prediction: Tensor) -> Tensor:
     """`prediction` as probabilities, with its axes as they were."""
+    prediction = prediction.float() if prediction.itemsize < 4 else prediction
     if head.scale == "probabilities":
         return prediction
     if head.encoding in ("sparse", "one_hot"):

@@ -107,6 +107,20 @@ def loss_mode(module: nn.Module) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def observers_paused(module: nn.Module) -> Iterator[None]:
+    """The observers of quantisation-aware training ignore eval mode, and would learn from validation data."""
+    parts: list[Any] = [part for part in module.modules() if hasattr(type(part), "disable_observer")]
+    observing = [part for part in parts if getattr(part, "observer_enabled", False)]
+    for part in observing:
+        part.disable_observer()
+    try:
+        yield
+    finally:
+        for part in observing:
+            part.enable_observer()
+
+
 def _detached(tensor: Tensor) -> Tensor:
     return tensor.detach().clone()
 

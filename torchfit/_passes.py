@@ -17,7 +17,7 @@ from torchfit._distributed.passes import agreeing, whole_observer, whole_outputs
 from torchfit._distributed.state import copy_weights, same_weights
 from torchfit._head import Head
 from torchfit._loop import Progress, run_pass
-from torchfit._modes import eval_mode
+from torchfit._modes import eval_mode, observers_paused
 from torchfit._plan import Choice, Planner, changes_to
 from torchfit._predictions import Predictions
 from torchfit._rng import apart_from_training
@@ -285,6 +285,7 @@ class Evaluation(Inference):
             same_weights(modules),
             apart_from_training(model.device, self.source.generators),
             eval_mode(modules),
+            observers_paused(model.module) if self.planner.call == "validation" else nullcontext(),
             keeping.active(),
         ):
             override = "a step or `compute_loss` is overridden" if keeping.runs_user_code else None

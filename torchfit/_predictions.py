@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -49,6 +51,13 @@ def _join(parts: list[Any], sizes: list[int], order: np.ndarray | None) -> Any:
     first = parts[0]
     if isinstance(first, Mapping):
         return {key: _join([part[key] for part in parts], sizes, order) for key in first}
+    if dataclasses.is_dataclass(first) and not isinstance(first, type):
+        joined_fields = copy.copy(first)
+        for name in (field.name for field in dataclasses.fields(first)):
+            object.__setattr__(
+                joined_fields, name, _join([getattr(part, name) for part in parts], sizes, order)
+            )
+        return joined_fields
     if isinstance(first, (tuple, list)) and not _lists_samples(parts, sizes):
         items = [_join(list(column), sizes, order) for column in zip(*parts, strict=True)]
         if hasattr(first, "_fields"):

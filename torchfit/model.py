@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 
 FilePath = str | os.PathLike[str]
 LossWeight = float | Tensor
+_OVERRIDABLE = ("compute_loss", "train_step", "test_step", "predict_step")
 
 
 class Model:
@@ -553,6 +554,8 @@ class Model:
             reading["needs_target"] = not any(
                 map(self._override, ("compute_loss", "train_step", "test_step"))
             )
+        # The user's own code gets the inputs in the module's dtype, as other networks of theirs may need.
+        reading["keeps_precision"] = not any(map(self._override, _OVERRIDABLE))
         precision = settings.precision if settings else "float32"
         return Forward(
             self.module, self._layout, self.device, call=self._jitted, precision=precision, **reading

@@ -32,14 +32,19 @@ def with_logits(truth, guess):
 
 
 def without_nan(prediction, target):
-    return (prediction - target).square().nanmean()
+    return (prediction - target)[~target.isnan()].square().mean()
 
 
 BINARY = ["bce", "crossentropy", nn.BCEWithLogitsLoss, with_logits, unreadable]
 # For each form of target: the losses that suit it, the first of which also suits a final activation.
 LOSSES = {
     "indices": ["crossentropy", "sparse_categorical_crossentropy", nn.CrossEntropyLoss, ignoring],
-    "one-hot": ["crossentropy", "categorical_crossentropy", nn.CrossEntropyLoss, ignoring],
+    "one-hot": [
+        "crossentropy",
+        "categorical_crossentropy",
+        nn.CrossEntropyLoss,
+        lambda p, t: F.cross_entropy(p, t),
+    ],
     "binary": BINARY,
     "multilabel": BINARY,
     "numbers": ["mse", nn.MSELoss, without_nan],

@@ -126,6 +126,19 @@ def _undivided(loader: Loader) -> Loader:
     return with_samplers(loader, sampler=rows, batch_sampler=whole, batch_size=whole.batch_size)
 
 
+def without_resampling(loader: Any) -> Any:
+    """A loader that draws rows with replacement, over each row once. Predictions must line up with rows."""
+    rule = batching(loader) if isinstance(loader, DataLoader) else None
+    if rule is None or not (
+        is_stock(rule.sampler, *_SHUFFLING) and getattr(rule.sampler, "replacement", False)
+    ):
+        return loader
+    rows = range(len(loader.dataset))
+    return with_samplers(
+        loader, sampler=rows, batch_sampler=BatchSampler(rows, rule.batch_size, rule.drop_last)
+    )
+
+
 def in_data_set_order(
     loader: Loader, generators: tuple[torch.Generator, ...]
 ) -> tuple[Loader, list[list[int]] | None]:

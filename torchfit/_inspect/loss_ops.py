@@ -7,9 +7,12 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from torchfit._head import Scale
-from torchfit._inspect.masks import COPIES, NLL_LOSSES, Masks, drops_first_step, find_masks, keeps_values
+from torchfit._contracts import Joining
+from torchfit._head import Scale, main_or_none
+from torchfit._inspect.masks import COPIES, NLL_LOSSES, drops_first_step, find_masks, keeps_values
+from torchfit._inspect.reductions import class_weights_of, is_sum_over_rows
 from torchfit._inspect.tape import Node, Tape, ancestors, descendants
+from torchfit._tree import tensors
 
 Treatment = Literal["softmax", "sigmoid", "difference"]
 
@@ -18,8 +21,10 @@ class LossOperations(NamedTuple):
     treatment: Treatment | None = None  # None if it applies none of them to the output, or several
     scale: Scale | None = None  # what that treatment takes
     axis: int | None = None  # of the output, along which a softmax runs
-    masks: Masks = Masks()
+    masked: tuple[tuple[float, float], ...] = ()  # as in a Head
     shifts_labels: bool = False  # it scores each position against the next label
+    joining: Joining = Joining()
+    broadcasts_rows: bool = False  # it subtracts every row's target from every row's output
 
 
 _TREATMENTS: dict[str, tuple[Treatment, Scale]] = {
@@ -41,28 +46,42 @@ _CARRIERS = COPIES | {
 }
 
 
-def read_loss(tape: Tape, output: Tensor | None, target: Any, loss: Tensor | None) -> LossOperations:
-    """Without `loss`, the last number that the tape has computed from `output` is taken to be the loss."""
+def read_loss(tape: Tape, prediction: Any, target: Any, loss: Tensor | None) -> LossOperations:
+    """Without `loss`, the last number that the tape has computed from the output is taken for the loss."""
+    output = main_or_none(prediction)
     source = None if output is None else _before_copies(tape.node_of(output))
     last = tape.node_of(loss) if loss is not None else source and tape.latest_scalar_from(source)
     if last is None:
         return LossOperations()
+    # A target that is no tensor gets a node from which nothing is computed.
+    labels = _before_copies(tape.node_of(target)) if isinstance(target, Tensor) else Node((), (), last.dtype)
     nodes = ancestors(last, source)
-    sees_output = source in nodes
-    if source is None or not sees_output:
+    picked = _picked_from(nodes, labels)
+    from_outputs = {node for one in tensors(prediction) for node in descendants(nodes, tape.node_of(one))}
+    found = LossOperations(broadcasts_rows=_broadcasts_rows(from_outputs, picked))
+    if source is not None and source in nodes:
+        found = found._replace(**_treatment(nodes, source, picked))
+    else:
         # A module that returns its loss alone has still computed it from some scores.
         scored = [node.inputs[0] for node in nodes if node.operator in _TORCH_LOSSES]
         if len(scored) != 1:
-            return LossOperations()
+            return found
         source, nodes = scored[0], ancestors(last, scored[0])
-    if not isinstance(target, Tensor):
-        return _treatment(nodes, source, {}) if sees_output else LossOperations()
-    labels = _before_copies(tape.node_of(target))
-    picked = _picked_from(nodes, labels)
-    found = _treatment(nodes, source, picked) if sees_output else LossOperations()
+    masks = find_masks(nodes, source, labels)
     return found._replace(
-        masks=find_masks(nodes, source, labels), shifts_labels=_shifts(nodes, source, picked)
+        masked=masks.values,
+        shifts_labels=_shifts(nodes, source, picked),
+        joining=Joining(is_sum_over_rows(nodes, source), masks.averages_all, class_weights_of(nodes, labels)),
     )
+
+
+def _broadcasts_rows(from_outputs: set[Node], picked: dict[Node, bool]) -> bool:
+    for node in from_outputs:
+        if node.operator == "sub" and len(node.shape) == 2 and any(one in picked for one in node.inputs):
+            rows = node.shape[0]
+            if rows > 1 and {one.shape for one in node.inputs} == {(rows,), (rows, 1)}:
+                return True
+    return False
 
 
 def _shifts(nodes: Sequence[Node], output: Node, picked: dict[Node, bool]) -> bool:
@@ -91,7 +110,8 @@ def _picked_from(nodes: Sequence[Node], target: Node) -> dict[Node, bool]:
     return picked
 
 
-def _treatment(nodes: Sequence[Node], output: Node, targets: dict[Node, bool]) -> LossOperations:
+def _treatment(nodes: Sequence[Node], output: Node, targets: dict[Node, bool]) -> dict[str, Any]:
+    """The first three fields of LossOperations, or none of them."""
     # For each tensor that carries the output's scores: which of its axes is which axis of the output.
     carried = {output: {axis: axis for axis in range(len(output.shape))}}
     found: list[LossOperations] = []
@@ -114,8 +134,9 @@ def _treatment(nodes: Sequence[Node], output: Node, targets: dict[Node, bool]) -
             matches = _matching_axes(node, source).items()
             carried[node] = {own: carried[source][old] for own, old in matches if old in carried[source]}
     if len({one.treatment for one in found}) != 1:
-        return LossOperations()
-    return found[0] if len({one.axis for one in found}) == 1 else found[0]._replace(axis=None)
+        return {}
+    axis = found[0].axis if len({one.axis for one in found}) == 1 else None
+    return {"treatment": found[0].treatment, "scale": found[0].scale, "axis": axis}
 
 
 def _axis_of(node: Node, source: Node) -> int:

@@ -35,7 +35,7 @@ class Masks(NamedTuple):
 
 COPIES = frozenset({"clone", "to_copy", "to", "contiguous", "detach", "alias", "lift_fresh", "reshape"})
 NLL_LOSSES = frozenset({"nll_loss_forward", "nll_loss2d_forward", "nll_loss_nd", "cross_entropy_loss"})
-_MEAN = 1  # torch's number for reduction="mean"
+MEAN = 1  # torch's number for reduction="mean"
 
 _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
@@ -100,7 +100,7 @@ class _Positions:
         if name == "div" and first == 0:
             return 0
         if name in NLL_LOSSES and self._of(given["target"]) == given["ignore_index"]:
-            return _State.REMOVED if given["reduction"] == _MEAN else 0
+            return _State.REMOVED if given["reduction"] == MEAN else 0
         if name.startswith("binary_cross_entropy") and self._of(given["weight"]) == 0:
             return 0
         if (selected := self._select(node, first)) is not None:
@@ -169,5 +169,5 @@ def _is_plain_mean(nodes: Sequence[Node], from_output: set[Node]) -> bool:
     """Whether the loss takes a mean, and does not correct it by a count such as `mask.mean()`."""
     divisors = [node.arguments["other"] for node in nodes if node.operator == "div"]
     counts = [one for one in divisors if isinstance(one, Node) and one.operator and not one.shape]
-    takes_mean = any(one.operator == "mean" or one.arguments.get("reduction") == _MEAN for one in from_output)
+    takes_mean = any(one.operator == "mean" or one.arguments.get("reduction") == MEAN for one in from_output)
     return takes_mean and from_output.issuperset(counts)

@@ -28,10 +28,11 @@ class Node:
     same_as: Node | None = None  # an older view of the same memory in the same shape
     with_gradients: bool = False  # the mode in which it was made
     value: float | None = None  # of a lone number that is older than the tape, such as a padding id
+    class_weights: Tensor | None = None  # the tensor itself, if a cross-entropy has weighed its classes by it
 
 
 class Tape:
-    """An observer of operators. It keeps no tensor alive."""
+    """An observer of operators. It keeps no activation alive."""
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
@@ -67,6 +68,8 @@ class Tape:
         inputs: list[Node] = []
         given = operator.bind(args, kwargs)
         arguments = {name: self._as_nodes(argument, inputs) for name, argument in given.items()}
+        if "ignore_index" in given and given.get("weight") is not None:
+            arguments["weight"].class_weights = given["weight"]
         result = run(*args, **kwargs)
         for tensor in result if isinstance(result, (tuple, list)) else [result]:
             if not isinstance(tensor, Tensor):

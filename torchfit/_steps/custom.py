@@ -127,5 +127,5 @@ class CustomStep:
             if key != "loss":
                 terms[key] = terms.get(key, Term(number, result.rows, factor=0.0))._replace(value=number)
             elif value is not self.default_loss:
-                terms = with_total(terms, number, result.rows)
+                terms = with_total(terms, Term(number, result.rows))
         return terms

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from torchfit._contracts import KEPT_ELEMENTS, Criterion
-from torchfit._head import MAIN_KEYS, Head, Task, settle
+from torchfit._contracts import KEPT_ELEMENTS, Criterion, Joining
+from torchfit._head import MAIN_KEYS, Head, Task, main_or_none, settle
 from torchfit._inspect import LossOperations, ScaleTrace, Tape, read_loss, trace_scales
 from torchfit._private import observe_operators
 from torchfit._readings import Readings
@@ -18,7 +18,6 @@ from torchfit._steps.forward import move
 from torchfit._steps.mistakes import check_loss
 from torchfit._steps.next_token import Labels, has_tokens, next_tokens, read_labels
 from torchfit._steps.outputs import (
-    main_or_none,
     part_names,
     pick_output,
     pick_target,
@@ -59,7 +58,7 @@ class Output:
     stands_alone: bool  # the module returns it bare, and leaves out its other outputs
     shifts: bool  # position t is scored against label t + 1
     loss_shifts: bool  # the user's function does that itself, so it gets the labels as they are
-    averages_all: bool
+    joining: Joining  # for a loss that the user's code reduces
 
 
 def present_outputs(output: Any, names: list[str], readings: Readings) -> list[str]:
@@ -169,6 +168,12 @@ class FirstBatch:
             ignore = (criterion.head if criterion else Head()).ignore
             labels = read_labels(self.module, context.output, tensor, self._inputs, target, ignore)
         operations = self._operations(name, prediction, target, weight, labels == "unshifted", context)
+        if operations is not None and operations.broadcasts_rows:
+            raise ValueError(
+                "The loss subtracts a tensor of shape (rows,) from one of shape (rows, 1), which broadcasts "
+                "every row's target against every row's output. Give both the same shape, as with "
+                "`squeeze(1)`."
+            )
         shift = _why_shifted(labels, operations, is_users_step=criterion is None)
         if shift is not None:
             target = next_tokens(target, prediction)
@@ -199,7 +204,7 @@ class FirstBatch:
             rank = self.order.index(name) if name in self.order else 0
             self.readings.note(name, reading._replace(rank=rank), training=self.training)
         if isinstance(criterion, FunctionCriterion) and operations is not None:
-            criterion.averages_all = operations.masks.averages_all
+            criterion.joining = operations.joining
         return Output(
             name,
             head,
@@ -211,7 +216,7 @@ class FirstBatch:
             stands_alone=stands_alone,
             shifts=shift is not None,
             loss_shifts=clues.loss.shifts_labels and name in self.loss_values,
-            averages_all=clues.loss.masks.averages_all,
+            joining=clues.loss.joining,
         )
 
     def _all_targets_of(self, name: str) -> Iterable[Any] | None:
@@ -240,7 +245,7 @@ class FirstBatch:
         if self._tape is None or (criterion is not None and context.with_loss):
             return LossOperations()
         loss = context.loss if isinstance(context.loss, Tensor) else None
-        return read_loss(self._tape, main_or_none(prediction), target, loss)
+        return read_loss(self._tape, prediction, target, loss)
 
     def _watch(self, name: str, criterion: FunctionCriterion, prediction: Any, target: Any) -> LossOperations:
         """Make this batch's call of the user's function now, and keep its result for the scoring."""
@@ -249,7 +254,7 @@ class FirstBatch:
         tape = Tape()
         with observe_operators(tape):
             values = self.loss_values[name] = criterion.call(criterion.function, given, target)
-        return read_loss(tape, main_or_none(given), target, values)
+        return read_loss(tape, given, target, values)
 
 
 @dataclass(slots=True)

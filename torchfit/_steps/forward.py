@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import numbers
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from torchfit._inspect import trace_scales
 from torchfit._modes import buffers_restored_on_error
 from torchfit._private import CONV_BASE, NORM_BASE, write_count
 from torchfit._rng import random_state, set_random_state
@@ -23,6 +24,7 @@ from torchfit._steps.layout import STEP_TO_WRITE, TARGET_KEYS, Batch, Layout
 from torchfit._steps.mistakes import EMBEDDINGS, explain_arguments, explain_layer, unclear_weights
 from torchfit._steps.outputs import fits, without_own_loss
 from torchfit._steps.time_axis import check_time_axis, sequence_layers, time_first_inputs
+from torchfit._steps.wide_ending import WideEndings
 from torchfit._tree import describe, map_leaves, map_tensors, tensors
 from torchfit.errors import warn
 
@@ -93,8 +95,8 @@ def _undone_on_error(module: nn.Module, device: torch.device) -> Iterator[None]:
         raise
 
 
-class _OnlyALoss(Exception):
-    """Given the labels, the module returns its own loss in place of its output."""
+class _CallAgain(Exception):
+    """The first call has shown that the module must be called in another way, so its effects are undone."""
 
 
 class Forward:
@@ -111,6 +113,7 @@ class Forward:
         own_loss: bool = False,
         predicting: bool = False,
         needs_target: bool = False,
+        keeps_precision: bool = False,
     ) -> None:
         self.module, self.layout, self.device = module, layout, device
         self.call = module if call is None else call
@@ -120,6 +123,9 @@ class Forward:
         self.dtype = next(
             (one.dtype for one in weights if one.is_floating_point()), torch.get_default_dtype()
         )
+        # A module in half precision gets float32 inputs if it takes them, since a time would be rounded.
+        self._input_dtype = torch.float32 if keeps_precision and self.dtype.itemsize < 4 else self.dtype
+        self._widens_ending = False
         self.is_fresh = True  # until the first call has settled the next two
         self.integer_layers: list[nn.Module] = []  # those whose input must be cast, from integers or to ids
         self.writes_inputs = False  # then it gets copies, since ready batches are the user's own tensors
@@ -134,7 +140,7 @@ class Forward:
         if self.is_fresh and not self.predicting and type(x) is tuple:
             parts = batch._replace(x=as_tensors(x), y=as_tensors(y))
             self._may_be_weighted = self.layout.may_end_in_weights(raw, parts)
-        moved = move(x if type(x) is Tensor else as_tensors(x), self.device, self.dtype)
+        moved = move(x if type(x) is Tensor else as_tensors(x), self.device, self._input_dtype)
         if moved is x and weight is None and (type(y) is Tensor or self.predicting):
             return batch
         if y is None and self.needs_target and isinstance(raw, Mapping):
@@ -163,6 +169,8 @@ class Forward:
                     stack.enter_context(layer.register_forward_pre_hook(self._cast_input))
                 if self.autocast_dtype:
                     stack.enter_context(torch.autocast(self.device.type, self.autocast_dtype))
+                if self._widens_ending:
+                    stack.enter_context(WideEndings())
                 # Compiled code does not notice new hooks.
                 output = (self.module if self.integer_layers else self.call)(*args, **kwargs)
         except Exception as error:
@@ -199,9 +207,7 @@ class Forward:
         call, self.call = self.call, self.module if watched else self.call
         try:
             with time_first_inputs(watched) as seen:
-                output = (
-                    self._call_with_labels(batch) if self._wants_labels(batch) else self._call_casting(batch)
-                )
+                output = self._call_mixed(batch) if self.autocast_dtype else self._settling_call(batch)
             if seen:
                 check_time_axis(
                     self.module, seen, batch[:2], lambda xy: self(batch._replace(x=xy[0], y=xy[1]))
@@ -214,6 +220,20 @@ class Forward:
         finally:
             self.call = call
         return output
+
+    def _settling_call(self, batch: Batch) -> Any:
+        return self._call_with_labels(batch) if self._wants_labels(batch) else self._call_casting(batch)
+
+    def _call_mixed(self, batch: Batch) -> Any:
+        """Under mixed precision. A module that turns out to end in probabilities is called again."""
+        with suppress(_CallAgain), _undone_on_error(self.module, self.device):
+            with trace_scales() as trace:
+                output = self._settling_call(batch)
+            if self._widens_ending or "probabilities" not in map(trace.scale_of, tensors(output)):
+                return output
+            raise _CallAgain
+        self._widens_ending = True
+        return self._settling_call(batch)
 
     def _wants_labels(self, batch: Batch) -> bool:
         """Whether `forward` needs the target although a compiled loss scores its output."""
@@ -235,9 +255,9 @@ class Forward:
             with _undone_on_error(self.module, self.device):
                 output = self._call_casting(batch)
                 if is_optional and all(tensor.ndim == 0 for tensor in tensors(output)):
-                    raise _OnlyALoss
+                    raise _CallAgain
                 return output
-        except _OnlyALoss:
+        except _CallAgain:
             pass
         except (RuntimeError, ValueError):
             wraps = hugging_face.holds_model(self.module) and not hugging_face.is_encoder_decoder(self.module)
@@ -248,6 +268,11 @@ class Forward:
 
     def _call_casting(self, batch: Batch) -> Any:
         """Call the module as it is. If that fails, find the layers that need their input cast."""
+        if self._input_dtype is not self.dtype:
+            with suppress(RuntimeError, ValueError), _undone_on_error(self.module, self.device):
+                return self._attempt(batch, [])
+            self._input_dtype = self.dtype
+        batch = batch._replace(x=move(batch.x, self.device, self.dtype))
         try:
             with _undone_on_error(self.module, self.device) if self.module.training else nullcontext():
                 return self._attempt(batch, [])

@@ -68,3 +68,9 @@ def trains_with_softmax(module: nn.Module, output: Any, units: int) -> bool:
     models = [one for one in _models_in(module) if _is_a(one, *_SOFTMAX_ENDINGS, *_CAUSAL_ENDINGS)]
     widths = [getattr(one.config, name, None) for one in models for name in ("num_labels", "vocab_size")]
     return units in widths or (bool(models) and is_model_output(output))
+
+
+def router_weight(module: nn.Module) -> float:
+    """The share that a mixture of experts gives its `aux_loss` in its own loss."""
+    weights = [getattr(one.config, "router_aux_loss_coef", 0.0) for one in _models_in(module)]
+    return float(next(filter(None, weights), 0.0))

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from torchfit._contracts import Criterion
@@ -22,6 +23,11 @@ EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 
 def explain_layer(error: Exception, module: nn.Module) -> None:
     """Raise a clearer error if `error` came from a layer of `module` that got an input that cannot fit."""
+    if "does not require grad" in str(error) and not torch.is_grad_enabled():
+        raise RuntimeError(
+            "`forward` takes a derivative, but evaluation and prediction run without gradients. Put its body "
+            f"under `with torch.enable_grad():`. (torch: {error})"
+        ) from error
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         if frame.f_code.co_name != "forward" or frame.f_globals.get("__package__") != "torch.nn.modules":
             continue
@@ -132,6 +138,18 @@ def check_loss(criterion: Criterion, traced: Scale | None, output: Any, has_warn
         raise ValueError(
             f"{name} needs log-probabilities, but the module returns {traced or 'logits'}. End it in a "
             "log-softmax, or use a Keras loss name, which suits any ending."
+        )
+    by_label = getattr(criterion.module, "pos_weight", None) if reads else None
+    if (
+        isinstance(by_label, Tensor)
+        and output.ndim > 2
+        and by_label.shape == output.shape[1:2] != output.shape[-1:]
+        and len(by_label) > 1
+    ):
+        raise ValueError(
+            f"torch spreads `pos_weight` along the last axis, but the output {describe(output)} has its "
+            f"{len(by_label)} labels on axis 1. Give it the shape "
+            f"{[len(by_label), *[1] * (output.ndim - 2)]}."
         )
     is_applied_twice = criterion.expects == "logits" and traced == "probabilities"
     if is_applied_twice and not has_warned:

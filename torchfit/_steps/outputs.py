@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchfit._head import label_axes, main_tensor, same_rows, spread_weight
+from torchfit._head import label_axes, main_or_none, same_rows, spread_weight
 from torchfit._steps.hugging_face import is_model_output
 from torchfit._tree import describe
 from torchfit.errors import unknown_name
@@ -86,13 +86,6 @@ def without_own_loss(output: Any) -> Any:
     if type(output) is dict and "loss" in output and len(output) > 1:
         return {key: value for key, value in output.items() if key != "loss"}
     return output
-
-
-def main_or_none(output: Any) -> Tensor | None:
-    try:
-        return main_tensor(output)
-    except TypeError:
-        return None
 
 
 def fits(output: Any, target: Tensor) -> bool:

@@ -278,7 +278,7 @@ def _with_masks(clues: Clues, head: Head) -> Head:
     target = clues.target
     if not isinstance(target, Tensor):
         return head
-    masked = clues.loss.masks.values
+    masked = clues.loss.masked
     if not target.is_floating_point():
         masked = tuple(part for part in masked if part != (PADDING, PADDING))
     head = head._replace(masked=masked)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchfit._contracts import KEPT_ELEMENTS, Scored, StepOutput, Term
-from torchfit._head import ONE_OF_SEVERAL, Head, check_labels, count_positions, is_counted, spread_weight
+from torchfit._contracts import KEPT_ELEMENTS, Joining, Scored, StepOutput, Term
+from torchfit._head import ONE_OF_SEVERAL, Head, check_labels, spread_weight
 from torchfit._steps.class_weights import ClassWeights
 from torchfit._steps.first_batch import FirstBatch, Output
 from torchfit._steps.forward import move
@@ -58,7 +58,7 @@ class Scoring:
         self.outputs = self.first.settle(output, target, weight, self.class_weights is not None, **evidence)
 
     def glance(self, output: Any, target: Any, loss: Any) -> None:
-        """Read an output that only the user's own loss has scored, for `predict_proba` and for `counted`."""
+        """Read an output that only the user's own loss has scored, for `predict_proba` and for `own_term`."""
         if not self.outputs and isinstance(target, Tensor) and list(self.losses.criteria) == [""]:
             with suppress(TypeError, ValueError):  # no result depends on it yet
                 self._settle(output, target, None, with_loss=False, loss=loss)
@@ -138,28 +138,26 @@ class Scoring:
         rest = None if is_losses_alone else without_own_loss(output)
         if not self.outputs:
             self._settle(rest, target, None, with_loss=False, loss=losses.get("loss"), whole=output)
-        size = self.counted(target, rows)
-        terms = {key: Term(value, size) for key, value in losses.items()}
+        term = self.own_term(None, target, rows)
+        terms = {key: term._replace(value=value) for key, value in losses.items()}
         if is_losses_alone:
             return StepOutput(rows, terms, {})
         if isinstance(rest, Mapping) and "logits" in rest:
             rest = rest["logits"]
         return self.score(rest, target, None, rows, with_loss=False)._replace(terms=terms)
 
-    def counted(self, target: Any, rows: int) -> Any:
-        """How many targets a loss that is already a scalar stands for."""
+    def own_term(self, value: Any, target: Any, rows: int) -> Term:
+        """A loss that the user's code has reduced to a scalar, with what it stands for."""
+        one = next((one for one in self.outputs if not one.name), None)
+        if one is not None and one.joining.summed:
+            return Term(value, rows, summed=True)
         if not isinstance(target, Tensor):
-            return rows
+            return Term(value, rows)
         if self.node_masks is not None:
             [target] = only_chosen(self.node_masks, self.stage, target)
-        one = next((one for one in self.outputs if not one.name), None)
-        head = one.head if one else Head()
-        if one and one.shifts:
-            target = target[:, 1:]
-        is_soft = target.is_floating_point() and (not head.has_masks or head.task in ONE_OF_SEVERAL)
-        if is_soft or self.padding.get("") is False or (one and one.averages_all):
-            return count_positions(head, one.ndim if one else 0, target)
-        return is_counted(head, target).sum()
+        head, ndim, joining = (one.head, one.ndim, one.joining) if one else (Head(), 0, Joining())
+        target = target[:, 1:] if one and one.shifts else target
+        return Term(value, joining.size(head, ndim, target, padded=self.padding.get("") is not False))
 
     def _pair(self, one: Output, output: Any, target: Any, weight: Any) -> Scored:
         name, head = one.name, one.head

@@ -13,6 +13,7 @@ from torch import Tensor
 from torchfit._contracts import Columns, StepOutput, Term
 from torchfit._head import spread_weight
 from torchfit._modes import buffers_restored_on_error, loss_mode
+from torchfit._steps import hugging_face
 from torchfit._steps.forward import Forward, move
 from torchfit._steps.layout import Batch, check_weights, count_rows
 from torchfit._steps.mistakes import explaining_samples
@@ -24,9 +25,9 @@ from torchfit._tree import describe, map_tensors
 ComputeLoss = Callable[..., Tensor]
 
 
-def with_total(terms: Mapping[str, Term], loss: Any, size: Any) -> dict[str, Term]:
+def with_total(terms: Mapping[str, Term], own: Term) -> dict[str, Term]:
     """The user's own total in place of the compiled one, which lends it its size if it is a lone term."""
-    total = terms.get("loss", Term(loss, size))._replace(value=loss, factor=1.0)
+    total = terms.get("loss", own)._replace(value=own.value, factor=1.0)
     return {key: term._replace(factor=0.0) for key, term in terms.items()} | {"loss": total}
 
 
@@ -81,12 +82,20 @@ class Supervised:
         if self.compute_loss is not None:
             return self._score_with_override(self.compute_loss, batch, output, rows)
         if not self.forward.own_loss:
-            return self.score(output, y, weight, rows)
+            result = self.score(output, y, weight, rows)
+            return result if type(output) is Tensor else self._with_router_loss(result, output)
         with_losses = output
         if not self.scoring.training and not own_losses(output):
             with loss_mode(self.forward.module):
                 with_losses = self.forward(batch)
         return self.scoring.score_own_loss(with_losses, output, y, weight, rows)
+
+    def _with_router_loss(self, result: StepOutput, output: Any) -> StepOutput:
+        """A mixture of experts adds this to its own loss, and its experts collapse without it."""
+        if not hugging_face.is_model_output(output) or output.get("aux_loss") is None:
+            return result
+        term = Term(output["aux_loss"], result.rows, factor=hugging_face.router_weight(self.forward.module))
+        return result._replace(terms={**result.terms, "aux_loss": term})
 
     def _score_with_override(
         self, compute_loss: ComputeLoss, batch: Batch, output: Any, rows: int
@@ -103,7 +112,7 @@ class Supervised:
             elif self.on_first is not None:
                 self.scoring.glance(output, y, loss)
         return result._replace(
-            terms=with_total(result.terms, loss.reshape(()), self.scoring.counted(y, rows))
+            terms=with_total(result.terms, self.scoring.own_term(loss.reshape(()), y, rows))
         )
 
     @contextmanager

@@ -6,10 +6,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from torchfit._contracts import Scored
-from torchfit._head import PADDING, Head, align_for_function, count_positions, is_counted, same_rows
+from torchfit._contracts import Joining, Scored, Term
+from torchfit._head import PADDING, Head, align_for_function, is_counted, same_rows
 from torchfit._tree import describe, map_tensors
 from torchfit.losses._arguments import snake_case
 from torchfit.losses._criterion import BaseCriterion, Unreduced
@@ -31,7 +32,7 @@ def _items(tree: Any) -> list[Any]:
 
 
 class FunctionCriterion(BaseCriterion):
-    averages_all = False  # its mean also counts the targets that it masks, which its first call shows
+    joining = Joining()  # its first call shows how it reduces a batch
 
     def __init__(self, function: Callable[..., Any], owner: Any = None, target_first: bool = False) -> None:
         """`owner` is the object that `function` is a method of."""
@@ -72,9 +73,18 @@ class FunctionCriterion(BaseCriterion):
     def unreduced(self, scored: Scored) -> Unreduced:
         return self.by_position(self.call(self.function, scored.output, scored.target), scored)
 
+    def reduced(self, unreduced: Unreduced, scored: Scored) -> Term:
+        term = super().reduced(unreduced, scored)
+        return Term(term.value, self.count_rows(scored), summed=True) if self.joining.summed else term
+
     def call(self, function: Callable[..., Any], output: Any, target: Any) -> Tensor:
+        target = align_for_function(output, target)
+        if getattr(target, "dtype", None) is torch.float32 and getattr(output, "itemsize", 4) < 4:
+            # Some of torch's losses need both in one dtype. It is float32, unless the loss has its own.
+            own = next((one.dtype for one in self.module.parameters()), None) if self.module else None
+            output, target = (one.to(own or torch.float32) for one in (output, target))
         # A copy, since the function may write to it, as in `y[y == 0] = -1`.
-        target = map_tensors(Tensor.clone, align_for_function(output, target))
+        target = map_tensors(Tensor.clone, target)
         values = function(*self._arguments(output, target))
         if not isinstance(values, Tensor) or not values.is_floating_point():
             raise TypeError(
@@ -90,12 +100,12 @@ class FunctionCriterion(BaseCriterion):
             values = values[0]
         if not isinstance(target, Tensor) or len(self.parameters) == 1:
             return Unreduced(values)
+        if values.ndim == 0:
+            return Unreduced(
+                values, size=self.joining.size(head, getattr(output, "ndim", 0), target, padded=padded)
+            )
         may_skip = padded and (head.has_masks or not target.is_floating_point())
         counted = is_counted(head, target) if may_skip else None
-        if values.ndim == 0:
-            if counted is None or self.averages_all:
-                return Unreduced(values, size=count_positions(head, getattr(output, "ndim", 0), target))
-            return Unreduced(values, size=counted.sum())
         if values.shape == (target.numel(),) and target.ndim > 1:  # positions that the function flattened
             values = values.reshape(target.shape if target.shape[1:].numel() > 1 else -1)
         if counted is not None and same_rows(values.shape, target.shape):

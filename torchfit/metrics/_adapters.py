@@ -20,7 +20,7 @@ from torchfit._head import PADDING, Head, align_for_function, probabilities
 from torchfit._tree import leaves, map_tensors
 from torchfit.losses._function import name_of
 from torchfit.metrics._base import Rows, Scorer, Tally, widest_float
-from torchfit.metrics._counts import _decide
+from torchfit.metrics._counts import _decide, labels_of
 from torchfit.metrics._functions import FunctionScorer
 from torchfit.metrics._sklearn import SklearnScorer, scores_classes
 
@@ -65,6 +65,11 @@ class TorchmetricsScorer(Scorer):
                 f"{type(metric).__name__} adds up the values that it is given, so `metrics` cannot hold it. "
                 "Pass a function of (y_true, y_pred) instead."
             )
+        if type(metric).__name__ == "MinMaxMetric":
+            raise TypeError(
+                "MinMaxMetric would start afresh with each pass. Pass the metric that it wraps, and take the "
+                "minimum or maximum of its values in the History."
+            )
         self.rowwise = family in ("classification", "regression")
         self.task, self.ignore_index = _task(metric)
         if self.task:
@@ -72,7 +77,7 @@ class TorchmetricsScorer(Scorer):
             self.head = Head("binary" if self.task == "Multilabel" else "classes", ignore=ignore)
         elif family == "regression":
             self.head = Head("values", "probabilities")  # the output as it is
-        elif family == "segmentation" and metric.input_format == "one-hot":
+        elif family == "segmentation" and metric.input_format in ("one-hot", "index"):
             self.head = Head("classes")
 
     def start(self, head: Head, device: torch.device) -> Tally:
@@ -121,6 +126,8 @@ class _TorchmetricsTally(Tally):
         elif rows.head.encoding == "binary":  # segmentation metrics would take the argmax of a lone mask
             [guess] = _decide(rows.head, rows.prediction, None)
             prediction, target = guess.long(), (rows.target > 0.5).long()
+        elif getattr(self.metric, "input_format", None) == "index" and rows.head.classifies:
+            prediction, target = rows.prediction.argmax(-1), labels_of(rows)
         else:
             output = rows.scored.output
             prediction = output[0] if isinstance(output, tuple) else output
@@ -141,6 +148,13 @@ class _TorchmetricsTally(Tally):
         task, encoding, scores = self.scorer.task, rows.head.encoding, rows.prediction
         if task in ("Binary", "Multilabel"):
             scores = scores.to(widest_float(scores))  # a float32 sigmoid ties all logits above 17
+        ranks_alone = re.search("AUROC|AveragePrecision", type(self.metric).__name__)
+        if (
+            ranks_alone
+            and getattr(self.metric, "thresholds", 0) is None
+            and (encoding, rows.head.scale) == ("binary", "logits")
+        ):
+            scores = scores.atan()  # it keeps their order, and even a float64 sigmoid ties all above 37
         scores = probabilities(rows.head._replace(axis=-1), scores).clamp(0, 1)
         labels = rows.target.argmax(-1) if encoding == "one_hot" else rows.target.round().long()
         counted = rows.counted
