@@ -8,11 +8,13 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
+from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.optim.optimizer import __name__ as _OPTIMIZER_MODULE
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
@@ -87,6 +89,34 @@ def unwrap(module: nn.Module) -> nn.Module:
         return unwrap(module.module)
     inner = dict(module.named_children()).get("_orig_mod")
     return module if inner is None else unwrap(inner)
+
+
+class PowerIteration(NamedTuple):
+    """How a spectral norm estimates the norm of its weight."""
+
+    weights: list[Tensor]
+    vectors: list[Tensor]
+    step: Callable[[], Any]  # brings the vectors closer to the weight's singular vectors, in place
+
+
+def power_iterations(module: nn.Module) -> Iterator[PowerIteration]:
+    """Those of the module's layers, under either of torch's two `spectral_norm` functions."""
+    for layer in module.modules():
+        for hook in getattr(layer, "_forward_pre_hooks", {}).values():
+            if isinstance(hook, SpectralNorm):
+                weight, *vectors = (getattr(layer, f"{hook.name}_{end}") for end in ("orig", "u", "v"))
+                yield PowerIteration([weight], vectors, partial(hook.compute_weight, layer, True))
+        chain = list(layer) if isinstance(layer, ParametrizationList) else []
+        for index, part in enumerate(chain):
+            if hasattr(part, "_power_method") and (vectors := list(part.buffers())):
+                weights: list[Tensor] = list(layer.parameters(recurse=False))
+                yield PowerIteration(weights, vectors, partial(_iterate, part, chain[:index], weights))
+
+
+def _iterate(norm: Any, earlier: list[nn.Module], weights: list[Tensor]) -> None:
+    for parametrization in earlier:
+        weights = [parametrization(*weights)]
+    norm._power_method(norm._reshape_weight_to_matrix(*weights), 1)
 
 
 class Operator(NamedTuple):
