@@ -48,7 +48,7 @@ def test_the_schedule_goes_on(tmp_path, route):
 
 
 def on_plateau(optimizer, total):
-    return torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, patience=1)
+    return torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=1, threshold=0.999)
 
 
 @pytest.mark.parametrize(

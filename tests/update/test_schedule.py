@@ -143,3 +143,15 @@ def test_a_plateau_scheduler_watches_one_loss(logs, expected):
         rates_used(module, compiled(module, optimizer=optimizer, lr_schedule=scheduler), 1, 4, logs)
         == expected
     )
+
+
+def test_a_plateau_scheduler_cannot_wait_for_the_loss_to_rise():
+    def rising(optimizer, total):
+        return lr_scheduler.ReduceLROnPlateau(optimizer, "max")
+
+    module = Weight(0.0)
+    optimizer = torch.optim.SGD(module.parameters(), lr=1)
+    with pytest.raises(ValueError, match=r'mode="max".*callbacks\.ReduceLROnPlateau'):
+        compiled(module, optimizer=optimizer, lr_schedule=rising(optimizer, 1))
+    with pytest.raises(ValueError, match='mode="max"'):
+        rates_used(module, compiled(module, lr_schedule=rising, lr_interval="epoch"), 1, 1)

@@ -66,6 +66,11 @@ def _interval_of(scheduler: LRScheduler, interval: str | None, optimizer: Any) -
     if isinstance(scheduler, ReduceLROnPlateau):
         if interval == "step":
             raise ValueError(f'{name} watches the loss of each epoch, so it needs lr_interval="epoch".')
+        if scheduler.mode == "max":
+            raise ValueError(
+                f'{name} has mode="max", but as `lr_schedule` it is given the loss, which should fall. To '
+                'follow a metric, pass torchfit.callbacks.ReduceLROnPlateau("val_accuracy") to `fit` instead.'
+            )
         return "epoch"
     if interval is None and not isinstance(scheduler, (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)):
         raise ValueError(
