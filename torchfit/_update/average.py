@@ -10,12 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchfit._private import foreach
+from torchfit._private import PowerIteration, foreach, power_iterations
 from torchfit._update.checksums import checksums
+
+# The names under which normalisation layers, also those of other libraries, keep their statistics.
+_STATISTICS = ("running_mean", "running_var", "running_std")
+_POWER_ITERATIONS = 30
 
 
 class WeightAverage:
-    """Averages trainable parameters and saved float buffers, starting from their values after one update.
+    """Averages trainable parameters and running statistics, starting from their values after one update.
+
+    Other buffers keep their latest values, since the average of a mask, a counter or a unit vector is none.
 
     Weights that someone else sets must not be replaced by the average of the old ones. So `watch` notes their
     checksums whenever training lets go of them, and `catch_up` restarts the average of those that differ.
@@ -30,8 +36,10 @@ class WeightAverage:
         self._checksums: dict[str, int] | None = None  # from `watch` to `catch_up`
         self._swaps = 0
         self.was_validated: bool | None = None  # whether this `fit`'s latest validation scored the average
-        # Owner and attribute rather than the tensor, since a `forward` may assign a new buffer.
-        self._places: dict[str, tuple[nn.Module, str]] = {}
+        # A parameter is held itself, since pruning renames it.
+        self._parameters: dict[str, Tensor] = {}
+        # A buffer is held by owner and attribute, since a `forward` may assign a new one.
+        self._buffers: dict[str, tuple[nn.Module, str]] = {}
 
     @property
     def swapped(self) -> bool:
@@ -41,16 +49,9 @@ class WeightAverage:
     def attach(self) -> None:
         """Catch up with the module before training."""
         self.was_validated = None
-        self._find_places()
-        live = self._live()
-        self._averages = {
-            name: average.to(live[name].device, _average_dtype(live[name]))
-            for name, average in self._averages.items()
-            if name in live and average.shape == live[name].shape
-        }
-        self._set_aside = {name: one for name, one in self._set_aside.items() if name in self._averages}
+        self._follow_module()
         if self._updates:
-            self._include(live)
+            self._include(self._live())
 
     def watch(self) -> None:
         """Call it before anyone but the optimizer may set the weights."""
@@ -61,16 +62,19 @@ class WeightAverage:
         """Restart the average of each weight that was set since `watch`."""
         if self._checksums is None:
             return
+        self._follow_module()
         before, self._checksums, live = self._checksums, None, self._live()
         for name, checksum in self._present_checksums().items():
             if checksum != before.get(name, checksum):
                 weight = live[name].detach()
-                self._averages[name] = weight.to(_average_dtype(weight), copy=True)
+                if name in self._averages:
+                    self._averages[name] = weight.to(_average_dtype(weight), copy=True)
                 if name in self._set_aside:
                     self._set_aside[name] = weight.clone()
 
     def _present_checksums(self) -> dict[str, int]:
-        live = {name: one for name, one in self._live().items() if name in self._averages}
+        known = self._averages | self._set_aside
+        live = {name: one for name, one in self._live().items() if name in known}
         return dict(zip(live, checksums(live.values()), strict=True))
 
     @contextmanager
@@ -109,7 +113,7 @@ class WeightAverage:
         self._include(live)
         self._updates += 1
         if self.overwrite_frequency and self._updates % self.overwrite_frequency == 0:
-            self._copy_in(self._averages)
+            self._copy_average_in()
 
     def swap(self) -> None:
         """Put the average into the module, or the live weights back."""
@@ -119,19 +123,24 @@ class WeightAverage:
             self._copy_in(self._set_aside)
             self._set_aside = {}
         else:
-            live = self._live()
-            self._set_aside = {name: live[name].detach().clone() for name in self._averages}
-            self._copy_in(self._averages)
+            vectors = {one for norm in self._spectral_norms() for one in norm.vectors}
+            self._set_aside = {
+                name: one.detach().clone()
+                for name, one in self._live().items()
+                if name in self._averages or one in vectors
+            }
+            self._copy_average_in()
         self.watch()
 
     def overwrite(self) -> None:
         """Make the average the module's weights for good."""
         self.catch_up()
-        self._copy_in(self._averages)
+        self._copy_average_in()
         # The next `fit` takes the average from the module again.
         self._averages, self._set_aside = {}, {}
 
     def state_dict(self) -> dict[str, Any]:
+        self._follow_module()
         return {
             "updates": self._updates,
             "averages": dict(self._averages),
@@ -140,7 +149,7 @@ class WeightAverage:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._find_places()
+        self._follow_module()
         live = self._live()
         for name, average in state["averages"].items():
             if name not in live or live[name].shape != average.shape:
@@ -150,26 +159,53 @@ class WeightAverage:
         self._checksums = state.get("checksums")
         self.watch()
 
-    def _find_places(self) -> None:
-        saved = self._module.state_dict(keep_vars=True)
-        self._places = {}
+    def _follow_module(self) -> None:
+        """Find the module's tensors, which may have been added, renamed, moved or replaced."""
+        saved, before = self._module.state_dict(keep_vars=True), self._parameters
+        self._parameters, self._buffers = {}, {}
         for name, tensor in itertools.chain(self._module.named_parameters(), self._module.named_buffers()):
-            if name in saved and (tensor.dtype.is_floating_point or tensor.dtype.is_complex):
+            if name not in saved or not (tensor.dtype.is_floating_point or tensor.dtype.is_complex):
+                continue
+            if isinstance(tensor, nn.Parameter):
+                self._parameters[name] = tensor
+            else:
                 owner, _, attribute = name.rpartition(".")
-                self._places[name] = self._module.get_submodule(owner), attribute
+                self._buffers[name] = self._module.get_submodule(owner), attribute
+        names, live = {id(one): name for name, one in self._parameters.items()}, self._live()
+        new_names = {name: names.get(id(one), name) for name, one in before.items()}
+
+        def fitting(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+            renamed = ((new_names.get(name, name), one) for name, one in tensors.items())
+            return {name: one for name, one in renamed if name in live and one.shape == live[name].shape}
+
+        self._set_aside = fitting(self._set_aside)
+        self._averages = {
+            name: average.to(live[name].device, _average_dtype(live[name]))
+            for name, average in fitting(self._averages).items()
+        }
+        if self._checksums is not None:
+            self._checksums = {new_names.get(name, name): one for name, one in self._checksums.items()}
 
     def _live(self) -> dict[str, Tensor]:
-        return {name: getattr(owner, attribute) for name, (owner, attribute) in self._places.items()}
+        buffers = ((name, getattr(*place, None)) for name, place in self._buffers.items())
+        return self._parameters | {name: one for name, one in buffers if one is not None}
 
     def _include(self, live: dict[str, Tensor]) -> None:
         for name, tensor in live.items():
-            frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
-            if name in self._averages or frozen:
-                continue
-            if tensor.requires_grad or (0 not in tensor.stride() and tensor.isfinite().all()):
+            if name not in self._averages and (tensor.requires_grad or name.endswith(_STATISTICS)):
                 self._averages[name] = tensor.detach().to(_average_dtype(tensor), copy=True)
-            else:  # an expanded constant, or an attention mask, whose infinities would average to NaN
-                del self._places[name]
+
+    def _spectral_norms(self) -> list[PowerIteration]:
+        averaged = {one for name, one in self._parameters.items() if name in self._averages}
+        return [norm for norm in power_iterations(self._module) if averaged.intersection(norm.weights)]
+
+    @torch.no_grad()
+    def _copy_average_in(self) -> None:
+        self._copy_in(self._averages)
+        # Eval mode trusts a spectral norm's vectors, which still belong to the weights before.
+        for norm in self._spectral_norms():
+            for _ in range(_POWER_ITERATIONS):
+                norm.step()
 
     @torch.no_grad()
     def _copy_in(self, tensors: dict[str, Tensor]) -> None:
