@@ -23,6 +23,7 @@ from torchfit._preflight import check_split, has_one_value_per_channel, try_vali
 from torchfit._resume import Resumable
 from torchfit._rng import preserved_random_state, streams_for_evaluation
 from torchfit._update import EarlierEpochs
+from torchfit._weights import float16_advice
 from torchfit.callbacks import History
 from torchfit.callbacks._dispatch import BatchHook, Dispatch
 from torchfit.errors import NonFiniteError
@@ -163,7 +164,7 @@ class Fit:
         except NonFiniteError as error:
             self.updater.release_weights()
             what, _, advice = str(error).partition(". ")
-            advice = find_non_finite(self.source) or advice
+            advice = find_non_finite(self.source) or float16_advice(self.model.module) or advice
             failure = NonFiniteError(
                 f"Training diverged in epoch {self.progress.epoch + 1}. {what}. {advice}"
             )

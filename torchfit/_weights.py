@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from torchfit._distributed import join, local_gpu
 from torchfit._tree import to_numpy
+from torchfit.errors import NonFiniteError
 
 
 def devices_of(module: nn.Module) -> list[torch.device]:
@@ -43,7 +44,7 @@ def _pick_device(module: nn.Module, device: str | int | torch.device | None) -> 
         raise ValueError(f"`device` is {device!r}, which this machine cannot use: {error}") from None
 
 
-def _state_tensors(module: nn.Module) -> dict[str, Tensor]:
+def state_tensors(module: nn.Module) -> dict[str, Tensor]:
     """Parameters and saved buffers, layer by layer, with shared ones once."""
     unique: dict[int, tuple[str, Tensor]] = {}
     for name, value in module.state_dict(keep_vars=True).items():
@@ -53,11 +54,11 @@ def _state_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def get_weights(module: nn.Module) -> list[np.ndarray]:
-    return [to_numpy(one) for one in _state_tensors(module).values()]
+    return [to_numpy(one) for one in state_tensors(module).values()]
 
 
 def set_weights(module: nn.Module, weights: Sequence[Any]) -> None:
-    own = _state_tensors(module)
+    own = state_tensors(module)
     if len(weights) != len(own):
         raise ValueError(
             f"`weights` has {len(weights)} arrays, but the module has {len(own)}: {', '.join(own)}."
@@ -78,7 +79,7 @@ def set_weights(module: nn.Module, weights: Sequence[Any]) -> None:
 def non_finite_weights(module: nn.Module) -> set[str]:
     floats = {
         name: torch.view_as_real(one) if one.is_complex() else one
-        for name, one in _state_tensors(module).items()
+        for name, one in state_tensors(module).items()
         if one.is_floating_point() or one.is_complex()
     }
     # A sum finds the suspects in one pass, and without a mask as large as the weight.
@@ -87,3 +88,22 @@ def non_finite_weights(module: nn.Module) -> set[str]:
         return set()
     suspects = (name for name, total in zip(floats, sums, strict=True) if not total.isfinite())
     return {name for name in suspects if not floats[name].isfinite().all()}
+
+
+def check_finite(module: nn.Module, never_finite: set[str]) -> None:
+    """`never_finite` names the weights that were not finite before training, such as an attention mask."""
+    if broken := sorted(non_finite_weights(module) - never_finite):
+        advice = "Look for the gradient of sqrt, log or a norm at 0, or lower the learning rate."
+        raise NonFiniteError(
+            f"{broken[0]!r} is no longer finite, although the loss was. {float16_advice(module) or advice}"
+        )
+
+
+def float16_advice(module: nn.Module) -> str | None:
+    """The likeliest cause of divergence, if the module trains in float16."""
+    if not any(one.requires_grad and one.dtype is torch.float16 for one in module.parameters()):
+        return None
+    return (
+        "The weights are float16, in which Adam's epsilon and small squared gradients round to 0, and values "
+        'above 65504 overflow. Train `module.float()` with precision="mixed_float16", or `module.bfloat16()`.'
+    )

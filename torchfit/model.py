@@ -33,7 +33,7 @@ from torchfit._tree import map_tensors
 from torchfit._update import Optimization, WeightAverage
 from torchfit._update.binding import parameters_of
 from torchfit.callbacks import History
-from torchfit.errors import NonFiniteError, check_count, checks_keywords
+from torchfit.errors import check_count, checks_keywords
 from torchfit.metrics._adapters import is_keras_style
 
 if TYPE_CHECKING:
@@ -454,11 +454,7 @@ class Model:
 
     def check_finite_weights(self) -> None:
         """Raise `NonFiniteError` if the latest `fit` has made a weight NaN or infinite."""
-        if broken := sorted(_weights.non_finite_weights(self.module) - self._never_finite):
-            raise NonFiniteError(
-                f"{broken[0]!r} is no longer finite, although the loss was. Look for the gradient of sqrt, "
-                "log or a norm at 0, or lower the learning rate."
-            )
+        _weights.check_finite(self.module, self._never_finite)
 
     def save_weights(self, path: FilePath) -> None:
         """Write the module's plain `state_dict`, as safetensors if the name ends so."""

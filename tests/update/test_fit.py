@@ -93,3 +93,13 @@ def test_a_cyclic_scheduler_ticks_every_step():
     scheduler = torch.optim.lr_scheduler.CyclicLR(optimizer, 0.01, 0.11, step_size_up=10)
     model = fitted(module, X, Y, 5, optimizer=optimizer, lr_schedule=scheduler)
     assert model.optimizer.learning_rate == pytest.approx(0.09)
+
+
+@pytest.mark.parametrize("rows", [1, 4], ids=["found in the weights", "found in the loss"])
+def test_divergence_in_float16_is_blamed_on_float16(rows):
+    layer = nn.Linear(2, 1).half()
+    model = torchfit.Model(layer, device="cpu")
+    model.compile(torch.optim.Adam(layer.parameters()), "mse")
+    # An input of 0 gives a gradient of 0, which Adam then divides by 0.
+    with pytest.raises(torchfit.NonFiniteError, match=r"are float16.*mixed_float16"):
+        model.fit(torch.zeros(rows, 2), torch.ones(rows, 1), batch_size=1, verbose=0)
