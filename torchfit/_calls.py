@@ -127,6 +127,7 @@ def train_on_batch(model: Model, batch: Any, class_weight: Any, return_dict: boo
         steps_per_epoch=None, epochs=None, fused=not settings.run_eagerly, held=held
     )
     with Turn.at(model._modules()), updating as updater, train_mode(model._training_modules()):
+        settings.optimization.check_unfrozen(model._optimized)
         keeping.train_with(updater)
         return _score_batch(keeping, batch, return_dict)
 

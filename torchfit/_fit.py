@@ -16,7 +16,7 @@ from torchfit._distributed import replicas
 from torchfit._distributed.passes import agree, agreeing
 from torchfit._distributed.state import copy_weights, own_randomness, same_weights
 from torchfit._loop import Progress, run_pass
-from torchfit._modes import train_mode
+from torchfit._modes import eval_undoer, train_mode
 from torchfit._passes import Evaluation, Scorekeeping
 from torchfit._plan import changes_to
 from torchfit._preflight import check_split, has_one_value_per_channel, try_validation
@@ -98,6 +98,7 @@ class Fit:
             while self.progress.epoch < self.epochs.stop and (self.progress.batch or not model.stop_training):
                 before, after = self._begin_epoch()
                 with train_mode(model._training_modules()) as turn, keeping.active():
+                    self._undo_eval = eval_undoer(model.module)
                     self.updater.use_live_weights()
                     if not (self.progress.batch and model.stop_training):
                         step = self.planner.training_step(keeping, self.cursor, len(self.epochs), dispatch)
@@ -196,10 +197,13 @@ class Fit:
             self.keeping.tracker.reset()
             self.cursor.set_epoch(self.progress.epoch)
             self.dispatch.call("on_epoch_begin", self.progress.epoch, {})
+        self.optimization.check_unfrozen(self.model._optimized)
         self._follow_changes()
         before, after = self.dispatch.batch_hooks("train", self.keeping.sink.running)
         if self.updater.swaps_weights and self._users_code_runs_between_steps():
             before, after = self._between_steps(before), self._between_steps(after)
+        if self._users_code_runs_between_steps():
+            after.append(lambda _: self._undo_eval())
         after += agreeing(self.model, "stop_training")
         for hook in self.dispatch.listeners("on_resume_point"):
             self.resumable.note_modes()

@@ -89,6 +89,12 @@ def _set_training(modules: Sequence[nn.Module], hold_frozen_norms: bool) -> None
         part.eval()
 
 
+def eval_undoer(module: nn.Module) -> Callable[[], None]:
+    """What puts the present modes back after a callback has called `module.eval()`, as to draw samples."""
+    modes = _modes_of([module])
+    return lambda: None if module.training else _restore(modes)
+
+
 @contextmanager
 def eval_mode(modules: Sequence[nn.Module]) -> Iterator[None]:
     with _restored(modules), torch.no_grad():

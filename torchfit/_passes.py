@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -29,7 +29,7 @@ from torchfit._steps.graphs import Stage, only_chosen
 from torchfit._steps.predicting import Predicting
 from torchfit._steps.scoring import Scoring
 from torchfit._steps.supervised import Supervised
-from torchfit._steps.untrained import WatchingUntrained
+from torchfit._steps.untrained import WatchingUntrained, unregistered_weights, weights_of_networks
 from torchfit._turns import Turn
 from torchfit._update import SharedUpdater, Updater
 from torchfit.callbacks._dispatch import BatchHook, Dispatch
@@ -92,15 +92,19 @@ class Scorekeeping:
         if self.source is not None:
             self.step = with_spares(self.step, partial(self.rehearse, self.step))
 
+    @cached_property
+    def _unregistered(self) -> dict[Tensor, str]:
+        return unregistered_weights(self.model.module)
+
     def _untrained_weights(self) -> dict[Tensor, str]:
-        """The weights of held networks that no optimizer holds, each with the name of its network."""
-        networks = self.model._networks()
-        if not networks:
+        """The weights that no optimizer holds, each with the message that refuses it."""
+        suspects = self._unregistered | weights_of_networks(self.model._networks())
+        if not suspects:
             return {}
         # The optimizer's own checks cover the module and the losses.
         own = nn.ModuleList([self.model.module, *self.recipe.loss_modules]).parameters()
         known = {*own, *self.model._optimized()}
-        return {one: name for name, part in networks.items() for one in part.parameters() if one not in known}
+        return {one: message for one, message in suspects.items() if one not in known}
 
     def _custom_train(self, raw: Any) -> StepOutput:
         assert self.updater is not None

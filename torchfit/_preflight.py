@@ -21,15 +21,16 @@ if TYPE_CHECKING:
 
 
 def check_frozen_as_in_torch(model: Model) -> None:
-    """Keras's `trainable = False` sets an attribute that torch never reads."""
+    """On a layer, `trainable = False` and `requires_grad = False` set attributes that torch never reads."""
     stock = ("torch", "torchvision", "timm", "transformers")
     layers = [part for part in model.module.modules() if type(part).__module__.partition(".")[0] in stock]
     for owner, layer in [(model, model.module), *zip(layers, layers, strict=True)]:
-        if vars(owner).get("trainable") is False and any(one.requires_grad for one in layer.parameters()):
-            raise ValueError(
-                f"`trainable = False` was set on a {type(owner).__name__}, but freezes nothing in torch. "
-                "Remove it, and call `requires_grad_(False)` on the module or layer."
-            )
+        for flag in ("trainable", "requires_grad"):
+            if vars(owner).get(flag) is False and any(one.requires_grad for one in layer.parameters()):
+                raise ValueError(
+                    f"`{flag} = False` was set on a {type(owner).__name__}, but freezes nothing in torch. "
+                    "Remove it, and call `requires_grad_(False)` on the module or layer."
+                )
 
 
 def has_one_value_per_channel(model: Model, forward: Forward, source: Source) -> bool:

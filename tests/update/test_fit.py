@@ -83,7 +83,8 @@ def test_an_optimizer_that_the_user_built_gains_no_parameters():
     module[0].requires_grad_(False)
     model = fitted(module, X, Y, 5, optimizer=torch.optim.SGD(module[2].parameters(), lr=0.1))
     module[0].requires_grad_(True)
-    model.fit(X, Y, verbose=0)
+    with pytest.raises(ValueError, match="has been unfrozen"):
+        model.fit(X, Y, verbose=0)
     assert_same(module[0], mlp()[0], exact=True)
 
 

@@ -1,4 +1,4 @@
-"""Refuses a network that a subclass holds, if it gets gradients that nothing applies."""
+"""Refuses weights whose gradients nothing applies: those of a held network, or of layers in a plain list."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from torchfit._checkpoint import held_networks
 from torchfit._contracts import Step, StepOutput
 
 
 class WatchingUntrained:
-    """A training step, beside `weights` that no optimizer holds, each with the name of its network.
+    """A training step, beside `weights` that no optimizer holds, each with the message that refuses it.
 
     The user's own step may update them by hand, so there the verdict waits until the step has ended.
     """
@@ -29,20 +30,38 @@ class WatchingUntrained:
         if self._reached:
             reached, self._reached = self._reached, {}
             moved = {self.weights[one] for one, before in reached.items() if not one.equal(before)}
-            for name in {self.weights[one] for one in reached} - moved:
-                raise _untrained(name)
-            self.weights = {one: name for one, name in self.weights.items() if name not in moved}
+            for message in {self.weights[one] for one in reached} - moved:
+                raise ValueError(message)
+            self.weights = {one: message for one, message in self.weights.items() if message not in moved}
         return output
 
     def _note(self, weight: Tensor) -> None:
         if not self.is_users_step:
-            raise _untrained(self.weights[weight])
+            raise ValueError(self.weights[weight])
         self._reached.setdefault(weight, weight.detach().clone())
 
 
-def _untrained(name: str) -> ValueError:
-    return ValueError(
-        f"`self.{name}` gets gradients, but no optimizer holds its parameters, so it would never learn. To "
-        "train it, make it a part of the module, or give it an optimizer that the model holds as an "
-        f"attribute. To keep it as it is, call self.{name}.requires_grad_(False)."
-    )
+def weights_of_networks(networks: Mapping[str, nn.Module]) -> dict[Tensor, str]:
+    """Those of the networks that a subclass of Model holds, each with what to say if it is never updated."""
+    return {
+        weight: f"`self.{name}` gets gradients, but no optimizer holds its parameters, so it would never "
+        "learn. To train it, make it a part of the module, or give it an optimizer that the model holds as "
+        f"an attribute. To keep it as it is, call self.{name}.requires_grad_(False)."
+        for name, network in networks.items()
+        for weight in network.parameters()
+    }
+
+
+def unregistered_weights(module: nn.Module) -> dict[Tensor, str]:
+    """The same for layers in a plain list or dict, which `module.parameters()` does not find."""
+    stock = vars(nn.Module())
+    return {
+        weight: f"`self.{name}` of {type(part).__name__} gets gradients, but torch does not look into plain "
+        "lists and dicts, so it would never be trained, moved or saved. Use nn.ModuleList or nn.ModuleDict. "
+        f"To keep it as it is, call self.{name}.requires_grad_(False)."
+        for part in module.modules()
+        for name, layer in held_networks(
+            {k: v for k, v in vars(part).items() if k not in stock}, module
+        ).items()
+        for weight in layer.parameters()
+    }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -66,8 +66,10 @@ class Binding:
         self._as_built: list[dict[str, Any]] = []  # the groups' settings at the last build
         self.first_settings: list[dict[str, Any]] = []
         self.built: Optimizer | None = None
+        self._left_out_frozen: list[Tensor] = []  # as by `filter(lambda p: p.requires_grad, ...)`
         if isinstance(self.source, Optimizer):
             self._check_parameters(self.source)
+            self._note_left_out(self.source)
             if self._rate is not None:
                 reconcile_rate(self.source)
                 set_rate(self.source, self._rate)
@@ -134,7 +136,24 @@ class Binding:
             self._split_groups(optimizer)
         self._offered = [(parameter, parameter.requires_grad) for parameter in parameters]
         self._as_built = _plain_settings(optimizer)
+        self._note_left_out(optimizer)
         return optimizer
+
+    def _note_left_out(self, optimizer: Optimizer) -> None:
+        held = set(parameters_of(optimizer))
+        self._left_out_frozen = [p for p in self.parameters() if not p.requires_grad and p not in held]
+
+    def check_unfrozen(self, optimized: Callable[[], set[Tensor]]) -> None:
+        """Refuse a parameter that was left out for being frozen, and is now unfrozen but in no optimizer."""
+        unfrozen = {p for p in self._left_out_frozen if p.requires_grad}
+        missing = unfrozen and unfrozen - optimized()
+        for name, parameter in self._owners[0].named_parameters() if missing else ():
+            if parameter in missing:
+                raise ValueError(
+                    f"{name!r} has been unfrozen, but the optimizer was built without it, so it would never "
+                    "learn. Give the optimizer all parameters, since it skips frozen ones by itself, or call "
+                    "model.optimizer.add_param_group({'params': ...}) as you unfreeze."
+                )
 
     def _split_groups(self, optimizer: Optimizer) -> None:
         """One group per rate: first what no name covers, then from the highest rate down."""

@@ -7,7 +7,7 @@ import copy
 import itertools
 import math
 import numbers
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -116,6 +116,10 @@ class Optimization:
     @property
     def optimizer(self) -> Optimizer:
         return self._binding.optimizer
+
+    def check_unfrozen(self, optimized: Callable[[], set[Tensor]]) -> None:
+        """`optimized` gives the parameters that any optimizer of the model holds."""
+        self._binding.check_unfrozen(optimized)
 
     def fused_obstacle(self) -> str | None:
         """Why the fused kernels do not apply, or None."""

@@ -44,8 +44,8 @@ class Options:
             return f"gradient_accumulation_steps={self.accumulation_steps}"
         return None if self.scaler is None else 'precision="mixed_float16"'
 
-    def check(self, optimizer: Optimizer) -> None:
-        if self.deferring and needs_closure(optimizer):
+    def check(self, optimizer: Optimizer, *, has_closure: bool = False) -> None:
+        if self.deferring and (has_closure or needs_closure(optimizer)):
             raise ValueError(
                 f"{type(optimizer).__name__} evaluates each batch several times, which rules out "
                 f"{self.deferring}. Drop that setting, or choose another optimizer."
@@ -136,7 +136,14 @@ class Updater:
             self._update_by_closure(partial(forward, *batch), [objective])
         else:
             self._scale(objective).backward()
-            self.update()
+            try:
+                self.update()
+            except Exception as error:
+                # SAM's `step` declares its closure optional, but needs it beside the ready gradients.
+                if is_stock(self._optimizer) or "closure" not in str(error).lower():
+                    raise
+                options.check(self._optimizer, has_closure=True)
+                self._update_by_closure(partial(forward, *batch), [])
         return output
 
     def end_pass(self) -> None:

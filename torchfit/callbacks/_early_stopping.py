@@ -5,13 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import nn
 
 from torchfit._checkpoint.fingerprint import digest
 from torchfit._contracts import Logs
+from torchfit._weights import get_weights, set_weights, state_tensors
 from torchfit.callbacks._base import Callback
 from torchfit.callbacks._monitor import MonitorCallback
 from torchfit.callbacks._progress import announce
-from torchfit.errors import NonFiniteError, check_count
+from torchfit.errors import NonFiniteError, check_count, warn
 
 
 class EarlyStopping(MonitorCallback):
@@ -20,9 +22,10 @@ class EarlyStopping(MonitorCallback):
     A new best resets the count only if it also beats `baseline`. Epochs before `start_from_epoch`, and
     those without the monitored validation, are not counted. `restore_best_weights` ends every `fit` with
     the weights of the best epoch, whether it stopped early or not. With `initial_epoch` the count goes on.
+    A learnt loss and the networks that a subclass holds are restored too.
     """
 
-    _state_names = ("wait", "stopped_epoch", "best_epoch", "best_weights")
+    _state_names = ("wait", "stopped_epoch", "best_epoch", "best_weights", "_best_beside")
 
     def __init__(
         self,
@@ -49,10 +52,11 @@ class EarlyStopping(MonitorCallback):
         self.wait = self.stopped_epoch = self.best_epoch = 0
         self.best = None
         self.best_weights: list[Any] | None = None
+        self._best_beside: list[Any] | None = None  # the weights of the losses and the held networks
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         super().on_train_begin(logs)
-        before = self.best_epoch, self.best, self.best_weights
+        before = self.best_epoch, self.best, self.best_weights, self._best_beside
         self._reset()
         for epoch, value in self._earlier_values(since_compile=True).items():
             if epoch >= self.start_from_epoch:
@@ -60,16 +64,36 @@ class EarlyStopping(MonitorCallback):
         if self.wait >= self.patience:  # the user has chosen to go on after a stop
             self.wait = 0
         if self.restore_best_weights and self.best is not None:
-            is_own = before[:2] == (self.best_epoch, self.best)
-            self.best_weights = before[2] if is_own and before[2] else self._restored_weights()
-            if self.best_weights is None:  # an epoch that cannot be restored must not stand as the best
+            if before[:2] == (self.best_epoch, self.best) and before[2]:
+                self.best_weights, self._best_beside = before[2:]
+            elif self._holds_restored_weights():
+                self._keep_weights()
+            else:  # an epoch that cannot be restored must not stand as the best
                 self._reset()
 
-    def _restored_weights(self) -> list[Any] | None:
-        """The module's weights, if they are still those that an earlier `fit` restored as the best."""
-        history, weights = self.model.history, self.model.get_weights()
+    def _holds_restored_weights(self) -> bool:
+        """Whether the module's weights are still those that an earlier `fit` restored as the best."""
+        history = self.model.history
         restored = history and history.earlier and history.earlier.restored
-        return weights if restored and restored == (self.best_epoch, _digest(weights)) else None
+        return bool(restored) and restored == (self.best_epoch, _digest(self.model.get_weights()))
+
+    def _beside_the_module(self) -> nn.Module:
+        return nn.ModuleList(self.model._modules()[1:])
+
+    def _keep_weights(self) -> None:
+        self.best_weights, self._best_beside = (
+            self.model.get_weights(),
+            get_weights(self._beside_the_module()),
+        )
+
+    def _layers_have_changed(self) -> bool:
+        """Whether the best weights no longer fit, as after pruning or with a new layer."""
+        pairs = (self.best_weights, self.model.module), (self._best_beside, self._beside_the_module())
+        return any(
+            kept is not None
+            and [one.shape for one in kept] != [one.shape for one in state_tensors(now).values()]
+            for kept, now in pairs
+        )
 
     def _count(self, epoch: int, value: float) -> bool:
         """Returns whether the epoch is the best so far."""
@@ -85,10 +109,12 @@ class EarlyStopping(MonitorCallback):
         value = self._read(logs or {})
         if value is None or epoch < self.start_from_epoch:
             return
+        if self.best_weights is not None and self._layers_have_changed():
+            self._reset()
         if self._count(epoch, value):
             if self.restore_best_weights:
                 with self._scored_weights():
-                    self.best_weights = self.model.get_weights()
+                    self._keep_weights()
         elif self.wait >= self.patience and epoch > 0:
             self.stopped_epoch = epoch
             self.model.stop_training = True
@@ -96,12 +122,18 @@ class EarlyStopping(MonitorCallback):
     def on_train_end(self, logs: Logs | None = None) -> None:
         if self.stopped_epoch and self.verbose:
             announce(f"Epoch {self.stopped_epoch + 1}: early stopping")
-        if self.best_weights is not None:
-            if self.verbose:
-                announce(f"Restoring the weights of the best epoch, {self.best_epoch + 1}.")
-            self.model.set_weights(self.best_weights)
-            if self.model.history is not None:
-                self.model.history.restored = self.best_epoch, _digest(self.best_weights)
+        if self.best_weights is None:
+            return
+        if self._layers_have_changed():
+            warn("The layers have changed, so the best weights are not restored. See `best_weights`.")
+            return
+        if self.verbose:
+            announce(f"Restoring the weights of the best epoch, {self.best_epoch + 1}.")
+        self.model.set_weights(self.best_weights)
+        if self._best_beside is not None:
+            set_weights(self._beside_the_module(), self._best_beside)
+        if self.model.history is not None:
+            self.model.history.restored = self.best_epoch, _digest(self.best_weights)
 
 
 def _digest(weights: list[Any]) -> str:

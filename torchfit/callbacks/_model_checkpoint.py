@@ -9,7 +9,7 @@ import string
 import uuid
 import zipfile
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from torchfit._checkpoint import as_path, check_writable
 from torchfit._checkpoint.archive import read_comment
@@ -22,6 +22,9 @@ from torchfit.callbacks._monitor import LEARNING_RATE, MonitorCallback
 from torchfit.callbacks._progress import announce
 from torchfit.callbacks._values import as_number, check_frequency
 from torchfit.errors import warn
+
+if TYPE_CHECKING:
+    from torchfit.model import Model
 
 
 class ModelCheckpoint(MonitorCallback):
@@ -61,6 +64,8 @@ class ModelCheckpoint(MonitorCallback):
         self._initial_epoch = 0
         self._run: str | None = None  # tells a backed-up run's files from those of an older run
         self._written: set[str] = set()
+        # Whose file set the score to beat: this model's, or that of one which used the callback before.
+        self._best_of: Literal["this", "another"] | None = None
         if save_freq == "epoch":
             return
         self._fields -= {"batch"}
@@ -71,6 +76,19 @@ class ModelCheckpoint(MonitorCallback):
                     f"{key!r}. Use save_freq='epoch', or a training key such as 'loss'."
                 )
         self.on_step = self._count_batch  # type: ignore[method-assign]
+
+    def set_model(self, model: Model) -> None:
+        if self._best_of and model.module is not self.model.module:
+            self._best_of = "another"
+        super().set_model(model)
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        if self._best_of == "another":
+            warn(
+                f"{self.filepath!r} still holds another module's weights, whose {self.monitor} of "
+                f"{self.best:.5f} this one never beat. For each model's own best, give each a new "
+                "ModelCheckpoint."
+            )
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         super().on_train_begin(logs)
@@ -154,7 +172,7 @@ class ModelCheckpoint(MonitorCallback):
             with self._scored_weights(), noting({"scores": scores, "run": self._run}):
                 self._write(path, f"{self.monitor} improved{before} to {value:.5f}, saved {path}")
             self._written.add(path)
-            self.best = value
+            self.best, self._best_of = value, "this"
 
     def _score_to_beat(self, path: str) -> float | None:
         """The score of the file at `path`, if it belongs to the run that this `fit` continues."""
