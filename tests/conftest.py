@@ -2,6 +2,19 @@ import sys
 
 import pytest
 
+from tests.device import simulated
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--simulate", choices=["cuda", "mps"], help="run on a simulated accelerator of this kind"
+    )
+
+
+def pytest_configure(config):
+    if like := config.getoption("--simulate"):
+        simulated.install(like)
+
 
 @pytest.fixture(autouse=True)
 def _close_figures():

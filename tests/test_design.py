@@ -16,9 +16,9 @@ SOURCES = sorted(path for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__
 
 # A part may import only parts of earlier lines. docs/architecture.md draws the same.
 LAYERS = [
-    "errors _tree _rng _turns",
-    "_head _private",
-    "_contracts _modes _distributed _readings",
+    "errors _tree _devices _turns",
+    "_head _private _rng _late_checks",
+    "_contracts _labels _modes _distributed _readings",
     "losses optimizers _checkpoint _inspect _summary _weights",
     "_data _steps _update _capture _predictions _loop metrics callbacks",
     "_compile _plan _lightning",

@@ -90,7 +90,7 @@ def evaluate(
         x, y, sample_weight, training=False, batch_size=batch_size, steps=steps, columns=model._columns
     )
     evaluation = Evaluation(model, "evaluate", source, steps, dispatch, observer)
-    with Turn.at(model._modules()), dispatch.attached(model, params):
+    with Turn.at(model._modules()), model._precision(), dispatch.attached(model, params):
         logs = evaluation.run(params)
         if model._lightning:
             logs |= model._lightning.evaluated
@@ -115,7 +115,7 @@ def predict(
         x = [(x[start : start + size],) for start in range(0, len(x), size)]
     x = without_resampling(x)
     source = open_source(x, training=False, batch_size=batch_size, steps=steps, columns=model._columns)
-    with Turn.at(model._modules()), dispatch.attached(model, params):
+    with Turn.at(model._modules()), model._precision(), dispatch.attached(model, params):
         return Prediction(model, "predict", source, steps, dispatch).run(step, params)
 
 
@@ -139,7 +139,7 @@ def test_on_batch(model: Model, batch: Any, return_dict: bool) -> Any:
 
 def _score_batch(keeping: Scorekeeping, batch: Any, return_dict: bool) -> Any:
     keeping.tracker.reset()
-    with keeping.active():
+    with keeping.active(), keeping.model._precision():
         keeping.tracker.add(keeping.step(batch))
     logs = keeping.tracker.result()
     return logs if return_dict else listed(keeping)

@@ -17,7 +17,7 @@ from torchfit._distributed.passes import agree, agreeing
 from torchfit._distributed.state import copy_weights, own_randomness, same_weights
 from torchfit._loop import Progress, run_pass
 from torchfit._modes import eval_undoer, train_mode
-from torchfit._passes import Evaluation, Scorekeeping
+from torchfit._passes import Evaluation, Scorekeeping, reads_logs_lazily
 from torchfit._plan import changes_to
 from torchfit._preflight import check_split, has_one_value_per_channel, try_validation
 from torchfit._resume import Resumable
@@ -199,7 +199,9 @@ class Fit:
             self.dispatch.call("on_epoch_begin", self.progress.epoch, {})
         self.optimization.check_unfrozen(self.model._optimized)
         self._follow_changes()
-        before, after = self.dispatch.batch_hooks("train", self.keeping.sink.running)
+        before, after = self.dispatch.batch_hooks(
+            "train", self.keeping.sink.running, lazily=reads_logs_lazily(self.model)
+        )
         if self.updater.swaps_weights and self._users_code_runs_between_steps():
             before, after = self._between_steps(before), self._between_steps(after)
         if self._users_code_runs_between_steps():

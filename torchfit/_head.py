@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -14,7 +13,6 @@ from torchfit._tree import describe
 PADDING = -100
 
 MAIN_KEYS = ("logits", "out")  # torchvision's segmentation models give "out"
-_LABEL_NOISE = 0.3  # a GAN's labels are often jittered past 0 and 1
 _BOTH_FORMS = " Where the two forms alternate, as under MixUp, use 'crossentropy' or nn.CrossEntropyLoss."
 
 Task = Literal["binary", "multiclass", "multilabel", "regression", "next_token"]
@@ -124,14 +122,19 @@ def has_one_unit(prediction: Tensor, axis: int = -1) -> bool:
     return prediction.ndim < 2 or 1 in (prediction.shape[1], prediction.shape[axis])
 
 
+def off_one(target: Tensor, axis: int) -> Tensor:
+    """True wherever the sum along `axis` is not 1."""
+    return ~((target.sum(axis, dtype=torch.float32) - 1).abs() < 1e-3)
+
+
 def sums_to_one(target: Tensor, axis: int) -> bool:
     """Whether `target` holds one class, or one distribution over the classes, along `axis`."""
-    return bool(((target.sum(axis, dtype=torch.float32) - 1).abs() < 1e-3).all())
+    return not off_one(target, axis).any()
 
 
 def _with_encoding(head: Head, prediction: Tensor, target: Tensor) -> Head:
     """`head` with "classes" narrowed down. Without a task, this batch decides and later ones must agree."""
-    axis = _one_hot_axis(head)
+    axis = one_hot_axis(head)
     if head.task == "regression":
         raise ValueError("It reads classes, but the task is regression. Name another in compile(task=...).")
     if not same_rows(prediction.shape, target.shape):
@@ -145,7 +148,7 @@ def _with_encoding(head: Head, prediction: Tensor, target: Tensor) -> Head:
     return head._replace(encoding="binary")
 
 
-def _one_hot_axis(head: Head) -> int:
+def one_hot_axis(head: Head) -> int:
     return head.axis if head.axis is not None else 1 if head.channels_first else -1
 
 
@@ -159,7 +162,7 @@ def settle(head: Head, output: Any, target: Any) -> Head:
     encoding = head.encoding
     if encoding == "binary":
         return head._replace(classes=2)
-    axes = [_one_hot_axis(head)]
+    axes = [one_hot_axis(head)]
     if encoding == "sparse" and head.axis is None:
         axes = label_axes(prediction, target)
         if len(axes) > 1 and not head.channels_first:
@@ -249,14 +252,14 @@ def align_for_function(output: Any, target: Any) -> Any:
     return target.to(torch.float32 if keeps_precision else prediction.dtype)
 
 
-def _comparable(target: Tensor) -> Tensor:
+def comparable(target: Tensor) -> Tensor:
     """Unsigned integers would wrap PADDING around, and the wide ones have next to no kernels."""
     return target.long() if target.dtype is torch.int8 or not target.dtype.is_signed else target
 
 
 def is_counted(head: Head, target: Tensor) -> Tensor:
     """True wherever `target` is neither padding nor masked by the user's loss."""
-    labels = _comparable(target)
+    labels = comparable(target)
     # A number to predict may well be -100. A hinge loss's "values" are labels.
     is_number = head.has_masks and labels.is_floating_point() and not (head.classifies or head.signed)
     counted = torch.ones_like(labels, dtype=torch.bool) if is_number else labels != PADDING
@@ -272,78 +275,13 @@ def may_leave_out(head: Head) -> bool:
     return head.encoding in ("sparse", "binary") or (head.encoding == "values" and head.has_masks)
 
 
-def _extent(target: Tensor) -> tuple[float, float]:
-    if target.ndim == 1 and target.numel() <= 128 and not target.is_floating_point():
-        labels = target.tolist()  # quicker than a kernel
-        return min(labels), max(labels)
-    low, high = (_comparable(target) if target.itemsize > 1 else target).aminmax()
-    return low.item(), high.item()
-
-
-def _check_rule(head: Head, target: Tensor) -> None:
-    if head.rule == "not 0" and not target.all():
-        raise ValueError(
-            "The loss needs labels of 1 and -1, but the target holds 0, from which it cannot learn. "
-            "Pass 2 * y - 1."
-        )
-    if head.rule != "sums to 1" or head.encoding != "one_hot" or target.ndim < 2:
-        return
-    if not sums_to_one(unsigned(head, target), _one_hot_axis(head)):
-        raise ValueError(
-            "The output is read as one class per row, but a row of the target does not sum to 1. If rows "
-            "have several labels or none, use a binary loss such as BCEWithLogitsLoss, or "
-            "compile(task='multilabel'). To keep such rows as class scores, use compile(task='multiclass')."
-        )
-
-
-def check_labels(head: Head, target: Any) -> bool:
-    """Refuse labels that `head` cannot hold, and tell whether any are padding. Reads `target` on the host."""
-    if not isinstance(target, Tensor) or not target.numel():
-        return False
-    if head.rule is not None:
-        _check_rule(head, target)
-    if not head.classifies:
-        if target.is_floating_point() and not head.masked:
-            return head.masks_nan and math.isnan(target.sum().item())
-        return (head.encoding is None or bool(head.masked)) and not is_counted(head, target).all()
-    top, target = head.classes - 1 if head.encoding == "sparse" else 1, unsigned(head, target)
-    if head.encoding == "sparse" and target.is_floating_point():
-        _check_whole(target[is_counted(head, target)] if head.has_masks else target)
-    low, high = _extent(target)
-    if low >= 0 and high <= top and not 0 <= head.ignore <= top and not head.masked:
-        return False
-    target = _comparable(target)
-    counted = is_counted(head, target) | (head.encoding == "one_hot")  # only a label can be padding
-    slack = _LABEL_NOISE if head.encoding == "binary" else 0
-    wrong = target[counted & ~((target >= -slack) & (target <= top + slack))]
-    if len(wrong) and head.encoding == "sparse":
-        raise ValueError(
-            f"The target holds the label {wrong[0].item():g}, but the output has {head.classes} classes, 0 "
-            f"to {top}. Number the classes from 0, widen the last layer, or mark padding with {PADDING}."
-        )
-    if len(wrong):
-        raise ValueError(
-            f"Binary and one-hot targets must lie in [0, 1], but the target holds {wrong[0].item():g}. "
-            "Rescale them, or use 'sparse_categorical_crossentropy' for class indices."
-        )
-    return not counted.all()
-
-
-def _check_whole(labels: Tensor) -> None:
-    if (fractions := labels.frac() != 0).any():
-        raise ValueError(
-            f"Class labels must be whole numbers, but the target holds {labels[fractions][0].item():g}. Use "
-            "a regression loss such as 'mse', or 'categorical_crossentropy' for class probabilities."
-        )
-
-
 def probabilities(head: Head, prediction: Tensor) -> Tensor:
     """`prediction` as probabilities, with its axes as they were."""
     prediction = prediction.float() if prediction.itemsize < 4 else prediction
     if head.scale == "probabilities":
         return prediction
     if head.encoding in ("sparse", "one_hot"):
-        return prediction.softmax(_one_hot_axis(head))
+        return prediction.softmax(one_hot_axis(head))
     return prediction.exp() if head.scale == "log_probabilities" else prediction.sigmoid()
 
 

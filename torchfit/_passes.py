@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from torchfit._contracts import Logs, Phase, Sink, Step, StepOutput
 from torchfit._data import Changes, Cursor, Source, check_same_rows, divided, warn_of_rounding
 from torchfit._data.shrinking import Shrinking
+from torchfit._devices import is_host
 from torchfit._distributed import replicas
 from torchfit._distributed.passes import agreeing, whole_observer, whole_outputs, whole_scores, with_spares
 from torchfit._distributed.state import copy_weights, same_weights
 from torchfit._head import Head
+from torchfit._late_checks import LateChecks
 from torchfit._loop import Progress, run_pass
 from torchfit._modes import eval_mode, observers_paused
 from torchfit._plan import Choice, Planner, changes_to
@@ -26,6 +28,7 @@ from torchfit._steps.custom import CustomStep, rows_of
 from torchfit._steps.first_batch import FirstBatch
 from torchfit._steps.forward import Forward, as_tensors
 from torchfit._steps.graphs import Stage, only_chosen
+from torchfit._steps.guards import Guards
 from torchfit._steps.predicting import Predicting
 from torchfit._steps.scoring import Scoring
 from torchfit._steps.supervised import Supervised
@@ -33,8 +36,9 @@ from torchfit._steps.untrained import WatchingUntrained, unregistered_weights, w
 from torchfit._turns import Turn
 from torchfit._update import SharedUpdater, Updater
 from torchfit.callbacks._dispatch import BatchHook, Dispatch
-from torchfit.metrics._adapters import is_keras_style, torchmetrics_preserved
+from torchfit.metrics._adapters import torchmetrics_preserved
 from torchfit.metrics._coalesced import CoalescedTracker
+from torchfit.metrics._keras_style import is_keras_style
 from torchfit.metrics._tracker import Tracker
 
 if TYPE_CHECKING:
@@ -77,7 +81,8 @@ class Scorekeeping:
         self.forward.stacks_rows = source is not None and source.stacks_rows
         self.task = Supervised(self.forward, self.scoring, self._on_first, compute_loss)
         self.custom = user_step and CustomStep(user_step, self.task, self.task)
-        self.step: Step = self.custom or self.task
+        self._late_checks, self._guards = LateChecks(), Guards([])
+        self.step = self._guarded(self.custom or self.task)
         self.sink = whole_scores(self.tracker)
         if training and source is None:
             copy_weights(model._modules())
@@ -89,8 +94,12 @@ class Scorekeeping:
             self.custom.default, self.step = self.step, self._custom_train
         if untrained := self._untrained_weights():
             self.step = WatchingUntrained(self.step, untrained, is_users_step=bool(self.custom))
+        self.step = self._guarded(self.step)
         if self.source is not None:
             self.step = with_spares(self.step, partial(self.rehearse, self.step))
+
+    def _guarded(self, step: Step) -> Step:
+        return step if is_host(self.model.device) else lambda raw: self._guards.run(step, raw)
 
     @cached_property
     def _unregistered(self) -> dict[Tensor, str]:
@@ -173,6 +182,7 @@ class Scorekeeping:
             self.check_labels_of(self.source)
         if self.after_first is not None:
             self.after_first(output)
+        self._late_checks.may_wait = self.source is not None  # a lone batch is waited for in any case
 
     def batch_dependence(self) -> str | None:
         if not self.recipe.has_rowwise_loss():
@@ -187,7 +197,12 @@ class Scorekeeping:
         with turn:
             previous, self.model._scorekeeping = self.model._scorekeeping, self
         try:
-            yield
+            if is_host(self.model.device):
+                yield
+            else:
+                self._guards = self.model._guards()  # anew, since a callback may have replaced layers
+                with self._late_checks.collecting():
+                    yield
         finally:
             with turn:
                 self.model._scorekeeping = previous
@@ -246,7 +261,7 @@ class Inference:
         setattr(model, self.stop_flag, False)
         sink.reset()
         dispatch.call(f"on_{self.phase}_begin", {})
-        before, after = dispatch.batch_hooks(self.phase, sink.running)
+        before, after = dispatch.batch_hooks(self.phase, sink.running, lazily=reads_logs_lazily(model))
         after = [*first_hooks, *after]
         if dispatch.watches_batches(self.phase):
             after += agreeing(model, self.stop_flag)
@@ -312,8 +327,14 @@ class Prediction(Inference):
             step.forward.stacks_rows = self.source.stacks_rows
             self._plan(step.forward, step.user_step and "`predict_step` is overridden", None)
             params["steps"] = self.cursor.num_batches
-            self._run(with_spares(self._fitting_memory(step, own), step), sink)
+            guarded = self.model._guarded(step)
+            self._run(with_spares(self._fitting_memory(guarded, own), guarded), sink)
         return sink.joined(self.cursor.source.row_order)
+
+
+def reads_logs_lazily(model: Model) -> bool:
+    """Several processes must all compute a batch's logs, whichever of them reads."""
+    return not is_host(model.device) and replicas().count == 1
 
 
 def _observed(step: Step, done: Observer, raw: Any) -> StepOutput:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torchfit._capture import CapturedForward, CapturedStep, Training, gains_from_replay
 from torchfit._contracts import Phase, Step
 from torchfit._data import Changes, Cursor, Shuttle, Source, has_users_hooks
+from torchfit._devices import abilities, free_bytes, is_host
 from torchfit._distributed import replicas
 from torchfit._inspect import choose_batch_size, impurity
 from torchfit._modes import no_trace
@@ -35,8 +36,6 @@ _BATCHES_WORTH_RECORDING = 4
 _BATCHES_WORTH_PROVING = 50
 _STEPS_WORTH_RECORDING = 100
 _ROWS_TO_PROBE = 32
-# CUDA graphs and the shuttle. They come on once their tests, which set this, have passed on a real GPU.
-CUDA_PATHS = False
 
 
 class Choice(NamedTuple):
@@ -80,8 +79,8 @@ class Planner:
 
     def gathered(self, source: Source, device: torch.device, *, reread: bool) -> Source:
         """`reread` tells that the call reads the data again. Set the source's `changes` first."""
-        if CUDA_PATHS and device.type == "cuda" and self._shuttle is None:
-            room = torch.cuda.mem_get_info(device)[0] // 8 if reread and not source.changes else 0
+        if abilities(device).is_proven and self._shuttle is None:
+            room = free_bytes(device) // 8 if reread and not source.changes else 0
             self._shuttle = Shuttle(device, room)
         fast = source if self.run_eagerly else source.gathered(device, self._shuttle)
         fast = fast if isinstance(fast, str) else source.stale_copies() or fast
@@ -154,7 +153,8 @@ class Planner:
         # Large tensors cost a replay less, since it keeps their memory mapped.
         stretch = 4 if gains_from_replay(module, device, size) and not _replay_obstacle(forward) else 1
         with no_trace(module, device, is_observed=True):
-            rows = choose_batch_size(module, forward, sample, size, device, source.rows or 0, stretch)
+            probe = forward.guarded(forward, is_probe=True)
+            rows = choose_batch_size(module, probe, sample, size, device, source.rows or 0, stretch)
         fast = rows if isinstance(rows, str) else source.rebatched(rows)
         if isinstance(fast, str):
             self.refuse("own batch size", fast)
@@ -212,7 +212,7 @@ def _is_alone(model: Model, dispatch: Dispatch) -> bool:
 
 
 def _replay_obstacle(forward: Forward) -> str | None:
-    if forward.device.type != "cpu" or forward.own_loss:
+    if not is_host(forward.device) or forward.own_loss:
         return "the module is not on the CPU, or computes its own loss"
     if forward.call is not forward.module or forward.autocast_dtype or forward.integer_layers:
         return "the module is compiled or its inputs are cast"
@@ -232,6 +232,16 @@ def _impurity(subject: str, functions: Iterable[Any] | None) -> str | None:
     return None if is_pure else f"{subject} runs code that may have effects"
 
 
+def _device_obstacle(model: Model, trainable: list[Tensor]) -> str | None:
+    if any(one.device != model.device for one in trainable):
+        return "the module is on several devices"
+    if is_host(model.device):
+        return None
+    if not (abilities(model.device).has_graphs and abilities(model.device).is_proven):
+        return f"it is off on {model.device.type}"
+    return "a graph could not check an embedding's ids" if model._guards().lookups else None
+
+
 def _capture_obstacle(keeping: Scorekeeping, steps: int, users: Dispatch) -> str | None:
     model, updater, source, recipe = keeping.model, keeping.updater, keeping.source, keeping.recipe
     assert updater is not None
@@ -243,9 +253,8 @@ def _capture_obstacle(keeping: Scorekeeping, steps: int, users: Dispatch) -> str
     if steps < _STEPS_WORTH_RECORDING:
         return "too few steps to gain"
     trainable = [parameter for parameter in parameters_of(model.optimizer) if parameter.requires_grad]
-    devices = ("cpu", "cuda") if CUDA_PATHS else ("cpu",)
-    if model.device.type not in devices or any(one.device != model.device for one in trainable):
-        return f"the module is not wholly on {' or '.join(devices)}"
+    if reason := _device_obstacle(model, trainable):
+        return reason
     if replicas().count > 1:
         return "several processes are training"
     if model._compiled().jit_compile or torch.is_anomaly_enabled():

@@ -78,6 +78,18 @@ def write_count(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else getattr(tensor, "_version", None)
 
 
+def is_view(tensor: Tensor) -> bool:
+    """Whether `tensor` may share its memory with the one that it was made from."""
+    return getattr(tensor, "_base", True) is not None
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether any part of `module` runs through torch.compile."""
+    return any(
+        hasattr(part, "_orig_mod") or getattr(part, "_compiled_call_impl", None) for part in module.modules()
+    )
+
+
 def has_tensor_hooks(tensor: Tensor) -> bool:
     """Whether a hook would see the gradient of this parameter."""
     return any(getattr(tensor, name, True) for name in ("_backward_hooks", "_post_accumulate_grad_hooks"))

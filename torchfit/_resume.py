@@ -6,7 +6,6 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
@@ -22,6 +21,7 @@ from torchfit._checkpoint.fingerprint import (
 )
 from torchfit._checkpoint.matching import weights_restored_on_error
 from torchfit._contracts import Stateful
+from torchfit._devices import HOST
 from torchfit._distributed import replicas
 from torchfit._loop import Progress
 from torchfit._rng import random_state, set_random_state
@@ -89,7 +89,7 @@ class Resumable:
         fit = self.fit
         model, recipe, settings = fit.model, fit.keeping.recipe, fit.optimization.describe()
         targets = None if fit.keeping.custom else fit.source.labels(fit.keeping.target_of)
-        in_memory = fit.source.gathered(torch.device("cpu"))
+        in_memory = fit.source.gathered(HOST)
         first_rows = None if isinstance(in_memory, str) else in_memory.sample(64)
         parameters = model.module.named_parameters()
         data = getattr(fit.source, "loader", getattr(fit.source, "data", None))

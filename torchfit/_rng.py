@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchfit._devices import random_state_of, seed_alone, set_random_state_of
+
 # While this thread runs a `fit`: what gives a name to each evaluation within it.
 _NEXT_STREAM: ContextVar[Callable[[], tuple[int, ...]] | None] = ContextVar("next_stream", default=None)
 
@@ -29,7 +31,7 @@ def random_state(device: torch.device, generators: Iterable[torch.Generator] = (
         "python": random.getstate(),
         "numpy": np.random.get_state(legacy=False),
         "torch": torch.get_rng_state(),
-        "device": None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device),
+        "device": random_state_of(device),
         "generators": [generator.get_state() for generator in generators],
     }
 
@@ -40,8 +42,7 @@ def set_random_state(
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
-    if state["device"] is not None:
-        torch.get_device_module(device).set_rng_state(state["device"], device)
+    set_random_state_of(device, state["device"])
     for generator, saved in zip(generators, state["generators"], strict=True):
         generator.set_state(saved)
 
@@ -70,11 +71,7 @@ def _separate_stream(
     try:
         np.random.seed(seed)
         random.seed(seed)
-        # torch.manual_seed would also seed the other devices, whose states are not put back.
-        torch.default_generator.manual_seed(seed)
-        if device.type != "cpu":
-            seeded = torch.Generator(device).manual_seed(seed).get_state()
-            torch.get_device_module(device).set_rng_state(seeded, device)
+        seed_alone(device, seed)
         yield
     finally:
         set_random_state(state, device, generators)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,13 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchfit._distributed import join, local_gpu
+from torchfit._devices import HOST, accelerator, devices_of, is_host, too_wide_for
+from torchfit._distributed import join, local_accelerator
 from torchfit._tree import to_numpy
 from torchfit.errors import NonFiniteError
-
-
-def devices_of(module: nn.Module) -> list[torch.device]:
-    return list(dict.fromkeys(one.device for one in itertools.chain(module.parameters(), module.buffers())))
 
 
 def choose_device(module: nn.Module, device: str | int | torch.device | None) -> torch.device:
@@ -28,19 +24,22 @@ def choose_device(module: nn.Module, device: str | int | torch.device | None) ->
 
 
 def _pick_device(module: nn.Module, device: str | int | torch.device | None) -> torch.device:
-    found, gpu = devices_of(module), local_gpu()
+    found, own = devices_of(module), local_accelerator()
     # In a script written for one process, "cuda" and `.cuda()` mean the process's own GPU.
-    if gpu is not None and (str(device) == "cuda" or (device is None and len(found) <= 1)):
-        device = gpu
-    if device is None:
-        if any(one.type != "cpu" for one in found):
-            return found[0]
-        device = (
-            "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-        )
+    if own is not None and (str(device) == own.type or (device is None and len(found) <= 1)):
+        device = own
+    if device is not None:
+        return _usable(device)
+    if not all(map(is_host, found)):
+        return found[0]
+    default = _usable(accelerator() or HOST)
+    return HOST if too_wide_for(default, module) else default
+
+
+def _usable(device: str | int | torch.device) -> torch.device:
     try:
         return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError) as error:
+    except (RuntimeError, AssertionError, ImportError) as error:
         raise ValueError(f"`device` is {device!r}, which this machine cannot use: {error}") from None
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -14,8 +15,9 @@ from torch import Tensor, nn
 from torchfit import _calls, _checkpoint, _weights
 from torchfit._calls import Callbacks, Verbose
 from torchfit._compile import Compiled, Recipe, name_positionals
-from torchfit._contracts import Columns, Logs
+from torchfit._contracts import Columns, Logs, Step
 from torchfit._data import as_batch, open_source, open_validation, split_for_validation, warn_of_rounding
+from torchfit._devices import accelerator, devices_of, is_host, place, tensorfloat32
 from torchfit._distributed import replicas
 from torchfit._fit import Validation
 from torchfit._head import Task
@@ -25,16 +27,17 @@ from torchfit._passes import Observer, Scorekeeping
 from torchfit._plan import Plan, Planner
 from torchfit._predictions import Predictions
 from torchfit._rng import preserved_random_state
-from torchfit._steps.forward import Forward
+from torchfit._steps.forward import Forward, move
+from torchfit._steps.guards import Guards
 from torchfit._steps.layout import Layout
 from torchfit._steps.predicting import Predicting, Probabilities
 from torchfit._summary import count_params, summarize
 from torchfit._tree import map_tensors
 from torchfit._update import Optimization, WeightAverage
-from torchfit._update.binding import parameters_of
+from torchfit._update.binding import parameters_of, place_state
 from torchfit.callbacks import History
 from torchfit.errors import check_count, checks_keywords
-from torchfit.metrics._adapters import is_keras_style
+from torchfit.metrics._keras_style import is_keras_style
 
 if TYPE_CHECKING:
     from torchfit.reports import Report
@@ -51,7 +54,7 @@ class Model:
     Args:
         module: Your network. It stays your own object, as `model.module`.
         device: Where to run. By default a module that is on an accelerator stays there, and any other moves
-            to CUDA, else MPS, else the CPU.
+            to the machine's accelerator, if it has one that can hold the module's dtypes.
     """
 
     def __init__(self, module: nn.Module, device: str | int | torch.device | None = None) -> None:
@@ -88,17 +91,27 @@ class Model:
         return f"{type(self).__name__}({type(self.module).__name__}, device='{self.device}')"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Call the module as it is. A `training` parameter of its `forward` is told the mode."""
+        """Call the module in its present mode, which a `training` parameter is told. Tensors move to it."""
+        if self._scorekeeping is None:  # or else this is the user's own step, for which all is in place
+            self._place()
+        args, kwargs = move((args, kwargs), self.device) if accelerator() else (args, kwargs)
         if self._layout.takes_mode and len(args) <= self._layout.accepted:
             kwargs = {"training": self.module.training, **kwargs}
         return self.module(*args, **kwargs)
 
     def to(self, device: str | int | torch.device | None) -> Model:
         """Move the model to `device`."""
-        self.device = _weights.choose_device(self.module, device)
-        self._is_spread = device is None and len(_weights.devices_of(self.module)) > 1
+        chosen = _weights.choose_device(self.module, device)
+        if self._settings is not None:
+            self._settings.optimization.check_device(chosen)
+        self._is_spread = device is None and len(devices_of(self.module)) > 1
+        self._move(chosen)
+        self.device = chosen
+        for optimizer in _checkpoint.Held(self).optimizers():
+            place_state(optimizer)
+        if self._settings is not None:
+            self._settings.optimization.follow(chosen)
         self._forget_calls()
-        self._place()
         return self
 
     @checks_keywords
@@ -114,7 +127,7 @@ class Model:
         loss_weights: LossWeight | Sequence[LossWeight] | Mapping[str, LossWeight] | None = None,
         weighted_metrics: Any = None,
         task: Task | Mapping[str, Task] | None = None,
-        precision: Literal["float32", "mixed_bfloat16", "mixed_float16"] = "float32",
+        precision: Literal["float32", "tensorfloat32", "mixed_bfloat16", "mixed_float16"] = "float32",
         gradient_accumulation_steps: int = 1,
         global_clipnorm: float | None = None,
         clipnorm: float | None = None,
@@ -139,6 +152,8 @@ class Model:
             weighted_metrics: Metrics that see `sample_weight` and `class_weight`.
             task: What the output means, where the loss and the data leave that open: "binary", "multiclass",
                 "multilabel", "regression" or "next_token", or a dict of these by output.
+            precision: "tensorfloat32" lets an NVIDIA GPU round the inputs of matrix products, and the
+                mixed ones run the module under autocast.
             gradient_accumulation_steps: Batches per update. The gradient is that of the joined batch.
             global_clipnorm: A limit on the norm of all gradients; `clipnorm` limits each tensor's norm, and
                 `clipvalue` each element.
@@ -238,7 +253,8 @@ class Model:
         run, history = _calls.prepare_fit(
             self, source, span, steps_per_epoch, class_weight, validation, callbacks, verbose
         )
-        run.run(verbose)
+        with self._precision():
+            run.run(verbose)
         return history
 
     @checks_keywords
@@ -307,8 +323,9 @@ class Model:
     def predict_on_batch(self, x: Any) -> Any:
         """`predict` on one batch, in one call of the module."""
         sink = Predictions()
-        with eval_mode(self._modules()):
-            sink.add(self._predicting()(self._as_batch(x)))
+        self._place()
+        with eval_mode(self._modules()), self._precision():
+            sink.add(self._guarded(self._predicting())(self._as_batch(x)))
         return sink.joined(None)
 
     @checks_keywords
@@ -425,6 +442,7 @@ class Model:
         layer_range: Sequence[str] | None = None,
     ) -> None:
         """Print the layers and their parameters, with output shapes from `x` or from the last data seen."""
+        self._place()
         forward, batch = self._forward(predicting=True), self._layout.last_shapes
         if x is not None:
             batch = forward.read(as_batch(x, columns=self._columns))
@@ -526,9 +544,24 @@ class Model:
 
     def _place(self) -> None:
         """Move what is not on the device, such as a head that was replaced since the last call."""
+        if accelerator() is not None:
+            self._move(self.device)
+
+    def _move(self, device: torch.device) -> None:
+        losses = self._settings.recipe.loss_modules if self._settings else []
         for module in self._modules()[self._is_spread :]:
-            if any(device != self.device for device in _weights.devices_of(module)):
-                module.to(self.device)
+            place(module, device, may_round=module in losses)
+
+    def _precision(self) -> AbstractContextManager[None]:
+        return (
+            tensorfloat32 if self._settings and self._settings.precision == "tensorfloat32" else nullcontext()
+        )
+
+    def _guards(self) -> Guards:
+        return Guards(self._modules(), is_jitted=bool(self._settings and self._settings.jit_compile))
+
+    def _guarded(self, step: Step) -> Step:
+        return step if is_host(self.device) else partial(self._guards().run, step)
 
     def _is_overridden(self, name: str) -> bool:
         return getattr(getattr(self, name), "__func__", None) is not getattr(Model, name)
@@ -562,8 +595,8 @@ class Model:
 
     def _keeping(self, training: bool) -> Scorekeeping:
         """The step of `train_on_batch` or `test_on_batch`, which settles its outputs once for all calls."""
+        self._place()
         if training not in self._on_batch:
-            self._place()
             self._on_batch[training] = Scorekeeping(self, Planner(Plan(), "", True), None, training=training)
         return self._on_batch[training]
 

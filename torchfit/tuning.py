@@ -21,6 +21,7 @@ from torchfit._contracts import Logs
 from torchfit._data import Source, open_source
 from torchfit._data.samplers import with_samplers
 from torchfit._data.source import length
+from torchfit._devices import is_host, is_out_of_memory
 from torchfit._rng import preserved_random_state
 from torchfit._tree import tensors
 from torchfit.callbacks import Callback
@@ -150,10 +151,10 @@ def find_batch_size(model: Model, x: Any, y: Any = None, max_batch_size: int | N
                 steps = 2 if 4 * size <= (rows or 0) else 1
                 used = _bytes_per_step(trial, x, y, 2 * size, steps)
                 size *= 2
-                if model.device.type == "cpu" and 2 * used > CPU_MEMORY_LIMIT:
+                if is_host(model.device) and 2 * used > CPU_MEMORY_LIMIT:
                     break
         except RuntimeError as error:
-            if not (isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)):
+            if not is_out_of_memory(error):
                 raise
         gc.collect()  # the failed step's tensors, which its traceback held
         if size == 1:  # tried last, since BatchNorm refuses it
@@ -172,7 +173,7 @@ def _bytes_per_step(trial: Model, x: Any, y: Any, size: int, steps: int) -> int:
         outputs.extend(one.numel() * one.element_size() for one in tensors(output))
 
     with ExitStack() as hooks:
-        if trial.device.type == "cpu":
+        if is_host(trial.device):
             hooks.enter_context(nn.modules.module.register_module_forward_hook(note))
         trial.fit(**data, steps_per_epoch=steps, verbose=0)
     return sum(outputs) // steps

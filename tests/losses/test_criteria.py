@@ -13,7 +13,8 @@ from torch import nn
 import torchfit
 from torchfit import losses
 from torchfit._contracts import Scored
-from torchfit._head import align, check_labels, settle
+from torchfit._head import align, settle
+from torchfit._labels import check_labels
 from torchfit.losses import as_criterion
 
 ROWS, CLASSES = 10, 4

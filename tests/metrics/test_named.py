@@ -11,7 +11,8 @@ from sklearn import metrics as sk
 
 from torchfit import metrics
 from torchfit._contracts import Scored
-from torchfit._head import Head, check_labels, settle
+from torchfit._head import Head, settle
+from torchfit._labels import check_labels
 from torchfit.metrics._base import Rows
 from torchfit.metrics._named import lookup
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchfit._capture.kernels import prefers_onednn, threads_for
 from torchfit._capture.program import NotCapturable
 from torchfit._capture.recording import form_of, prefers_channels_last, record, weights_of
+from torchfit._devices import is_host
 from torchfit._tree import map_tensors
 
 _MULTIPLICATIONS_WORTH_REPLAYING = 1 << 23
@@ -19,7 +20,7 @@ _MULTIPLICATIONS_WORTH_REPLAYING = 1 << 23
 def gains_from_replay(module: nn.Module, device: torch.device, rows: int) -> bool:
     """Without a backward pass there is little Python to save, so the gain must come from better kernels."""
     is_wide = rows * sum(map(Tensor.numel, weights_of(module, nn.Linear))) >= _MULTIPLICATIONS_WORTH_REPLAYING
-    return (is_wide and device.type == "cpu" and prefers_onednn()) or prefers_channels_last(module, device)
+    return (is_wide and is_host(device) and prefers_onednn()) or prefers_channels_last(module, device)
 
 
 class CapturedForward:

@@ -14,6 +14,7 @@ from torchfit._capture.kernels import choose_kernels
 from torchfit._capture.program import NotCapturable, Program
 from torchfit._capture.recorder import Recorder
 from torchfit._capture.rewrites import lighten_unpooling, pool_before_relu, reuse_memory, sum_without_view
+from torchfit._devices import is_host
 from torchfit._modes import no_trace
 from torchfit._private import observe_operators
 from torchfit._tree import map_tensors, tensors
@@ -73,7 +74,7 @@ def weights_of(module: nn.Module, kind: type[nn.Module]) -> list[Tensor]:
 
 def prefers_channels_last(module: nn.Module, device: torch.device) -> bool:
     weights = weights_of(module, nn.Conv2d)
-    return device.type == "cpu" and bool(weights) and all(weight.is_contiguous() for weight in weights)
+    return is_host(device) and bool(weights) and all(weight.is_contiguous() for weight in weights)
 
 
 def form_of(inputs: Sequence[Any]) -> list[Any]:

@@ -15,6 +15,7 @@ from torchfit._capture.program import NotCapturable, values
 from torchfit._capture.recorder import Recorder
 from torchfit._capture.recording import record
 from torchfit._contracts import Step, StepOutput
+from torchfit._devices import abilities
 from torchfit._modes import no_trace
 from torchfit._private import observe_operators, without_autograd
 from torchfit._tree import leaves, map_tensors, tensors
@@ -130,7 +131,7 @@ class CapturedStep:
 
         program = record(call, raw, module, device).program
         function = program.function()
-        if device.type == "cuda":
+        if abilities(device).has_graphs:
             results = [values(line.results) for line in program.lines]
             sent = [value for line in program.lines for value in line.reads if value.on_cpu and value.shape]
             is_sent = any(value.bound is not None for value in sent)  # a copy that a graph cannot hold

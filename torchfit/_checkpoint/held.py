@@ -54,10 +54,12 @@ class Held:
                 if id(weight) not in self._known:
                     yield f"{place}'s parameter {index}", weight
 
+    def optimizers(self) -> list[Optimizer]:
+        return [part for part in self.parts.values() if isinstance(part, Optimizer)]
+
     def optimized(self) -> set[Tensor]:
         """The parameters that the held optimizers update."""
-        optimizers = [part for part in self.parts.values() if isinstance(part, Optimizer)]
-        return {one for part in optimizers for group in part.param_groups for one in group["params"]}
+        return {one for part in self.optimizers() for group in part.param_groups for one in group["params"]}
 
     def _is_another_network(self, value: Any) -> bool:
         if not isinstance(value, nn.Module) or hasattr(value, "update_state"):  # a metric restarts each epoch

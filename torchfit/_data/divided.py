@@ -9,7 +9,6 @@ from itertools import accumulate, count, islice, pairwise
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import IterableDataset, default_collate
 
 from torchfit._data import samplers
@@ -19,6 +18,7 @@ from torchfit._data.memory import as_indices, checksum
 from torchfit._data.numeric import is_array
 from torchfit._data.same_rows import check_same_data
 from torchfit._data.source import Changes, Source
+from torchfit._devices import HOST
 from torchfit._distributed import replicas
 from torchfit._distributed.passes import Spare
 from torchfit._rng import preserved_random_state, random_state, set_random_state
@@ -26,7 +26,6 @@ from torchfit._tree import describe, leaves, map_leaves
 from torchfit.errors import warn
 
 _BATCHES_PER_DRAW = 4096  # a sampler may be endless
-_HOST = torch.device("cpu")
 
 
 def divided(source: Source, least: int = 1) -> Source:
@@ -195,7 +194,7 @@ class _Dealt(_Part):
     def batches(self, start: int = 0) -> Iterator[Any]:
         group = replicas()
         compare, self._compared = not (self._compared or start or self.whole.stateful), True
-        state = group.from_first("the random state", partial(random_state, _HOST, self.generators))
+        state = group.from_first("the random state", partial(random_state, HOST, self.generators))
         batches = self.whole.batches(start) if group.is_first else iter(())
         return self._deal(batches, state if compare else None)
 
@@ -211,8 +210,8 @@ class _Dealt(_Part):
     def _compare(self, found: list[Any], state: dict[str, Any]) -> None:
         """A stream that divides itself by rank would otherwise lose the rows of all but the first."""
         if not replicas().is_first:
-            with preserved_random_state(_HOST, self.generators):
-                set_random_state(state, _HOST, self.generators)
+            with preserved_random_state(HOST, self.generators):
+                set_random_state(state, HOST, self.generators)
                 found = list(islice(self.whole.batches(), 1))
         check_same_data(checksum(found))
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sized
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import chain, islice, pairwise
 from typing import Any, Protocol
 
@@ -17,6 +16,7 @@ from torchfit._data.memory import Rows, as_indices, row_major
 from torchfit._data.shuttle import Shuttle
 from torchfit._data.source import Changes, ReadTarget, Source
 from torchfit._data.tables import Table, cut
+from torchfit._devices import HOST
 from torchfit._rng import preserved_random_state
 from torchfit._tree import map_leaves
 
@@ -90,10 +90,11 @@ class IndexedSource(Source):
     def read(self, rows: Rows, edges: list[int], start: int) -> Iterator[Any]:
         batches = (rows[low:high] for low, high in pairwise(edges[start:]))
         table: Table | str
+        # A batch that is read by itself stays on the host, where the step checks its labels without waiting.
         if isinstance(self.data, Table):
             table = self.data.current() if self.changes else self.data
             if self.changes is Changes.BETWEEN_BATCHES:
-                return map(partial(table.take_current, device=self.device), batches)
+                return map(table.take_current, batches)
             if self.device is None:
                 return map(table.take, batches)
             table = self._quick_to_shuffle(table)
@@ -132,7 +133,7 @@ class IndexedSource(Source):
     def _gather(self, rows: Rows) -> Any:
         """One batch of the Dataset as it is now, in bulk if all its parts are still known."""
         table = read_table(self._dataset(), rows=as_indices(rows).tolist())
-        return self._fetch(rows) if isinstance(table, str) else table.take(range(len(rows)), self.device)
+        return self._fetch(rows) if isinstance(table, str) else table.take(range(len(rows)))
 
     def _fetch(self, rows: Rows) -> Any:
         if isinstance(self.data, Table):
@@ -145,7 +146,7 @@ class IndexedSource(Source):
         chosen = self.order.pool()[:rows]
         if isinstance(table := self.table(), Table):
             return table.take(chosen, self.device)
-        with preserved_random_state(torch.device("cpu"), self.generators):
+        with preserved_random_state(HOST, self.generators):
             return self._fetch(chosen)
 
     def labels(self, read_target: ReadTarget) -> Iterator[Any] | None:
@@ -165,7 +166,7 @@ class IndexedSource(Source):
         """Some evenly spaced rows, each as a batch, read `times` over at the cost of no random number."""
         rows = self.order.pool()
         spots = range(0, len(rows), -(-len(rows) // _SPOT_ROWS))
-        with preserved_random_state(torch.device("cpu"), self.generators):
+        with preserved_random_state(HOST, self.generators):
             return [self._fetch(rows[spot : spot + 1]) for _ in range(times) for spot in spots]
 
     def users_code(self) -> list[Any] | None:

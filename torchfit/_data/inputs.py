@@ -22,6 +22,7 @@ from torchfit._data.numeric import is_array, is_listed, wrong_type
 from torchfit._data.sequences import SequenceSource, is_sequence
 from torchfit._data.source import IterableSource, Source, StreamSource, generators_of, length
 from torchfit._data.tables import Table
+from torchfit._devices import HOST
 from torchfit._rng import preserved_random_state
 from torchfit._tree import leaves
 from torchfit.errors import check_count
@@ -84,7 +85,7 @@ def open_validation(validation_data: Any, *, batch_size: int | None, columns: Co
         )
     check_count("validation_batch_size", batch_size)
     # Opening may try out a sampler, and validation must not change the random numbers of training.
-    with preserved_random_state(torch.device("cpu"), generators_of(parts[0])):
+    with preserved_random_state(HOST, generators_of(parts[0])):
         return open_source(*parts, training=False, batch_size=batch_size, columns=columns, validating=True)
 
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from torchfit._data.sparse import SparseRows
+from torchfit._devices import send
 from torchfit._distributed.wire import bytes_of
 from torchfit._tree import leaves
 
@@ -76,7 +77,7 @@ def take(rows: Rows, column: Array | None) -> Tensor | None:
         return taken.copy_(column[key])
     # Unlike indexing, index_select does not count negative rows from the end.
     key = np.where(key < 0, key + column.shape[0], key)
-    index = torch.from_numpy(key).to(column.device, non_blocking=column.is_cuda)
+    index = send(torch.from_numpy(key), column.device)
     return torch.index_select(column, 0, index, out=taken)
 
 

@@ -8,7 +8,6 @@ from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import Dataset, IterableDataset
 
 from torchfit._data.arrays import as_batch, is_nesting
@@ -17,6 +16,7 @@ from torchfit._data.frames import ColumnNames
 from torchfit._data.indexed import permutation
 from torchfit._data.numeric import is_array
 from torchfit._data.source import Source, generators_of, length
+from torchfit._devices import HOST
 from torchfit._rng import preserved_random_state
 
 
@@ -85,7 +85,7 @@ def is_sequence(x: Any, training: bool) -> bool:
     size = getattr(x, "batch_size", None)
     if not has_hooks and (isinstance(x, Iterable) or not (is_plain or isinstance(size, int))):
         return False
-    with preserved_random_state(torch.device("cpu"), generators_of(x)) if training else nullcontext():
+    with preserved_random_state(HOST, generators_of(x)) if training else nullcontext():
         shapes = _shapes(x[0])
     if not all(shapes) or len({shape[0] for shape in shapes}) != 1:
         return False

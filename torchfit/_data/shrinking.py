@@ -6,9 +6,8 @@ from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
-import torch
-
 from torchfit._contracts import Sink, Step, StepOutput
+from torchfit._devices import is_out_of_memory
 from torchfit._tree import map_tensors, tensors
 
 
@@ -35,8 +34,8 @@ class Shrinking:
             piece = raw if size == rows else map_tensors(itemgetter(slice(start, start + size)), raw)
             try:
                 output = self.step(piece)
-            except torch.OutOfMemoryError:
-                if size == 1:
+            except RuntimeError as error:
+                if size == 1 or not is_out_of_memory(error):
                     raise
                 self.limit = size // 2
                 self.report(self.limit)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchfit._data.memory import Rows, take
 from torchfit._data.tables import BLOCK_BYTES, Table
+from torchfit._devices import abilities, send
 from torchfit._tree import leaves, map_leaves, map_tensors
 
 
@@ -31,8 +32,8 @@ class Shuttle:
         return self._kept.take(rows)
 
     def _send(self, tensor: Tensor) -> Tensor:
-        pins = tensor.is_cpu and self.device.type == "cuda"
-        return (tensor.pin_memory() if pins else tensor).to(self.device, non_blocking=pins)
+        pins = tensor.is_cpu and abilities(self.device).has_pinned_memory
+        return send(tensor.pin_memory() if pins else tensor, self.device)
 
     def _upload(self, column: Any) -> Any:
         """In blocks, so that the host never holds a second copy."""

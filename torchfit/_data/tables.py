@@ -17,6 +17,7 @@ from torchfit._data.arrays import GivenArrays
 from torchfit._data.frames import ColumnNames
 from torchfit._data.memory import Rows, as_indices, take
 from torchfit._data.source import ReadTarget
+from torchfit._devices import is_host, send
 from torchfit._tree import map_leaves, map_tensors, tensors
 
 BLOCK_BYTES = 2 << 20
@@ -36,11 +37,13 @@ class Table:
             rows = self.subset[as_indices(rows)]
         batch = map_leaves(partial(take, rows), self.columns)
         batch = self.convert(batch) if self.convert else batch
-        return _on_device(batch, device)
+        return (
+            batch if device is None or is_host(device) else map_tensors(partial(send, device=device), batch)
+        )
 
-    def take_current(self, rows: Rows, device: torch.device | None) -> Any:
+    def take_current(self, rows: Rows) -> Any:
         """`take`, with what the user's code has changed since the columns were made."""
-        return self.take(rows, device) if self.given is None else _on_device(self.given.take(rows), device)
+        return self.take(rows) if self.given is None else self.given.take(rows)
 
     def current(self, *, inputs: bool = True) -> Table:
         """This table with what the user's code has changed since its columns were made."""
@@ -63,15 +66,6 @@ class Table:
         blank = map_leaves(lambda column: torch.empty(len(column), 0), inputs)
         columns = Columns(blank, *rest) if isinstance(self.columns, Columns) else [blank, *rest]
         return replace(self, columns=columns, convert=None)
-
-
-def _on_device(batch: Any, device: torch.device | None) -> Any:
-    return batch if device is None or device.type == "cpu" else map_tensors(partial(_move, device), batch)
-
-
-def _move(device: torch.device, column: Tensor) -> Tensor:
-    lacks_dtype = device.type == "mps" and column.dtype == torch.float64
-    return (column.float() if lacks_dtype else column).to(device)
 
 
 def cut(block: Any, sizes: list[int]) -> Iterator[Any]:

@@ -1,5 +1,5 @@
 """Several processes that run one script. With a single one, all that is here does nothing."""
 
-from torchfit._distributed.group import Replicas, alone, join, local_gpu, replicas
+from torchfit._distributed.group import Replicas, alone, join, local_accelerator, replicas
 
-__all__ = ["Replicas", "alone", "join", "local_gpu", "replicas"]
+__all__ = ["Replicas", "alone", "join", "local_accelerator", "replicas"]

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchfit._devices import abilities, accelerator, hardware_id, is_host
 from torchfit._distributed import wire
 from torchfit.errors import NonFiniteError
 
@@ -98,9 +99,13 @@ class Processes(Replicas):
         self.gather(f"the end of {purpose}", None)
 
     def _apply(self, purpose: str, collective: Callable[..., Any], tensors: Sequence[Tensor]) -> None:
-        self.gather(purpose, None)
+        devices = {tensor.device for tensor in tensors}
+        own = [hardware_id(device) for device in devices if abilities(device).collectives]
+        everyone = self.gather(purpose, own)
+        # NCCL refuses two processes on one GPU. Their tensors go through the host.
+        is_direct = all(everyone) and len(set().union(*everyone)) == sum(map(len, everyone))
         with self._connected():
-            wire.in_buckets(collective, tensors, self._group)
+            wire.in_buckets(collective, tensors, self._group, is_direct=is_direct)
 
     def _exchange(self, message: Any) -> list[Any]:
         encoded = wire.encode(message)
@@ -171,19 +176,19 @@ def _is_launched() -> bool:
     return int(os.environ.get("WORLD_SIZE", "1")) > 1 and {"RANK", "MASTER_ADDR"} <= os.environ.keys()
 
 
-def local_gpu() -> int | None:
+def local_accelerator() -> torch.device | None:
     """The GPU that the launcher means for this process."""
-    if not (_is_launched() and "LOCAL_RANK" in os.environ and torch.cuda.is_available()):
-        return None
-    return int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
+    kind = accelerator() if _is_launched() and "LOCAL_RANK" in os.environ else None
+    return kind and torch.device(kind.type, int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())
 
 
 def join(device: torch.device) -> None:
     """Meet the other processes that a launcher such as torchrun has started, unless the script has."""
-    if _is_launched() and device.type == "cuda":
-        torch.cuda.set_device(device)
+    if _is_launched() and not is_host(device) and torch.accelerator.device_count() > 1:
+        torch.accelerator.set_device_index(device)
     if _is_launched() and not dist.is_initialized():
-        dist.init_process_group("nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo")
+        backend = abilities(device).collectives
+        dist.init_process_group(backend if backend and dist.is_backend_available(backend) else "gloo")
         atexit.register(_leave)
     replicas()
 

@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchfit._devices import abilities
+
 _SLOT_BYTES = 1024  # a message that fits takes one round
 _BUCKET_BYTES = 32 << 20
 
@@ -88,11 +90,16 @@ def _unexpanded(tensor: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def in_buckets(collective: Callable[..., Any], tensors: Iterable[Tensor], host_group: Any) -> None:
-    """Apply an in-place collective to many tensors, a few large pieces at a time."""
+def in_buckets(
+    collective: Callable[..., Any], tensors: Iterable[Tensor], host_group: Any, *, is_direct: bool
+) -> None:
+    """Apply an in-place collective to many tensors, a few large pieces at a time.
+
+    With `is_direct`, those on an accelerator are carried by its own backend.
+    """
     for bucket in _buckets(map(_unexpanded, tensors)):
         flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
-        flat = flat if flat.is_cuda else flat.cpu()
-        collective(flat, group=None if flat.is_cuda else host_group)
+        flat = flat if is_direct and abilities(flat.device).collectives else flat.cpu()
+        collective(flat, group=host_group if flat.is_cpu else None)
         for tensor, part in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
             tensor.copy_(part.view(tensor.shape))

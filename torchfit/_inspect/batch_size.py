@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchfit._devices import is_host
 from torchfit._inspect.buffers import hidden_bytes
 from torchfit._inspect.frame import Impure
 from torchfit._inspect.purity import Analysis
@@ -65,7 +66,7 @@ def choose_batch_size(
 
 
 def _fitting_rows(bytes_per_row: int, current: int, device: torch.device) -> int:
-    on_cpu = device.type == "cpu"
+    on_cpu = is_host(device)
     fitting = (_CPU_BUDGET if on_cpu else _GPU_BUDGET) // bytes_per_row
     power_of_two = 1 << fitting.bit_length() >> 1
     return max(min(power_of_two, _MOST_ROWS), min(current, _FEWEST_ROWS) if on_cpu else current)

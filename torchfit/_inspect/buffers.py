@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from torchfit._devices import is_host
 from torchfit._inspect.rows import Node, Step
 
 
@@ -29,7 +30,7 @@ def hidden_bytes(step: Step, device: torch.device) -> int:
 def _unfolds(dtype: torch.dtype, device: torch.device) -> bool:
     """Whether a convolution may copy out every window. oneDNN avoids that for float32."""
     has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    return device.type == "cpu" and not (has_onednn and dtype is torch.float32)
+    return is_host(device) and not (has_onednn and dtype is torch.float32)
 
 
 def _unfolded(arguments: dict[str, Any], result: Node) -> int:

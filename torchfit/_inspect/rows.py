@@ -269,6 +269,8 @@ def _keeps_rows_apart(step: Step, inputs: list[tuple[str, Node, Layout]]) -> boo
         return same_axis and axis == 0 and axes.keys() <= set(_PER_ITEM.get(name, ("self",)))
     if name in _LEFT_FACTORS:
         return axes.get(_LEFT_FACTORS[name]) != len(arguments[_LEFT_FACTORS[name]].shape) - 1
+    if name == "linear":  # one operator on MPS, where other devices show its matrix product
+        return axes.keys() == {"input"} and axis < rank - 1
     if name.startswith("scaled_dot_product"):
         return same_axis and axis < rank - 2
     if name in ("tril", "triu"):

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchfit._head import PADDING, Encoding, Head, align, check_labels, main_tensor, settle, unsigned
+from torchfit._devices import send
+from torchfit._head import PADDING, Encoding, Head, align, main_tensor, settle, unsigned
+from torchfit._labels import guard_labels
 from torchfit._tree import describe
 
 
@@ -78,12 +80,12 @@ class ClassWeights:
             checked = loss_head.classifies and output is not None
             soft_ndim = target.ndim if head.encoding == "one_hot" else 0
             soft_ndim = soft_ndim if output is None else main_tensor(output).ndim
-            self.settled = head, self._table(head, soft_ndim, checked).to(target.device)
+            self.settled = head, send(self._table(head, soft_ndim, checked), target.device)
         head, table = self.settled
         if output is not None:
             head = head.for_target(main_tensor(output).ndim, target)
         if head.rule is not None and not loss_head.classifies:  # else the loss has checked it
-            check_labels(head, target)
+            guard_labels(head, target)
         target = unsigned(head, target).float() if output is None else align(head, output, target)[1]
         labels = target.argmax(head.axis) if head.encoding == "one_hot" else target.round().long()
         return table[labels.clamp(-1, len(table) - 1)]

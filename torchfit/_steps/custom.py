@@ -54,7 +54,8 @@ class CustomStep:
 
     def run_default(self, data: Any) -> Logs:
         """`Model.train_step` or `Model.test_step`, when the user's override calls it."""
-        result = self.default(self._as_raw(data))
+        with self.task.forward.outside_autocast():
+            result = self.default(self._as_raw(data))
         self.task.recorded, self.default_loss = result, result.total_loss().detach()
         return {"loss": self.default_loss}
 
@@ -103,7 +104,8 @@ class CustomStep:
                 "should score. Call self.compute_metrics(x, y, y_pred) in the step."
             )
         batch = self.task.forward.read(data)
-        return self.task.score(outputs[0], batch.y, batch.weight, rows, with_loss=False, loss=loss)
+        with self.task.forward.outside_autocast():
+            return self.task.score(outputs[0], batch.y, batch.weight, rows, with_loss=False, loss=loss)
 
     def _terms(self, result: StepOutput, logs: Any) -> dict[str, Term]:
         logs = {"loss": logs} if isinstance(logs, Tensor) else logs

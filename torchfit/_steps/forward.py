@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import numbers
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -15,11 +15,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from torchfit._devices import is_host, is_out_of_memory, send
 from torchfit._inspect import trace_scales
+from torchfit._late_checks import refuse_any
 from torchfit._modes import buffers_restored_on_error
 from torchfit._private import CONV_BASE, NORM_BASE, write_count
 from torchfit._rng import random_state, set_random_state
 from torchfit._steps import hugging_face
+from torchfit._steps.guards import Guards
 from torchfit._steps.layout import STEP_TO_WRITE, TARGET_KEYS, Batch, Layout
 from torchfit._steps.mistakes import EMBEDDINGS, explain_arguments, explain_layer, unclear_weights
 from torchfit._steps.outputs import fits, without_own_loss
@@ -59,27 +62,27 @@ def _move_leaf(device: torch.device, dtype: torch.dtype | None, leaf: Any) -> An
     if isinstance(leaf, Tensor):
         if leaf.dtype is dtype or not leaf.is_floating_point():
             dtype = None
-        elif dtype is None and leaf.dtype is torch.float64 and device.type == "mps":
-            dtype = torch.float32
-        if dtype is None and leaf.device == device:
-            return leaf
-        return leaf.to(device, dtype, non_blocking=device.type == "cuda")
-    if isinstance(leaf, PackedSequence):
-        moved = leaf.to(device=device)  # type: ignore[call-arg]
-        return moved._replace(data=_move_leaf(device, dtype, moved.data))
+        return leaf if dtype is None and leaf.device == device else send(leaf, device, dtype)
+    if isinstance(leaf, PackedSequence):  # its `batch_sizes` stay on the host
+        data, *orders = move((leaf.data, leaf.sorted_indices, leaf.unsorted_indices), device, dtype)
+        return PackedSequence(data, leaf.batch_sizes, *orders)
+    if not hasattr(leaf, "to"):
+        return leaf
     # A graph batch moves in place, and the user's own must stay where it is.
-    return copy.copy(leaf).to(device) if hasattr(leaf, "to") else leaf
+    if hasattr(leaf, "stores") and hasattr(leaf, "apply") and not is_host(device):
+        return copy.copy(leaf).apply(partial(_move_leaf, device, None))
+    return copy.copy(leaf).to(device)
 
 
 def _as_ids(layer: Any, ids: Tensor) -> Tensor:
     if ids.is_floating_point():
         if layer.num_embeddings > 2 / torch.finfo(ids.dtype).eps:
             raise ValueError(f"{layer} has more ids than {ids.dtype} tells apart. Pass them as integers.")
-        if (fractions := ids.frac() != 0).any():
-            raise ValueError(
-                f"{layer} needs whole numbers as ids, but got {ids[fractions][0].item():g}. Do not scale "
-                "ids, and give continuous features to nn.Linear."
-            )
+        message = (
+            f"{type(layer).__name__}({layer.num_embeddings}, {layer.embedding_dim}) needs whole numbers as "
+            "ids, but got {:g}. Do not scale ids, and give continuous features to nn.Linear."
+        )
+        refuse_any(ids.frac() != 0, ids, message)
     return ids.long()
 
 
@@ -166,7 +169,7 @@ class Forward:
                 return self.call(*args, **kwargs)
             with ExitStack() as stack:
                 for layer in self.integer_layers:
-                    stack.enter_context(layer.register_forward_pre_hook(self._cast_input))
+                    stack.enter_context(layer.register_forward_pre_hook(self._cast_input, prepend=True))
                 if self.autocast_dtype:
                     stack.enter_context(torch.autocast(self.device.type, self.autocast_dtype))
                 if self._widens_ending:
@@ -178,7 +181,21 @@ class Forward:
             raise
         if self.passes_target and not self.own_loss:
             output = without_own_loss(output)
+        return self.widened(output) if self.autocast_dtype else output
+
+    def outside_autocast(self) -> AbstractContextManager[Any]:
+        """For the losses and updates that the user's own step calls. The rest of it runs under autocast."""
+        return torch.autocast(self.device.type, enabled=False) if self.autocast_dtype else nullcontext()
+
+    def widened(self, output: Any) -> Any:
         return map_tensors(self._widen, output) if self.autocast_dtype else output
+
+    def guarded(self, function: Callable[[Batch], Any], *, is_probe: bool = False) -> Callable[[Batch], Any]:
+        """For a call of the module that is not part of a step, which has guards of its own."""
+        if is_host(self.device):
+            return function
+        guards = Guards([self.module], is_jitted=self.call is not self.module)
+        return partial(guards.run, function, is_probe=is_probe)
 
     def _widen(self, tensor: Tensor) -> Tensor:
         return tensor.float() if tensor.dtype is self.autocast_dtype else tensor
@@ -207,7 +224,7 @@ class Forward:
         call, self.call = self.call, self.module if watched else self.call
         try:
             with time_first_inputs(watched) as seen:
-                output = self._call_mixed(batch) if self.autocast_dtype else self._settling_call(batch)
+                output = self.guarded(self._call_mixed if self.autocast_dtype else self._settling_call)(batch)
             if seen:
                 check_time_axis(
                     self.module, seen, batch[:2], lambda xy: self(batch._replace(x=xy[0], y=xy[1]))
@@ -280,7 +297,7 @@ class Forward:
             has_integers = not all(tensor.is_floating_point() for tensor in tensors(batch.x))
             kinds = (*EMBEDDINGS, *_FLOAT_LAYERS) if has_integers else EMBEDDINGS
             layers: list[nn.Module] = [layer for layer in self.module.modules() if isinstance(layer, kinds)]
-            if not layers or isinstance(error, torch.OutOfMemoryError):
+            if not layers or is_out_of_memory(error):
                 raise
         output = self._attempt(batch, layers)
         if self.call is not self.module:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from torchfit._devices import send
 from torchfit._tree import describe, map_tensors, tensors
 
 Stage = Literal["train", "validation", "test"]
@@ -68,6 +69,6 @@ def only_chosen(masks: Mapping[str, Tensor], stage: Stage, target: Any, *others:
         return [target, *others]
 
     def pick(tensor: Tensor) -> Tensor:
-        return tensor[chosen.to(tensor.device)] if tensor.shape[:1] == (nodes,) else tensor
+        return tensor[send(chosen, tensor.device)] if tensor.shape[:1] == (nodes,) else tensor
 
     return [map_tensors(pick, part) for part in (target, *others)]

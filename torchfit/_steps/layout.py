@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from torchfit._contracts import Columns
+from torchfit._late_checks import check_later
 from torchfit._private import unwrap
 from torchfit._steps.graphs import masks_of
 from torchfit._tree import describe, leaves, map_tensors, to_numpy
@@ -276,16 +277,22 @@ def _is_floating(leaf: Any) -> bool:
 
 
 def check_weights(weights: Any) -> None:
-    """In NumPy, which a recording of the step does not see. Weights on a GPU are not waited for."""
+    """On the host this is done in NumPy, which a recording of the step does not see."""
     for leaf in leaves(weights):
-        if isinstance(leaf, Tensor) and not leaf.is_cpu:
-            continue
-        values = to_numpy(leaf) if isinstance(leaf, Tensor) else np.asarray(leaf)
-        if values.size and not 0 <= values.min() <= values.max() < math.inf:
-            raise ValueError(
-                "A batch's third item is its `sample_weight`, which must be finite and 0 or more, but it "
-                f"runs from {values.min():g} to {values.max():g}."
-            )
+        if not isinstance(leaf, Tensor) or leaf.is_cpu:
+            values = to_numpy(leaf) if isinstance(leaf, Tensor) else np.asarray(leaf)
+            if values.size:
+                _check_extremes(values.min(), values.max())
+        elif leaf.numel():
+            check_later(_check_extremes, *leaf.detach().aminmax())
+
+
+def _check_extremes(low: float, high: float) -> None:
+    if not 0 <= low <= high < math.inf:
+        raise ValueError(
+            "A batch's third item is its `sample_weight`, which must be finite and 0 or more, but it runs "
+            f"from {low:g} to {high:g}."
+        )
 
 
 def count_rows(x: Any, y: Any = None, spread: Spread = "whole") -> int:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from torchfit._contracts import Criterion
+from torchfit._devices import is_device_mismatch
 from torchfit._head import Scale
 from torchfit._private import CONV_BASE
 from torchfit._steps.layout import STEP_TO_WRITE, Batch, Layout
@@ -40,6 +41,32 @@ def explain_layer(error: Exception, module: nn.Module) -> None:
         return
 
 
+def unknown_id(layer: Any, low: int, high: int) -> str | None:
+    """The fix, if ids from `low` to `high` do not all lie in an embedding's table."""
+    if low >= 0 and high < len(layer.weight):
+        return None
+    return (
+        f"It holds the id {low if low < 0 else high}, but the layer knows 0 to {len(layer.weight) - 1}. "
+        "Number the ids from 0, and make `num_embeddings` the largest id plus 1."
+    )
+
+
+def explain_devices(error: RuntimeError) -> None:
+    """Raise a clearer error if the user's code has used a CPU tensor beside the accelerator's."""
+    if not is_device_mismatch(error) or is_device_mismatch(error.__cause__ or Exception()):
+        return
+    frames = [
+        f" in `{frame.f_code.co_name}` ({frame.f_code.co_filename}, line {line})"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "torchfit")
+    ]
+    raise RuntimeError(
+        f"A tensor that is used{frames[-1] if frames else ''} is not on the model's device. Only the batch "
+        "and the parameters and buffers of modules are moved. Make a new tensor with `device=x.device`, "
+        f"keep a constant with `self.register_buffer`, and hold layers in nn.ModuleList. (torch: {error})"
+    ) from error
+
+
 def _fix(error: Exception, layer: Any, x: Any) -> str | None:
     if isinstance(x, tuple) and isinstance(error, TypeError) and isinstance(layer, nn.Linear):
         return (
@@ -49,13 +76,7 @@ def _fix(error: Exception, layer: Any, x: Any) -> str | None:
     if not isinstance(x, Tensor) or not x.ndim:
         return None
     if isinstance(layer, EMBEDDINGS) and x.is_cpu and x.numel() and not x.is_floating_point():
-        low, high = x.long().aminmax()
-        if low < 0 or high >= layer.num_embeddings:
-            return (
-                f"It holds the id {int(low if low < 0 else high)}, but the layer knows 0 to "
-                f"{layer.num_embeddings - 1}. Number the ids from 0, and make `num_embeddings` the largest "
-                "id plus 1."
-            )
+        return unknown_id(layer, *map(int, x.long().aminmax()))
     if isinstance(layer, nn.Linear) and x.shape[-1] != layer.in_features:
         need = f"It needs {layer.in_features} on the last axis"
         if x.ndim == 1:

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torchfit._contracts import KEPT_ELEMENTS, Joining, Scored, StepOutput, Term
-from torchfit._head import ONE_OF_SEVERAL, Head, check_labels, spread_weight
+from torchfit._devices import HOST
+from torchfit._head import ONE_OF_SEVERAL, Head, spread_weight
+from torchfit._labels import check_labels, guard_labels
 from torchfit._steps.class_weights import ClassWeights
 from torchfit._steps.first_batch import FirstBatch, Output
 from torchfit._steps.forward import move
@@ -171,14 +172,13 @@ class Scoring:
             head = head.for_target(one.ndim, target)
         padded = self.padding.get(name)
         if padded is None:
-            on_device = not head.classifies and isinstance(target, Tensor) and not target.is_cpu
-            padded = (on_device and (head.encoding is None or head.has_masks)) or check_labels(head, target)
+            target, padded = guard_labels(head, target)
         if type(output) is Tensor:
             device = output.device
             if output.ndim < one.ndim and type(target) is Tensor:
                 output = with_row_axis(output, target)
         else:
-            device = next((tensor.device for tensor in tensors(output)), torch.device("cpu"))
+            device = next((tensor.device for tensor in tensors(output)), HOST)
         target = move(target, device)
         if weight is not None:
             weight = move(weight, device)

@@ -135,16 +135,18 @@ class Supervised:
 
     def compiled_loss(self, x: Any, y: Any, y_pred: Any, weight: Any) -> Tensor:
         """`Model.compute_loss`, when the user's code calls it. The first call of a step is the one logged."""
-        rows = count_rows(x, y)
-        if self.scoring.losses.own_loss:
-            result = self.scoring.score_own_loss(y_pred, y_pred, y, weight, rows)
-        else:
-            result = self.score(y_pred, y, weight, rows)
+        rows, y_pred = count_rows(x, y), self.forward.widened(y_pred)
+        with self.forward.outside_autocast():
+            if self.scoring.losses.own_loss:
+                result = self.scoring.score_own_loss(y_pred, y_pred, y, weight, rows)
+            else:
+                result = self.score(y_pred, y, weight, rows)
         earlier = self.recorded or result
         self.recorded = earlier._replace(terms=earlier.terms or result.terms)
         return result.total_loss()
 
     def record(self, x: Any, y: Any, y_pred: Any, weight: Any) -> None:
         """`Model.compute_metrics`: what the metrics score, beside any loss that has been recorded."""
-        result = self.score(y_pred, y, weight, count_rows(x, y), with_loss=False)
+        with self.forward.outside_autocast():
+            result = self.score(self.forward.widened(y_pred), y, weight, count_rows(x, y), with_loss=False)
         self.recorded = result._replace(terms=self.recorded.terms) if self.recorded else result

@@ -93,8 +93,7 @@ class Binding:
             (id(p), p.requires_grad) for p in self.parameters()
         ]:
             optimizer = self._rebuild(optimizer)
-        if _state_is_misplaced(optimizer):
-            optimizer.load_state_dict(optimizer.state_dict())  # which casts the state to each parameter
+        place_state(optimizer)
         return optimizer
 
     def __getstate__(self) -> dict[str, Any]:
@@ -212,6 +211,12 @@ class Binding:
                 "The loss has trainable parameters that `optimizer` does not hold, so they will not move. "
                 "Add them to it, freeze them, or pass the optimizer as a name or a function."
             )
+
+
+def place_state(optimizer: Optimizer) -> None:
+    """Give the optimizer's state the device and dtype that its parameters have now."""
+    if _state_is_misplaced(optimizer):
+        optimizer.load_state_dict(optimizer.state_dict())
 
 
 def _state_is_misplaced(optimizer: Optimizer) -> bool:

@@ -12,12 +12,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
+from torchfit._devices import abilities, send
 from torchfit._private import fused_kernel, has_step_hooks
 
-_DTYPES = {
-    "cpu": (torch.float32, torch.float64),
-    "cuda": (torch.float32, torch.float64, torch.float16, torch.bfloat16),
-}
 _DENORMAL, _EPSILON_HIDING_DENORMALS = 5e-324, 1e-10
 _NO_STATE: dict[str, Any] = {}
 
@@ -55,7 +52,7 @@ def _is_plain(parameter: Tensor) -> bool:
     return (
         type(parameter) in (nn.Parameter, Tensor)
         and parameter.layout is torch.strided
-        and parameter.dtype in _DTYPES.get(parameter.device.type, ())
+        and parameter.dtype in abilities(parameter.device).fused_dtypes
         and (
             parameter.is_contiguous()
             or parameter.is_contiguous(memory_format=torch.channels_last)
@@ -87,6 +84,7 @@ class _Call(NamedTuple):
     kernel_counts: Any = None  # the same on the parameters' device
     steps: Any = None  # views of those
     state_steps: Any = None  # the views that the state holds
+    mirrored: Any = None  # what `kernel_counts` holds, known without asking the device
 
 
 class FusedStep:
@@ -134,7 +132,7 @@ class FusedStep:
     def _adam(self, call: _Call, gradients: list[Any], group: dict[str, Any]) -> None:
         call.counts.add_(self._one)
         if call.kernel_counts is not call.counts:
-            call.kernel_counts.copy_(call.counts, non_blocking=True)
+            self._count_on_device(call)
         self._kernels["adamw" if group["decoupled_weight_decay"] else "adam"](
             call.weights,
             gradients,
@@ -148,6 +146,14 @@ class FusedStep:
             amsgrad=group["amsgrad"],
             maximize=group["maximize"],
         )
+
+    def _count_on_device(self, call: _Call) -> None:
+        if abilities(call.kernel_counts.device).uploads_without_waiting:
+            call.kernel_counts.copy_(call.counts, non_blocking=True)
+        elif call.mirrored.add_(self._one).equal(call.counts):
+            call.kernel_counts.add_(1)
+        else:  # a stock step has run in between
+            call.kernel_counts.copy_(call.mirrored.copy_(call.counts))
 
     def _sgd(self, call: _Call, gradients: list[Any], group: dict[str, Any]) -> None:
         self._kernels["sgd"](
@@ -212,8 +218,16 @@ class FusedStep:
         views = counts.unbind()
         for parameter, view in zip(parameters, views, strict=True):
             state[parameter]["step"] = view
-        kernel_counts = counts.to(weights[0].device, torch.float32, non_blocking=True)
+        kernel_counts = send(counts, weights[0].device, torch.float32)
         moments += [[]] * (3 - len(moments))
         return _Call(
-            index, parameters, weights, moments, counts, kernel_counts, kernel_counts.unbind(), views
+            index,
+            parameters,
+            weights,
+            moments,
+            counts,
+            kernel_counts,
+            kernel_counts.unbind(),
+            views,
+            counts.clone(),
         )

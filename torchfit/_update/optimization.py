@@ -26,7 +26,7 @@ from torchfit._update.binding import Binding, parameters_of, settings_of
 from torchfit._update.clipping import Clipping
 from torchfit._update.fused import FusedStep, obstacle
 from torchfit._update.modes import OptimizerModes
-from torchfit._update.precision import check_precision
+from torchfit._update.precision import check_precision, scaler_on
 from torchfit._update.rates import reconcile_rate
 from torchfit._update.schedule import FitSchedule, Schedule, checked_interval, undo_schedule
 from torchfit._update.shared import SharedUpdater
@@ -68,10 +68,10 @@ class Optimization:
         use_ema: bool = False,
         ema_momentum: float = 0.99,
     ) -> None:
-        self._module, self._losses, self._device = module, nn.ModuleList(loss_modules), torch.device(device)
+        self._module, self._losses, device = module, nn.ModuleList(loss_modules), torch.device(device)
         owners = nn.ModuleList([module, *loss_modules])
         keras = optimizer.get_config() if isinstance(optimizer, optimizers.Optimizer) else {}
-        check_precision(precision, self._device, owners)
+        check_precision(precision, device, owners)
         merged = partial(_merged, keras)
         steps = merged("gradient_accumulation_steps", gradient_accumulation_steps, 1)
         check_count("gradient_accumulation_steps", steps)
@@ -84,9 +84,9 @@ class Optimization:
         self.average = WeightAverage(owners, float(momentum), overwrite_frequency) if use_ema else None
         limits = {"global_clipnorm": global_clipnorm, "clipnorm": clipnorm, "clipvalue": clipvalue}
         clipping = Clipping.choose(**{kind: merged(kind, limit, None) for kind, limit in limits.items()})
-        scaler = torch.amp.GradScaler(self._device.type) if precision == "mixed_float16" else None
+        scaler = scaler_on(device) if precision == "mixed_float16" else None
         decay = optimizer.extra_decay if keras else 0.0
-        self._options = Options(int(steps), scaler, clipping, decay, self.average)
+        self._options = Options(int(steps), scaler, clipping, decay, self.average, device)
         if isinstance(optimizer, Optimizer):
             self._options.check(optimizer)
 
@@ -116,6 +116,17 @@ class Optimization:
     @property
     def optimizer(self) -> Optimizer:
         return self._binding.optimizer
+
+    def follow(self, device: torch.device) -> None:
+        """Call it after a move. The optimizer's state and the average follow as they are used."""
+        options = self._options
+        if options.scaler is not None and device != options.device:
+            options.scaler = scaler_on(device, options.scaler)
+        options.device = device
+        options.window.follow_parameters()
+
+    def check_device(self, device: torch.device) -> None:
+        check_precision(str(self._settings["precision"]), device, self._module)
 
     def check_unfrozen(self, optimized: Callable[[], set[Tensor]]) -> None:
         """`optimized` gives the parameters that any optimizer of the model holds."""
@@ -159,7 +170,7 @@ class Optimization:
             )
         options.check(optimizer)
         if options.scaler is not None:  # it starts at its first loss, but a resumed window may come earlier
-            options.scaler.scale(torch.zeros((), device=self._device))
+            options.scaler.scale(torch.zeros((), device=options.device))
         if self.average is not None:
             self.average.attach()
         with contextlib.ExitStack() as cleanup:

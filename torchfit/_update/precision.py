@@ -5,17 +5,18 @@ from __future__ import annotations
 import torch
 from torch import nn
 
+from torchfit._devices import has_bfloat16
 from torchfit.errors import unknown_name
 
-_PRECISIONS = ("float32", "mixed_bfloat16", "mixed_float16")
+_PRECISIONS = ("float32", "tensorfloat32", "mixed_bfloat16", "mixed_float16")
 
 
 def check_precision(precision: str, device: torch.device, module: nn.Module) -> None:
     if precision not in _PRECISIONS:
         raise unknown_name("`precision`", precision, _PRECISIONS)
-    if precision != "float32" and not torch.amp.is_autocast_available(device.type):
+    if precision.startswith("mixed") and not torch.amp.is_autocast_available(device.type):
         raise ValueError(f'`precision` is {precision!r}, but {device} has no mixed precision. Use "float32".')
-    if precision == "mixed_bfloat16" and not _has_bfloat16(device):
+    if precision == "mixed_bfloat16" and not has_bfloat16(device):
         raise ValueError(f'`precision` is {precision!r}, but {device} lacks bfloat16. Use "mixed_float16".')
     halved = (parameter.requires_grad and parameter.element_size() == 2 for parameter in module.parameters())
     if precision == "mixed_float16" and any(halved):
@@ -25,16 +26,18 @@ def check_precision(precision: str, device: torch.device, module: nn.Module) -> 
         )
 
 
-def _has_bfloat16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        with torch.cuda.device(device):
-            return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type != "mps" or torch.backends.mps.is_macos_or_newer(14, 0)
-
-
-def unscale(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> bool:
-    """Unscale the gradients, adjust the scale, and say whether they are finite."""
-    before = scaler.get_scale()
+def unscale(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer, device: torch.device) -> bool:
+    """Unscale the gradients, adjust the scale, and say whether they are finite. It waits once."""
+    one = torch.ones((), device=device)
+    before = scaler.scale(one)
     scaler.unscale_(optimizer)
     scaler.update()
-    return scaler.get_scale() >= before
+    return bool(scaler.scale(one) >= before)
+
+
+def scaler_on(device: torch.device, earlier: torch.amp.GradScaler | None = None) -> torch.amp.GradScaler:
+    """A scaler that goes on from `earlier`, since one cannot be moved."""
+    scaler = torch.amp.GradScaler(device.type)
+    if earlier is not None:
+        scaler.load_state_dict(earlier.state_dict())
+    return scaler

@@ -35,6 +35,7 @@ class Options:
     clipping: Clipping | None
     decay: float
     average: WeightAverage | None
+    device: torch.device
     window: Window = field(default_factory=Window)
 
     @property
@@ -181,7 +182,9 @@ class Updater:
     def update(self) -> None:
         """Apply the gradients that a backward pass has left."""
         scaler = self._options.scaler
-        if scaler is None or (self._with_gradients() and unscale(scaler, self._optimizer)):
+        if scaler is None or (
+            self._with_gradients() and unscale(scaler, self._optimizer, self._options.device)
+        ):
             self.apply()
 
     def apply(self, as_before: bool = False) -> None:

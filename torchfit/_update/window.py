@@ -74,6 +74,14 @@ class Window:
     def clear(self) -> None:
         self.batches, self._sums = 0, {}
 
+    def follow_parameters(self) -> None:
+        """Catch up with parameters that have moved since the last batch."""
+        for total in self._sums.values():
+            total.unit, total.size = (
+                one.cpu() if isinstance(one, Tensor) else one for one in (total.unit, total.size)
+            )
+            total.gradients = {p: gradient.to(p.device) for p, gradient in total.gradients.items()}
+
     def state_dict(self, parameters: list[Tensor]) -> dict[str, Any]:
         sums = [
             vars(total) | {"term": key, "gradients": [*map(total.gradients.get, parameters)]}

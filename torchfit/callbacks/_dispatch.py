@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torchfit._contracts import Direction, Logs, Phase
 from torchfit.callbacks._base import Callback
 from torchfit.callbacks._history import History
+from torchfit.callbacks._lazy_logs import call_lazily
 
 if TYPE_CHECKING:
     from torchfit.model import Model
@@ -87,7 +88,7 @@ class Dispatch:
         return self.watches_batches(phase) or any(map(self.listeners, own))
 
     def batch_hooks(
-        self, phase: Phase, read_logs: Callable[[], Logs]
+        self, phase: Phase, read_logs: Callable[[], Logs], *, lazily: bool = False
     ) -> tuple[list[BatchHook], list[BatchHook]]:
         """What to call with the batch's number before it and after it."""
         begins, ends = self.listeners(f"on_{phase}_batch_begin"), self.listeners(f"on_{phase}_batch_end")
@@ -98,9 +99,12 @@ class Dispatch:
                 hook(batch, {})
 
         def after(batch: int) -> None:
-            logs = read_logs() if ends else None
-            for hook in ends:
-                hook(batch, logs)
+            if ends and lazily:
+                call_lazily(ends, batch, read_logs)
+            elif ends:
+                logs = read_logs()
+                for hook in ends:
+                    hook(batch, logs)
             for hook in steps:
                 hook(phase, batch, read_logs)
 

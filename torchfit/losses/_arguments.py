@@ -12,7 +12,10 @@ import torch
 from torch import Tensor
 
 from torchfit._contracts import Scored
-from torchfit._head import PADDING, Head, check_labels, settle
+from torchfit._devices import send
+from torchfit._head import PADDING, Head, settle
+from torchfit._labels import guard_labels
+from torchfit._late_checks import refuse_any
 
 REQUIRED = Parameter.empty
 
@@ -106,7 +109,8 @@ def stated_head(owner: Any, encoding: Any) -> Head:
 
 
 def as_tensor(value: Any, device: torch.device | None = None) -> Tensor:
-    return torch.as_tensor(value if isinstance(value, Tensor) else np.array(value), device=device)
+    tensor = value if isinstance(value, Tensor) else torch.as_tensor(np.array(value))
+    return tensor if device is None else send(tensor, device)
 
 
 def read_alone(head: Head, y_true: Any, y_pred: Any, sample_weight: Any, scaled: bool) -> Scored:
@@ -114,12 +118,14 @@ def read_alone(head: Head, y_true: Any, y_pred: Any, sample_weight: Any, scaled:
     prediction = as_tensor(y_pred)
     target = as_tensor(y_true, prediction.device)
     weight = None if sample_weight is None else as_tensor(sample_weight, prediction.device)
-    if scaled and head.scale is None and ((prediction < 0) | (prediction > 1 + 1e-4)).any():
-        raise ValueError(
+    if scaled and head.scale is None:
+        message = (
             "`y_pred` holds values outside [0, 1], but a loss or metric that is called on its own reads "
             "probabilities. Pass `from_logits=True` where it is offered, or apply sigmoid or softmax first."
         )
+        refuse_any((prediction < 0) | (prediction > 1 + 1e-4), prediction, message)
     head = head._replace(scale=head.scale or ("probabilities" if scaled else "logits"))
     if not head.classes:
         head = settle(head, prediction, target)
-    return Scored(head, prediction, target, weight, check_labels(head, target))
+    target, padded = guard_labels(head, target)
+    return Scored(head, prediction, target, weight, padded)

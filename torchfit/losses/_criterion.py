@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from torchfit._contracts import Scored, Term
+from torchfit._devices import widest_float
 from torchfit._head import Head, Scale, align, is_counted, may_leave_out, spread_weight
 from torchfit._tree import tensors
 
@@ -27,7 +28,7 @@ def for_loss(scored: Scored, exact: bool = False) -> Scored:
         return scored
     prediction, target = align(head, output, given)
     if head.encoding == "values" and target.dtype != prediction.dtype:
-        prediction = prediction.double() if exact and not prediction.is_mps else prediction
+        prediction = prediction.to(widest_float(prediction)) if exact else prediction
         target = target.to(prediction.dtype)
     is_same = prediction is output and target is given
     return scored if is_same else Scored(head, prediction, target, weight, padded)

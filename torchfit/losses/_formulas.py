@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchfit._devices import send
 from torchfit._head import Head, probabilities
 from torchfit._tree import describe
 
@@ -151,7 +152,7 @@ def binary_focal(
 def _per_class(alpha: Any, p: Tensor) -> Any:
     if isinstance(alpha, (int, float)):
         return alpha
-    weights = torch.as_tensor(alpha, dtype=p.dtype).to(p.device, non_blocking=True)
+    weights = send(torch.as_tensor(alpha, dtype=p.dtype), p.device)
     if weights.shape not in ((), p.shape[-1:]):
         raise ValueError(
             f"`alpha` must be a number or one for each of {p.shape[-1]} classes, but is {alpha}."

@@ -1,30 +1,28 @@
-"""Users' own metrics as scorers: torchmetrics objects, Keras-style objects and functions."""
+"""Users' own metrics as scorers: which kind each is, and the scorer of torchmetrics objects."""
 
 from __future__ import annotations
 
 import copy
-import numbers
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import starmap
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from torchfit._contracts import Direction
+from torchfit._devices import HOST, has_float64, send, widest_float
 from torchfit._head import PADDING, Head, align_for_function, probabilities
-from torchfit._tree import leaves, map_tensors
+from torchfit._tree import map_tensors, tensors
 from torchfit.losses._function import name_of
-from torchfit.metrics._base import Rows, Scorer, Tally, widest_float
+from torchfit.metrics._base import Rows, Scorer, Tally
 from torchfit.metrics._counts import _decide, labels_of
 from torchfit.metrics._functions import FunctionScorer
+from torchfit.metrics._keras_style import KerasStyleScorer, is_keras_style
 from torchfit.metrics._sklearn import SklearnScorer, scores_classes
-
-_INNER = "inner metrics"  # a key that no attribute has
 
 
 def as_scorers(metric: Any, lookup: Callable[[str], Scorer]) -> list[Scorer]:
@@ -81,7 +79,12 @@ class TorchmetricsScorer(Scorer):
             self.head = Head("classes")
 
     def start(self, head: Head, device: torch.device) -> Tally:
-        metric = copy.deepcopy(self.metric).to(device)
+        metric = copy.deepcopy(self.metric)
+        states = [one for part in metric.modules() for one in tensors(getattr(part, "metric_state", None))]
+        # The device would round a state in float64. Its inputs come to the host instead.
+        metric.to(
+            device if has_float64(device) or all(one.dtype is not torch.float64 for one in states) else HOST
+        )
         metric.reset()
         return _TorchmetricsTally(metric, self)
 
@@ -132,7 +135,7 @@ class _TorchmetricsTally(Tally):
             output = rows.scored.output
             prediction = output[0] if isinstance(output, tuple) else output
             target = align_for_function(prediction, rows.scored.target)
-        self.metric.update(prediction, target)
+        self.metric.update(*map_tensors(partial(send, device=self.metric.device), (prediction, target)))
 
     def _counted_values(self, prediction: Tensor, target: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
         """torchmetrics takes no weights, so what the loss masks is taken out."""
@@ -222,115 +225,3 @@ def torchmetrics_preserved(modules: Sequence[nn.Module]) -> Iterator[None]:
     yield
     for part, name, value in saved:
         setattr(part, name, value)
-
-
-def is_keras_style(metric: Any) -> bool:
-    return all(hasattr(metric, method) for method in ("update_state", "result", "reset_state"))
-
-
-def _inner(metric: Any) -> list[Any]:
-    """The metrics that one is built from, as an F1 is from a precision and a recall."""
-    return [leaf for leaf in leaves(vars(metric)) if is_keras_style(leaf)]
-
-
-def keras_style_state(metric: Any) -> dict[str, Any]:
-    """The state of an object with `update_state`: Keras variables, its `state_dict`, or its attributes."""
-    if hasattr(metric, "variables"):
-        return {str(index): variable.value for index, variable in enumerate(metric.variables)}
-    if hasattr(metric, "state_dict"):
-        return metric.state_dict()
-    plain = {
-        name: value
-        for name, value in vars(metric).items()
-        if isinstance(value, (numbers.Number, Tensor, np.ndarray, list, dict, set))
-        and not any(callable(leaf) or is_keras_style(leaf) for leaf in leaves(value))
-    }
-    return plain | {_INNER: [keras_style_state(one) for one in _inner(metric)]}
-
-
-def set_keras_style_state(metric: Any, state: Mapping[str, Any]) -> None:
-    if hasattr(metric, "variables"):
-        for variable, value in zip(metric.variables, state.values(), strict=True):
-            variable.assign(value)
-    elif hasattr(metric, "state_dict"):
-        metric.load_state_dict(state)
-    else:
-        vars(metric).update(copy.deepcopy(_without_inner(state)))
-        for one, saved in zip(_inner(metric), state.get(_INNER, ()), strict=False):
-            set_keras_style_state(one, saved)
-
-
-def merge_keras_style(metric: Any, state: Mapping[str, Any]) -> None:
-    """Add the rows behind `state`: by the metric's own `merge_state`, or else by adding up its numbers."""
-    other = copy.deepcopy(metric)
-    if hasattr(metric, "merge_state"):
-        set_keras_style_state(other, state)
-        metric.merge_state([other])
-        return
-    other.reset_state()
-    states = keras_style_state(metric), state, keras_style_state(other)
-    set_keras_style_state(metric, _added(*map(_without_inner, states)))
-    for one, saved in zip(_inner(metric), state.get(_INNER, ()), strict=False):
-        merge_keras_style(one, saved)
-
-
-def _without_inner(state: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in state.items() if name != _INNER}
-
-
-def _added(own: Any, other: Any, fresh: Any) -> Any:
-    """`own` plus what `other` has gained since a reset, which leaves settings such as a threshold alone."""
-    if own is None or other is None:
-        return other if own is None else own
-    if isinstance(own, Mapping):
-        return {key: _added(own.get(key), other.get(key), (fresh or {}).get(key)) for key in {**own, **other}}
-    if isinstance(own, set):
-        return own | other
-    if isinstance(own, list):
-        pairs = zip(own, other, fresh or (), strict=False)
-        return [*starmap(_added, pairs), *own[len(fresh or ()) :], *other[len(fresh or ()) :]]
-    if not isinstance(own, (numbers.Number, Tensor, np.ndarray)) or _equal(other, fresh):
-        return own
-    if _equal(own, fresh):
-        return other
-    return own + other if fresh is None or _equal(fresh, 0) else own + (other - fresh)
-
-
-def _equal(first: Any, second: Any) -> bool:
-    return second is not None and bool(torch.as_tensor(first == second).all())
-
-
-class KerasStyleScorer(Scorer):
-    """Any object with `update_state(y_true, y_pred, sample_weight)`, `result` and `reset_state`."""
-
-    rowwise = False
-
-    def __init__(self, metric: Any) -> None:
-        self.metric = metric
-        self.name = name_of(metric)
-        self.direction = getattr(metric, "direction", None)
-
-    def start(self, head: Head, device: torch.device) -> Tally:
-        return _KerasStyleTally(copy.deepcopy(self.metric))
-
-
-class _KerasStyleTally(Tally):
-    def __init__(self, metric: Any) -> None:
-        self.metric, self.fed = metric, False
-        metric.reset_state()
-
-    def add(self, rows: Rows) -> None:
-        self.fed = True
-        _, output, target, weight, _ = rows.scored
-        weights = {} if weight is None else {"sample_weight": weight}
-        self.metric.update_state(align_for_function(output, target), output, **weights)
-
-    def result(self) -> Any:
-        return self.metric.result()
-
-    def state_dict(self) -> dict[str, Any]:
-        return keras_style_state(self.metric)
-
-    def absorb(self, state: dict[str, Any]) -> None:
-        (merge_keras_style if self.fed else set_keras_style_state)(self.metric, state)
-        self.fed = True

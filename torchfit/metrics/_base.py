@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchfit._contracts import Direction, Scored
+from torchfit._devices import widest_float
 from torchfit._head import (
     ONE_OF_SEVERAL,
     Head,
     align,
-    check_labels,
     is_counted,
     main_tensor,
     may_leave_out,
@@ -23,11 +23,7 @@ from torchfit._head import (
     settle,
     spread_weight,
 )
-
-
-def widest_float(tensor: Tensor) -> torch.dtype:
-    """float64, except on Apple GPUs, which lack it."""
-    return torch.float32 if tensor.is_mps else torch.float64
+from torchfit._labels import guard_labels
 
 
 class Rows:
@@ -56,9 +52,11 @@ class Rows:
         """One weight per position: the prediction's shape without any class axis."""
         prediction = self.prediction
         shape = prediction.shape[:-1] if self.head.encoding in ("sparse", "one_hot") else prediction.shape
-        weight = prediction.new_ones((), dtype=widest_float(prediction))
+        dtype = widest_float(prediction)
         if self.scored.weight is not None:
-            weight = spread_weight(self.scored.weight, shape).to(weight.dtype)
+            weight = spread_weight(self.scored.weight, shape).to(dtype)
+        else:  # float32 stops counting at 16 million
+            weight = prediction.new_ones((), dtype=dtype if dtype is torch.float64 else torch.int32)
         return weight.expand(shape) if self.counted is None else weight * self.counted
 
 
@@ -77,8 +75,7 @@ def _in_form(head: Head, output: Any, target: Any) -> tuple[Any, Tensor | None]:
     given = head.for_target(main_tensor(output).ndim, target)
     if given is head:
         return target, None
-    check_labels(given, target)
-    target = align(given, output, target)[1]
+    target = align(given, output, guard_labels(given, target)[0])[1]
     if given.encoding == "one_hot":
         return target.argmax(head.axis), None
     counted = is_counted(given, target)
@@ -94,7 +91,7 @@ def read_as(head: Head, scored: Scored, weighted: bool) -> Rows:
     if head.task in ONE_OF_SEVERAL and head.encoding in ("sparse", "one_hot"):
         target, counted = _in_form(head, output, target)
     if head.classifies and head != base:  # the loss has not checked these labels
-        padded = check_labels(head, target)
+        target, padded = guard_labels(head, target)
     # Element by element, a classifier's target can be compared with its probabilities alone.
     reads_elements = head.encoding == "values" or (head.encoding == "binary" and base.encoding == "one_hot")
     if reads_elements and (classes := _as_classifier(base, output, target)) is not None:

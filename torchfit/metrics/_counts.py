@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchfit._devices import widest_float
 from torchfit._head import PADDING, Head, probabilities
-from torchfit.metrics._base import Rows, widest_float
+from torchfit.metrics._base import Rows
 from torchfit.metrics._sums import Average, Sums
 
 
@@ -122,6 +123,8 @@ class Decisions(Sums):
         guess, labels, weight = (t.flatten() for t in (_top(rows.prediction), labels_of(rows), rows.weight))
         if head.encoding == "one_hot" and head.ignore != PADDING:
             weight = weight * (labels != head.ignore)
+        if weight.dtype is torch.float32:  # on a device without float64, where these sums would drift
+            guess, labels, weight = guess.cpu(), labels.cpu(), weight.cpu().double()
         counts = weight.new_zeros(4, head.classes)
         hits, predicted, actual, total = counts.unbind()
         hits.index_add_(0, labels, weight * (guess == labels))

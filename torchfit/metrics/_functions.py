@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchfit._contracts import Scored
+from torchfit._devices import HOST, fetch, is_device_mismatch, is_host, place, send, widest_float
 from torchfit._head import PADDING, Head, align_for_function, is_counted, spread_weight
 from torchfit._tree import concatenate, describe, map_tensors, tensors
 from torchfit.losses._function import name_of
@@ -19,6 +20,12 @@ from torchfit.losses._order import parameter_names, takes_target_first
 from torchfit.metrics._base import Rows, Scorer, Tally
 
 WHOLE_PASS_BYTES = 1 << 30
+_DEVICE_BYTES = 32 << 20  # what is kept moves to the host once this much waits, since each move stalls
+
+
+def needs_host(error: Exception) -> bool:
+    """Whether a metric may have failed for using NumPy, float64 or a CPU tensor of its own."""
+    return isinstance(error, TypeError) or is_device_mismatch(error)
 
 
 class FunctionScorer(Scorer):
@@ -31,6 +38,7 @@ class FunctionScorer(Scorer):
         self.streams: bool | None = None
         self.on_host = False
         self.gives_dict = False
+        self._learnt_on_host = True
 
     def call(self, output: Any, target: Any) -> Any:
         if self.on_host:
@@ -38,7 +46,14 @@ class FunctionScorer(Scorer):
         return self.function(target, output) if self.target_first else self.function(output, target)
 
     def start(self, head: Head, device: torch.device) -> Tally:
+        if is_host(device) != self._learnt_on_host:  # another device may show something else
+            self.streams, self.on_host, self._learnt_on_host = None, False, is_host(device)
+        self.place(device)
         return FunctionTally(self, device)
+
+    def place(self, device: torch.device) -> None:
+        if isinstance(self.function, nn.Module):
+            place(self.function, HOST if self.on_host else device, may_round=True)
 
     def probe(self, head: Head, output: Any, target: Any) -> Any:
         """Call the function for the first time, and learn what it gives."""
@@ -68,10 +83,11 @@ class FunctionScorer(Scorer):
     def _first_value(self, head: Head, output: Any, target: Any) -> Any:
         try:
             return self.call(output, target)
-        except TypeError:
-            if self.on_host or all(tensor.is_cpu for tensor in tensors(output)):
+        except (TypeError, RuntimeError) as error:
+            if self.on_host or all(tensor.is_cpu for tensor in tensors(output)) or not needs_host(error):
                 raise
-            self.on_host = True  # written with NumPy or scikit-learn, which cannot read a GPU's memory
+            self.on_host = True
+            self.place(HOST)
             return self._first_value(head, output, target)
         except ValueError:
             # A score such as ROC AUC is undefined on a batch that lacks a class, but not on the whole pass.
@@ -104,6 +120,7 @@ class FunctionTally(Tally):
         self.weight: Any = 0.0
         self.kept: list[tuple[Any, Any]] = []
         self.kept_bytes = 0
+        self._fetched = self._fetched_bytes = 0  # how much of `kept` is on the host already
         self.turns: list[int] = []  # the batch that each kept part is of, which orders those of processes
 
     @property
@@ -125,13 +142,21 @@ class FunctionTally(Tally):
             self.kept.append((map_tensors(self._keep, output), map_tensors(self._keep, target)))
             self.turns.append(len(self.turns))
             self.check_memory(1)
+            if self.kept_bytes - self._fetched_bytes > _DEVICE_BYTES:
+                self._fetch_kept()
 
     def _keep(self, tensor: Tensor) -> Tensor:
         self.kept_bytes += tensor.nbytes
-        return tensor.clone() if tensor.is_cpu else tensor.cpu()
+        return tensor.clone()
+
+    def _fetch_kept(self) -> None:
+        if not is_host(self.device):
+            fetched = iter(fetch(tensors(waiting := self.kept[self._fetched :])))
+            self.kept[self._fetched :] = map_tensors(lambda _: next(fetched), waiting)
+        self._fetched, self._fetched_bytes = len(self.kept), self.kept_bytes
 
     def _stream(self, values: Tensor, scored: Scored, target: Any) -> None:
-        values = values.cpu() if values.is_mps else values
+        values = values if widest_float(values) is torch.float64 else values.cpu()
         values = values if values.ndim else values.expand(_count(scored.output, target))
         weight = scored.weight
         if weight is not None:
@@ -156,9 +181,10 @@ class FunctionTally(Tally):
     def result(self) -> Any:
         if self.scorer.streams:
             return self.total / self.weight if self.weight else math.nan
+        self._fetch_kept()
         whole = self._joined()
         if not self.scorer.on_host:
-            whole = map_tensors(lambda tensor: tensor.to(self.device), whole)
+            whole = map_tensors(lambda tensor: send(tensor, self.device), whole)
         value = self.scorer.call(*whole)
         per_sample = getattr(value, "shape", ())[:1] == (len(tensors(whole)[0]),)
         return torch.as_tensor(value).cpu().double().mean() if per_sample else value
@@ -177,12 +203,14 @@ class FunctionTally(Tally):
             ) from error
 
     def state_dict(self) -> dict[str, Any]:
-        kept, streams = list(self.kept), self.scorer.streams
-        return {"total": self.total, "weight": self.weight, "kept": kept, "streams": streams}
+        self._fetch_kept()
+        learnt = {"streams": self.scorer.streams, "on_host": self.scorer.on_host}
+        return {"total": self.total, "weight": self.weight, "kept": list(self.kept), **learnt}
 
     def absorb(self, state: dict[str, Any]) -> None:
         if state["streams"] is not None:
-            self.scorer.streams = state["streams"]
+            self.scorer.streams, self.scorer.on_host = state["streams"], state.get("on_host", False)
+            self.scorer.place(self.device)
         self.total, self.weight = self.total + float(state["total"]), self.weight + float(state["weight"])
         self.kept += state["kept"]
         self.turns += range(len(state["kept"]))

@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchfit._contracts import Scored
+from torchfit._devices import widest_float
 from torchfit._head import Encoding, Head, align_for_function, is_counted, same_rows, settle, spread_weight
 from torchfit.losses._arguments import as_tensor, read_alone, snake_case, stated_head
-from torchfit.metrics._adapters import KerasStyleScorer
-from torchfit.metrics._base import Rows, Scorer, Tally, widest_float
+from torchfit.metrics._base import Rows, Scorer, Tally
 from torchfit.metrics._counts import ClassScores
+from torchfit.metrics._keras_style import KerasStyleScorer
 
 
 class Metric(Scorer):
@@ -43,11 +44,20 @@ class Metric(Scorer):
         return KerasStyleScorer(self).start(head, device)
 
 
+def _compensated_sum(total: Any, addend: Any, lost: Any) -> tuple[Any, Any]:
+    """Kahan's summation: the new total, and what its rounding has lost, for the next call to make up."""
+    if not isinstance(addend, Tensor) and not isinstance(total, Tensor):
+        return total + addend, lost
+    new = total + (addend := addend + lost)
+    return new, (addend - (new - total)).nan_to_num(0, 0, 0)
+
+
 class Sum(Metric):
     """The weighted sum of any values. It never waits for the device, so it suits a custom step."""
 
     total: Any = 0.0
     count: Any = 0
+    _lost: Any = (0.0, 0.0)  # what rounding has taken from each of the two, on a device without float64
 
     def update_state(self, values: Any, sample_weight: Any = None) -> None:
         values = torch.atleast_1d(as_tensor(values).detach())
@@ -56,13 +66,17 @@ class Sum(Metric):
             weight = as_tensor(sample_weight, values.device).detach().to(values.dtype)
             weight = spread_weight(weight, values.shape).expand_as(values)
             values, count = values * weight, weight.sum()
-        self.total, self.count = self.total + values.sum(), self.count + count
+        if values.dtype is torch.float64:
+            self.total, self.count = self.total + values.sum(), self.count + count
+        else:
+            sums = map(_compensated_sum, (self.total, self.count), (values.sum(), count), self._lost)
+            (self.total, self.count), self._lost = zip(*sums, strict=True)
 
     def result(self) -> Tensor:
         return as_tensor(self.total)
 
     def reset_state(self) -> None:
-        self.total, self.count = 0.0, 0
+        self.total, self.count, self._lost = 0.0, 0, Sum._lost
 
     def start(self, head: Head, device: torch.device) -> Tally:
         if type(self).update_state is Sum.update_state:
@@ -73,10 +87,10 @@ class Sum(Metric):
         return super().start(head, device)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"total": float(self.total), "count": float(self.count)}
+        return {"total": float(self.total), "count": float(self.count), "lost": [*map(float, self._lost)]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.total, self.count = state["total"], state["count"]
+        self.total, self.count, self._lost = state["total"], state["count"], state.get("lost", Sum._lost)
 
 
 class Mean(Sum):

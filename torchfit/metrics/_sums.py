@@ -10,10 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchfit._devices import HOST, fetch, has_float64, widest_float
 from torchfit._head import Head, align, spread_weight
-from torchfit._tree import describe, map_tensors
+from torchfit._tree import describe, map_tensors, tensors
 from torchfit.losses import as_criterion
-from torchfit.metrics._base import Rows, Tally, widest_float
+from torchfit.metrics._base import Rows, Tally
+
+_WAITING_BATCHES = 128
 
 
 def check_columns(metric: Any, before: int, now: int) -> None:
@@ -25,11 +28,16 @@ def check_columns(metric: Any, before: int, now: int) -> None:
 
 
 class Sums(Tally):
-    """Sums over the rows, kept on their device. `metric` holds the arguments."""
+    """Sums over the rows, kept on their device. `metric` holds the arguments.
+
+    A device without float64 sums each batch alone, and the host adds those sums up, many at a time.
+    """
 
     def __init__(self, metric: Any, head: Head, device: torch.device) -> None:
         self.metric, self.head, self.device = metric, head, device
         self.sums: Sequence[Any] = ()
+        self._adds_on_host = not has_float64(device)
+        self._waiting: list[Sequence[Any]] = []
 
     @abstractmethod
     def measure(self, rows: Rows) -> Sequence[Any]:
@@ -47,21 +55,37 @@ class Sums(Tally):
         self.sums = self.merge(self.sums, sums) if self.sums else sums
 
     def add(self, rows: Rows) -> None:
-        if rows.prediction.numel():
+        if not rows.prediction.numel():
+            return
+        if not self._adds_on_host:
             self._include(self.measure(rows))
+            return
+        self._waiting.append(self.measure(rows))
+        if len(self._waiting) >= _WAITING_BATCHES:
+            self._add_waiting()
+
+    def _add_waiting(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        fetched = iter(fetch(tensors(waiting)))
+        for sums in map_tensors(lambda _: next(fetched).double(), waiting):
+            self._include(sums)
 
     def result(self) -> Any:
+        if self._waiting:
+            self._add_waiting()
         if not self.sums:
             return math.nan
         value = self.finish(*self.sums)
         return value.cpu().numpy() if value.ndim else value.item()
 
     def state_dict(self) -> dict[str, Any]:
+        self._add_waiting()
         return {"sums": list(self.sums)}
 
     def absorb(self, state: dict[str, Any]) -> None:
         if state["sums"]:
-            self._include(map_tensors(lambda tensor: tensor.to(self.device), state["sums"]))
+            home = HOST if self._adds_on_host else self.device
+            self._include(map_tensors(lambda tensor: tensor.to(home), state["sums"]))
 
 
 class Average(Sums):

@@ -6,14 +6,21 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torchfit._contracts import Logs, Term
+from torchfit._devices import fetch
+from torchfit._late_checks import run_late_checks
+from torchfit._private import is_view
 from torchfit.errors import NonFiniteError
 
 # Values on an accelerator are fetched together once this many wait, since each fetch stalls it.
 _PENDING_TERMS = 128
+
+
+def _lasting(value: Tensor) -> Tensor:
+    """`value` as it is now. A parameter or a buffer, and any view of one, would change before the fetch."""
+    return value.detach() if value.grad_fn is not None and not is_view(value) else value.detach().clone()
 
 
 class TermMeans:
@@ -36,7 +43,7 @@ class TermMeans:
                 self._add(self.steps, key, term, value.item(), float(term.size))
             else:
                 self.sums.setdefault(key, [0.0, 0.0, term.factor])
-                self.pending.append((self.steps, key, Term(value.detach(), *term[1:])))
+                self.pending.append((self.steps, key, Term(_lasting(value), *term[1:])))
         if len(self.pending) >= _PENDING_TERMS:
             self._fetch()
 
@@ -55,13 +62,12 @@ class TermMeans:
                 )
 
     def _fetch(self) -> None:
+        run_late_checks()  # first, since a wrong label would explain a wrong loss
         if not self.pending:
             return
         pending, self.pending = self.pending, []
         waiting = [n for _, _, term in pending for n in term[:2] if isinstance(n, Tensor)]
-        # Beside a value in half precision, a count would be rounded.
-        waiting = [n.to(waiting[0].device, torch.promote_types(n.dtype, torch.float32)) for n in waiting]
-        fetched = iter(torch.stack(waiting).tolist())
+        fetched = map(float, fetch(waiting))
         for step, key, term in pending:
             value = next(fetched)
             self._add(step, key, term, value, next(fetched) if isinstance(term.size, Tensor) else term.size)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +14,12 @@ from torch import Tensor
 
 from torchfit._contracts import Direction, Logs, Scored, StepOutput, Term
 from torchfit._head import Head
-from torchfit._tree import to_numpy
+from torchfit._late_checks import check_later
+from torchfit._tree import map_tensors, tensors, to_numpy
 from torchfit.errors import ignored_warnings
-from torchfit.metrics._adapters import keras_style_state, merge_keras_style, set_keras_style_state
 from torchfit.metrics._base import Scorer, Tally, read_as, settle_metric
 from torchfit.metrics._functions import FunctionTally
+from torchfit.metrics._keras_style import keras_style_state, merge_keras_style, set_keras_style_state
 from torchfit.metrics._terms import TermMeans
 
 
@@ -70,8 +72,16 @@ class Tracker:
     def _find_echoes(self, terms: Mapping[str, Term]) -> None:
         """A Keras step returns its trackers' running results, which must not be averaged again."""
         for key in terms.keys() - self.own.keys():
-            value, names = _plain(terms[key].value), self.echoes.get(key, self.own)
-            self.echoes[key] = [one for one in names if np.array_equal(_plain(self.own[one].result()), value)]
+            value = terms[key].value
+            for name in [*self.echoes.setdefault(key, [*self.own])]:
+                result = self.own[name].result()
+                if isinstance(value, Tensor) and isinstance(result, Tensor) and result.device == value.device:
+                    check_later(partial(self._note_echo, key, name), (result == value).all())
+                else:
+                    self._note_echo(key, name, bool(np.array_equal(_plain(result), _plain(value))))
+
+    def _note_echo(self, key: str, name: str, is_equal: bool) -> None:
+        self.echoes[key] = [one for one in self.echoes.get(key, ()) if is_equal or one != name]
 
     def score(self, scored: Mapping[str, Scored], tallies: dict[str, Tally]) -> None:
         if not (tallies and self.readers):
@@ -147,7 +157,8 @@ class Tracker:
             "heads": {key: tuple(head) for key, head in self.heads.items()},
             "tallies": {key: tally.state_dict() for key, tally in self.tallies.items()},
             "echoes": dict(self.echoes),
-            "own": {key: keras_style_state(metric) for key, metric in self.own.items()},
+            "own": (own := {key: keras_style_state(metric) for key, metric in self.own.items()}),
+            "own on the device": [not tensor.is_cpu for tensor in tensors(own)],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -158,7 +169,10 @@ class Tracker:
         for key, saved in state["tallies"].items():
             self.tallies[key] = self.declared()[key].scorer.start(self.heads[key], self.device)
             self.tallies[key].absorb(saved)
-        for key, saved in state["own"].items():
+        # A backup's tensors come back on the host, and the user's step updates them where they were.
+        places = iter(state.get("own on the device", ()))
+        own = map_tensors(lambda one: one.to(self.device) if next(places, False) else one, state["own"])
+        for key, saved in own.items():
             set_keras_style_state(self.own[key], saved)
 
     @contextmanager

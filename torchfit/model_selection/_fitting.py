@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from torchfit._data.held_out import for_scoring
+from torchfit._devices import HOST, accelerator
 from torchfit._rng import preserved_random_state, set_random_seed
 from torchfit.callbacks import History
 from torchfit.model import Model
@@ -28,7 +29,7 @@ _RANDOM_STATE = threading.RLock()
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    device = accelerator() or HOST
     with _RANDOM_STATE, preserved_random_state(device):
         set_random_seed(seed)
         yield

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
@@ -17,6 +16,7 @@ from torchfit._data.datasets import is_stock, read_table
 from torchfit._data.indexed import IndexedSource
 from torchfit._data.source import length
 from torchfit._data.tables import Table
+from torchfit._devices import HOST
 from torchfit._rng import preserved_random_state
 from torchfit._steps.layout import TARGET_KEYS
 from torchfit._tree import map_tensors
@@ -81,7 +81,7 @@ def read_labels(dataset: Any) -> np.ndarray | None:
     """Each row's target, if that is one value or one-hot. Samples are read only where nothing else tells."""
     if (labels := _listed_labels(dataset)) is not None:
         return labels
-    with preserved_random_state(torch.device("cpu")):
+    with preserved_random_state(HOST):
         return _joined(_as_labels([_target_of(dataset[row])]) for row in range(len(dataset)))
 
 

@@ -10,8 +10,9 @@ import torch
 from scipy import special
 from torch import Tensor
 
+from torchfit._devices import widest_float
 from torchfit._head import Head, probabilities
-from torchfit.metrics._base import Rows, widest_float
+from torchfit.metrics._base import Rows
 from torchfit.metrics._counts import as_table, chosen_column, truth_of
 from torchfit.metrics._curves import compact_copy, joined_ranks, joined_weights
 from torchfit.reports._intervals import Linearised, Sample, Shares, class_average

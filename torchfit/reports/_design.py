@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from torchfit._data import open_source, samplers
 from torchfit._data.source import length
+from torchfit._devices import HOST
 from torchfit._distributed import replicas
 from torchfit._rng import preserved_random_state
 from torchfit.errors import check_count
@@ -23,7 +23,7 @@ def _pinned(loader: DataLoader[Any]) -> tuple[DataLoader[Any], Array | None]:
     generators = open_source(loader, training=True).generators
     loader, _ = samplers.in_data_set_order(loader, generators)
     slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
-    with preserved_random_state(torch.device("cpu"), generators):
+    with preserved_random_state(HOST, generators):
         picks = list(getattr(loader, slot))
     rule = samplers.batching(loader)
     if rule is None or not samplers.is_fixed(rule.sampler):

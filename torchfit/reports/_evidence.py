@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from torchfit._contracts import KEPT_ELEMENTS, Scored, StepOutput, joined
-from torchfit._head import PADDING, Head, check_labels, main_tensor, same_rows, settle
+from torchfit._head import PADDING, Head, main_tensor, same_rows, settle
+from torchfit._labels import check_labels
 from torchfit._tree import tensors
 from torchfit.errors import unknown_name
 from torchfit.metrics import _counts, _curves, _sums

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchfit._devices import widest_float
 from torchfit._tree import to_numpy
 from torchfit.losses._criterion import for_loss, without_padding
-from torchfit.metrics._base import Rows, widest_float
+from torchfit.metrics._base import Rows
 from torchfit.reports._intervals import Linearised, Range, Sample, ratio
 from torchfit.reports._resampling import take
 from torchfit.reports._results import Array, Residuals

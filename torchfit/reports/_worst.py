@@ -9,9 +9,10 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchfit._devices import widest_float
 from torchfit._tree import tensors, to_numpy
 from torchfit.losses import as_criterion
-from torchfit.metrics._base import Rows, widest_float
+from torchfit.metrics._base import Rows
 from torchfit.metrics._counts import _decide, labels_of
 from torchfit.reports._means import Means, loss_terms
 from torchfit.reports._resampling import take

@@ -1,0 +1,77 @@
+"""What a step needs on an accelerator, whose kernels fail where the CPU's work or raise a clear error."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from torchfit._late_checks import check_later
+from torchfit._private import is_compiled
+from torchfit._steps.mistakes import EMBEDDINGS, explain_devices, unknown_id
+
+_T = TypeVar("_T")
+
+
+def _stock(modules: Sequence[nn.Module], *kinds: type[nn.Module]) -> dict[Any, str]:
+    """The layers of these kinds, with their names. One with a `forward` of its own may take other inputs."""
+    forwards = [kind.forward for kind in kinds]
+    named = (pair for module in modules for pair in module.named_modules())
+    return {layer: name for name, layer in named if type(layer).forward in forwards}
+
+
+class Guards:
+    """Hooks that are in place for the length of one call, so that they reach no copy or file of the module.
+
+    An id beyond an Embedding would kill a CUDA process. So the layer gets its ids clamped, and their
+    extremes are checked on the host. cuDNN has no backward pass through a recurrent layer in eval mode. So
+    such a layer runs in train mode without dropout, which computes the same.
+    """
+
+    def __init__(self, modules: Sequence[nn.Module], *, is_jitted: bool = False) -> None:
+        # Compiled code would keep the hooks that it met first.
+        self.lookups = {} if is_jitted or any(map(is_compiled, modules)) else _stock(modules, *EMBEDDINGS)
+        self.recurrent = _stock(modules, nn.LSTM, nn.GRU, nn.RNN)
+        self._dropouts: dict[
+            Any, float
+        ] = {}  # of the recurrent layers that are running in train mode for now
+
+    def run(self, function: Callable[..., _T], *args: Any, is_probe: bool = False) -> _T:
+        """A probe's ids are only clamped, since the pass itself will check them."""
+        with ExitStack() as hooks:
+            for layer in self.lookups:
+                hooks.enter_context(layer.register_forward_pre_hook(partial(self._clamp_ids, is_probe)))
+            for layer in self.recurrent:
+                hooks.enter_context(layer.register_forward_pre_hook(self._allow_backward))
+                hooks.enter_context(layer.register_forward_hook(self._back_to_eval, always_call=True))
+            try:
+                return function(*args)
+            except RuntimeError as error:
+                explain_devices(error)
+                raise
+
+    def _clamp_ids(self, is_probe: bool, layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        ids = args[0] if args else None
+        if type(ids) is not Tensor or ids.is_cpu or ids.dtype not in (torch.int64, torch.int32):
+            return None
+        if ids.numel() and not is_probe:
+            check_later(partial(_check_ids, self.lookups.get(layer, ""), layer), *ids.aminmax())
+        return (ids.clamp(0, len(layer.weight) - 1), *args[1:])
+
+    def _allow_backward(self, layer: Any, args: Any) -> None:
+        if not layer.training and torch.is_grad_enabled():
+            self._dropouts[layer] = layer.dropout
+            layer.training, layer.dropout = True, 0.0
+
+    def _back_to_eval(self, layer: Any, args: Any, output: Any) -> None:
+        if layer in self._dropouts:
+            layer.training, layer.dropout = False, self._dropouts.pop(layer)
+
+
+def _check_ids(name: str, layer: Any, low: int, high: int) -> None:
+    if fix := unknown_id(layer, low, high):
+        raise IndexError(f"The layer {name!r}, {layer}, got a wrong input. {fix}")
