@@ -17,6 +17,13 @@ def pytest_configure(config):
 
 
 @pytest.fixture(autouse=True)
+def _no_backward_pass_was_refused():
+    yield
+    refusals, simulated.state.refusals = simulated.state.refusals, []
+    assert not refusals
+
+
+@pytest.fixture(autouse=True)
 def _close_figures():
     """pyplot keeps figures open, where a later test that counts them would find them."""
     yield

@@ -16,7 +16,8 @@ SOURCES = sorted(path for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__
 
 # A part may import only parts of earlier lines. docs/architecture.md draws the same.
 LAYERS = [
-    "errors _tree _devices _turns",
+    "errors _tree _turns",
+    "_devices",
     "_head _private _rng _late_checks",
     "_contracts _labels _modes _distributed _readings",
     "losses optimizers _checkpoint _inspect _summary _weights",
@@ -54,6 +55,19 @@ def test_imports_point_down():
         if part != part_of(path) and DEPTH[part] >= DEPTH[part_of(path)]
     ]
     assert upward == []
+
+
+def test_one_file_knows_the_devices_by_name():
+    def names_a_device(node):
+        if isinstance(node, ast.Compare) and ast.unparse(node.left).endswith("device.type"):
+            return True
+        name = node.attr if isinstance(node, ast.Attribute) else getattr(node, "value", None)
+        return name in ("cuda", "mps", "xpu", "nccl", "is_cuda", "is_mps", "is_xpu")
+
+    trees = {path.name: ast.parse(path.read_bytes()) for path in SOURCES}
+    users = {name for name, tree in trees.items() if any(map(names_a_device, ast.walk(tree)))}
+    # One wraps torch's CUDA graphs, and one lists the attributes that a user's `forward` may read.
+    assert users == {"_devices.py", "cuda_graph.py", "trusted.py"}
 
 
 def test_private_torch_names_stay_in_one_file():

@@ -5,14 +5,17 @@ from __future__ import annotations
 import itertools
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from torchfit._tree import map_tensors, tensors
+
+_Tree = TypeVar("_Tree")
 HOST = torch.device("cpu")
 _NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
@@ -144,17 +147,18 @@ def send(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None)
     return tensor.to(device, dtype, non_blocking=abilities(device).uploads_without_waiting)
 
 
-def fetch(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Copies on the host. Each download stalls the device, so tensors of one dtype travel together."""
-    alike: defaultdict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
-    for index, tensor in enumerate(tensors):
-        alike[tensor.device, tensor.dtype].append(index)
-    fetched = list(tensors)
-    for indices in alike.values():
-        parts = [tensors[index].detach().reshape(-1) for index in indices]
-        for index, part in zip(indices, torch.cat(parts).cpu().split(list(map(len, parts))), strict=True):
-            fetched[index] = part.view(tensors[index].shape)
-    return fetched
+def fetch(tree: _Tree) -> _Tree:
+    """`tree` with its tensors on the host. Each download stalls, so tensors of one dtype travel together."""
+    alike: defaultdict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
+    for tensor in tensors(tree):
+        if not tensor.is_cpu:
+            alike[tensor.device, tensor.dtype].append(tensor)
+    fetched = {}
+    for group in alike.values():
+        flat = torch.cat([tensor.detach().reshape(-1) for tensor in group]).cpu()
+        for tensor, part in zip(group, flat.split([tensor.numel() for tensor in group]), strict=True):
+            fetched[id(tensor)] = part.view(tensor.shape)
+    return map_tensors(lambda tensor: fetched.get(id(tensor), tensor), tree) if fetched else tree
 
 
 def devices_of(module: nn.Module) -> list[torch.device]:

@@ -61,9 +61,8 @@ def run_late_checks() -> None:
     if checks is None or not checks.waiting:
         return
     waiting, checks.waiting = checks.waiting, []
-    fetched = iter(fetch([value for _, values in waiting for value in values]))
-    for check, values in waiting:
-        check(*(next(fetched).tolist() for _ in values))
+    for check, values in fetch(waiting):
+        check(*(value.tolist() for value in values))
 
 
 def refuse_any(wrong: Tensor, values: Tensor, message: str) -> None:

@@ -45,6 +45,8 @@ class State:
     largest_bytes: float = float("inf")  # a larger result runs out of memory
     waits: list[str] | None = None  # where the host has waited, while a test counts
     launches: int = 0
+    # Errors of backward passes, for the end of the test. Raising one there would abort the process.
+    refusals: list[str] = field(default_factory=list)
     generator: torch.Generator = field(default_factory=torch.Generator)
 
 
@@ -107,7 +109,7 @@ def _mapped(function, value):
     return function(value)
 
 
-class _Kernel:
+class Kernel:
     """Runs the CPU's kernel on aliases of its arguments, after the checks that CUDA makes."""
 
     def __init__(self, operator):
@@ -248,7 +250,7 @@ def _as_cudnn(operator, *args):
     """A recurrent layer that has no backward pass in eval mode."""
 
     def refuse(gradient):
-        raise RuntimeError("cudnn RNN backward can only be called in training mode")
+        state.refusals.append("cudnn RNN backward can only be called in training mode")
 
     outputs = operator.decompose(*args)
     is_training = args[[one.name for one in operator._schema.arguments].index("train")]
@@ -290,7 +292,7 @@ def _register_kernels(library):
             special = {"_copy_from": _copy_from, "set_": _set}.get(name)
             if name in _VIEWS:
                 special = functools.partial(operator.redispatch, _CPU_KERNELS)
-            library.impl(operator, special or _Kernel(operator), "PrivateUse1")
+            library.impl(operator, special or Kernel(operator), "PrivateUse1")
     library.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
     library.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradPrivateUse1")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):  # so that `module.to` keeps its Parameter objects

@@ -55,15 +55,10 @@ def explain_devices(error: RuntimeError) -> None:
     """Raise a clearer error if the user's code has used a CPU tensor beside the accelerator's."""
     if not is_device_mismatch(error) or is_device_mismatch(error.__cause__ or Exception()):
         return
-    frames = [
-        f" in `{frame.f_code.co_name}` ({frame.f_code.co_filename}, line {line})"
-        for frame, line in traceback.walk_tb(error.__traceback__)
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "torchfit")
-    ]
     raise RuntimeError(
-        f"A tensor that is used{frames[-1] if frames else ''} is not on the model's device. Only the batch "
-        "and the parameters and buffers of modules are moved. Make a new tensor with `device=x.device`, "
-        f"keep a constant with `self.register_buffer`, and hold layers in nn.ModuleList. (torch: {error})"
+        "A tensor is not on the model's device. Only the batch and the parameters and buffers of modules are "
+        "moved. In `forward` or a loss, make a new tensor with `device=x.device`, keep a constant with "
+        f"`self.register_buffer`, and hold layers in nn.ModuleList. (torch: {error})"
     ) from error
 
 

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from torchfit._devices import fetch
 from torchfit._head import Head
 from torchfit.metrics._base import Rows, Tally
 from torchfit.metrics._counts import as_table, average_classes, chosen_column, truth_of
@@ -63,8 +64,8 @@ def joined_ranks(head: Head, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat([*parts]).cpu()
     sizes, width = [len(part) for part in parts], parts[0].shape[1]
     ranks = torch.empty(sum(sizes), width, dtype=torch.float64, device="cpu")
-    for place, part in zip(ranks.split(sizes), parts, strict=True):
-        place.copy_(part.cpu())
+    for place, part in zip(ranks.split(sizes), fetch(parts), strict=True):
+        place.copy_(part)
     for rows in ranks.split(max(1, _SLICE // width)):
         rows.copy_(_log_odds(rows))
     return ranks

@@ -150,9 +150,7 @@ class FunctionTally(Tally):
         return tensor.clone()
 
     def _fetch_kept(self) -> None:
-        if not is_host(self.device):
-            fetched = iter(fetch(tensors(waiting := self.kept[self._fetched :])))
-            self.kept[self._fetched :] = map_tensors(lambda _: next(fetched), waiting)
+        self.kept[self._fetched :] = fetch(self.kept[self._fetched :])
         self._fetched, self._fetched_bytes = len(self.kept), self.kept_bytes
 
     def _stream(self, values: Tensor, scored: Scored, target: Any) -> None:

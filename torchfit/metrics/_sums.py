@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchfit._devices import HOST, fetch, has_float64, widest_float
 from torchfit._head import Head, align, spread_weight
-from torchfit._tree import describe, map_tensors, tensors
+from torchfit._tree import describe, map_tensors
 from torchfit.losses import as_criterion
 from torchfit.metrics._base import Rows, Tally
 
@@ -66,8 +66,7 @@ class Sums(Tally):
 
     def _add_waiting(self) -> None:
         waiting, self._waiting = self._waiting, []
-        fetched = iter(fetch(tensors(waiting)))
-        for sums in map_tensors(lambda _: next(fetched).double(), waiting):
+        for sums in map_tensors(Tensor.double, fetch(waiting)):
             self._include(sums)
 
     def result(self) -> Any:
