@@ -2,13 +2,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: quickstart test lint docs benchmark
+PYTEST := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto
+
+.PHONY: quickstart test lint docs benchmark gpu-check
 
 quickstart: .venv/installed-all
 	$(BIN)/python examples/quickstart.py
 
 test: .venv/installed-test
-	OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto $(ARGS)
+	$(PYTEST) $(ARGS)
+ifndef ARGS
+	$(PYTEST) --simulate=cuda @tests/device/features.txt
+	$(PYTEST) --simulate=mps @tests/device/features.txt
+endif
+
+# It installs nothing, so that it runs offline with the torch that a machine has.
+gpu-check:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py $(ARGS)
 
 lint: .venv/installed-all .venv/installed-lint
 	$(BIN)/ruff check .

@@ -66,8 +66,7 @@ def test_one_file_knows_the_devices_by_name():
 
     trees = {path.name: ast.parse(path.read_bytes()) for path in SOURCES}
     users = {name for name, tree in trees.items() if any(map(names_a_device, ast.walk(tree)))}
-    # One wraps torch's CUDA graphs, and one lists the attributes that a user's `forward` may read.
-    assert users == {"_devices.py", "cuda_graph.py", "trusted.py"}
+    assert users == {"_devices.py", "trusted.py"}  # which lists what a user's `forward` may read
 
 
 def test_private_torch_names_stay_in_one_file():
@@ -156,7 +155,7 @@ def test_a_batch_reaches_the_module_through_the_frames_that_the_docs_name():
             self.stack = [frame for frame in inspect.stack(0) if PACKAGE in Path(frame.filename).parents]
             return super().forward(x)
 
-    model = torchfit.Model(Tracing(1, 1))
+    model = torchfit.Model(Tracing(1, 1), "cpu")
     model.compile(loss="mse")
     model.fit(torch.ones(2, 1), torch.ones(2), batch_size=1, verbose=0)
     files = [Path(frame.filename).stem for frame in reversed(model.module.stack)]

@@ -93,7 +93,8 @@ class Scorekeeping:
         if self.custom:
             self.custom.default, self.step = self.step, self._custom_train
         if untrained := self._untrained_weights():
-            self.step = WatchingUntrained(self.step, untrained, is_users_step=bool(self.custom))
+            self.step = watching = WatchingUntrained(self.step, untrained, is_users_step=bool(self.custom))
+            updater.check_gradients = watching.check_before_update
         self.step = self._guarded(self.step)
         if self.source is not None:
             self.step = with_spares(self.step, partial(self.rehearse, self.step))

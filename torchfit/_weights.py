@@ -26,13 +26,11 @@ def choose_device(module: nn.Module, device: str | int | torch.device | None) ->
 def _pick_device(module: nn.Module, device: str | int | torch.device | None) -> torch.device:
     found, own = devices_of(module), local_accelerator()
     # In a script written for one process, "cuda" and `.cuda()` mean the process's own GPU.
-    if own is not None and (str(device) == own.type or (device is None and len(found) <= 1)):
-        device = own
     if device is not None:
-        return _usable(device)
-    if not all(map(is_host, found)):
+        return _usable(own if own is not None and str(device) == own.type else device)
+    if not all(map(is_host, found)) and (own is None or len(found) > 1):
         return found[0]
-    default = _usable(accelerator() or HOST)
+    default = _usable(own or accelerator() or HOST)
     return HOST if too_wide_for(default, module) else default
 
 

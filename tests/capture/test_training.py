@@ -18,9 +18,7 @@ SPARSE = "sparse_categorical_crossentropy"
 ROWS = 406  # 101 batches of 4, and a short one
 
 
-@pytest.fixture(autouse=True)
-def _cuda_graphs(monkeypatch):
-    monkeypatch.setattr("torchfit._plan.CUDA_PATHS", True)
+pytestmark = pytest.mark.usefixtures("unproven_paths")
 
 
 class Residual(nn.Module):
@@ -53,9 +51,11 @@ class Recurrent(nn.Module):
     def __init__(self, kind):
         super().__init__()
         self.embed, self.cell = nn.Embedding(2, 4), kind(4, 3, batch_first=True)
+        self.looks_up = not torch.accelerator.is_available()  # there an Embedding rules a graph out
+        self.embed = self.embed if self.looks_up else nn.Linear(1, 4)
 
     def forward(self, x):
-        return self.cell(self.embed((x > 0).long()))[0][:, -1]
+        return self.cell(self.embed((x > 0).long() if self.looks_up else x[..., None]))[0][:, -1]
 
 
 class Attending(nn.Module):
@@ -251,7 +251,7 @@ def test_the_parameters_of_a_pure_loss_are_trained():
 def test_a_network_that_the_loss_calls_gets_its_gradients():
     def gradient(eagerly):
         torch.manual_seed(0)
-        critic = nn.Linear(3, 3)
+        critic = torchfit.Model(nn.Linear(3, 3)).module
         model = compiled(mlp(), lambda output, y: F.cross_entropy(critic(output), y), run_eagerly=eagerly)
         model.fit(*table(400), batch_size=4, verbose=0)
         return critic.weight.grad
@@ -391,12 +391,3 @@ def test_a_loss_that_is_not_finite_names_its_step():
 def test_it_works_without_python_bindings(monkeypatch):
     monkeypatch.setattr("torchfit._capture.recorder.direct_call", lambda function, args, kwargs: function)
     assert train_both(Residual).used
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_cuda_graphs_give_their_memory_back():
-    model, used = compiled(mlp(), SPARSE), []
-    note = LambdaCallback(on_epoch_end=lambda *_: used.append(torch.cuda.memory_reserved()))
-    model.fit(*table(400), batch_size=4, epochs=30, callbacks=[note], verbose=0)
-    assert model.plan.calls["fit"]["captured step"].used
-    assert used[-1] <= used[4]

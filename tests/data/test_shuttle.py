@@ -3,15 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import DataLoader, Subset
 from torchvision.datasets import MNIST
 from torchvision.transforms import ToTensor
 
-from tests.model.kit import compiled, mlp, snapshot, table
 from torchfit._data import Shuttle, open_source
-from torchfit.callbacks import LambdaCallback
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+from torchfit._devices import accelerator
 
 
 def digits():
@@ -21,7 +18,7 @@ def digits():
     return data
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.mark.parametrize("device", dict.fromkeys(["cpu", str(accelerator() or "cpu")]))
 @pytest.mark.parametrize("room", [0, 1 << 30])
 def test_batches_are_the_loaders_own(device, room):
     device, loader = torch.device(device), DataLoader(Subset(digits(), range(5, 3000, 7)), 50, shuffle=True)
@@ -40,19 +37,3 @@ def test_only_what_fits_is_kept(room, kept):
     next(source.batches()).x.zero_()
     x[0] = -1
     assert next(source.batches()).x.tolist() == [9 if kept else -1, *range(8, -1, -1)]
-
-
-@needs_cuda
-@pytest.mark.parametrize("changes_data", [False, True])
-def test_fit_equals_the_reference(monkeypatch, changes_data):
-    monkeypatch.setattr("torchfit._plan.CUDA_PATHS", True)
-    results = []
-    for eagerly in (True, False):
-        torch.manual_seed(0)
-        x, y = table(400)
-        model = compiled(mlp(), "sparse_categorical_crossentropy", run_eagerly=eagerly)
-        callbacks = [LambdaCallback(on_epoch_end=lambda *_, x=x: x.neg_())] * changes_data
-        loader = DataLoader(TensorDataset(x, y), 8, shuffle=True)
-        history = model.fit(loader, epochs=3, validation_data=(x, y), callbacks=callbacks, verbose=0).history
-        results.append((snapshot(model.module), history))
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)

@@ -2,12 +2,14 @@
 
 `install` registers it with torch for the rest of the process. Its tensors are plain `torch.Tensor`s with real
 values. It refuses operations that mix devices, has a generator of its own, dies of an index out of range, and
-notes each time that the host would wait. It has no streams, graphs, sparse tensors or torchvision operators.
+notes each time that the host would wait. It has no sparse tensors, and never runs ahead.
 """
 
 import contextlib
 import functools
+import importlib
 import traceback
+import types
 from dataclasses import dataclass, field
 
 import torch
@@ -15,6 +17,7 @@ from torch import Tensor
 from torch.utils import backend_registration
 
 from torchfit import _devices
+from torchfit._tree import tensors
 
 aten = torch.ops.aten
 HOST = torch.device("cpu")
@@ -45,13 +48,14 @@ class State:
     largest_bytes: float = float("inf")  # a larger result runs out of memory
     waits: list[str] | None = None  # where the host has waited, while a test counts
     launches: int = 0
+    capturing: list | None = None  # the kernels of the graph that is being captured
     # Errors of backward passes, for the end of the test. Raising one there would abort the process.
     refusals: list[str] = field(default_factory=list)
     generator: torch.Generator = field(default_factory=torch.Generator)
 
 
 state = State()
-_libraries = []  # torch forgets a library's kernels once it is collected
+_libraries = {}  # torch forgets a library's kernels once it is collected
 
 
 @contextlib.contextmanager
@@ -63,7 +67,33 @@ def noting_waits():
         state.waits = None
 
 
+class _Graph:
+    """As in a CUDA graph, a replay runs the captured kernels on the memory and numbers that they had then."""
+
+    def capture_begin(self, capture_error_mode):
+        self.kernels = state.capturing = []
+
+    def capture_end(self):
+        state.capturing = None
+
+    def replay(self):
+        state.launches += 1
+        for kernel, captured in self.kernels:
+            for place, value in zip(tensors(captured), tensors(kernel()), strict=True):
+                if place is not value:
+                    place.copy_(value)
+
+
+def _launch(kernel):
+    result = kernel()
+    if state.capturing is not None:
+        state.capturing.append((kernel, result))
+    return result
+
+
 def _wait(reason):
+    if state.capturing is not None:
+        raise RuntimeError(f"operation not permitted when stream is capturing ({reason})")
     if state.waits is not None:
         ours = [one for one in traceback.extract_stack() if "torchfit" in one.filename.split("/")[-3:]]
         state.waits.append(f"{reason} at {ours[-1].filename}:{ours[-1].lineno}" if ours else reason)
@@ -158,7 +188,7 @@ class Kernel:
         if self.waits:
             _wait(self.name)
         state.launches += not self.name.startswith(("empty", "resize", "_local_scalar"))
-        result = self._run(*lowered)
+        result = _launch(functools.partial(self._run, *lowered))
         for tensor in written:
             if id(tensor) in aliases:
                 self._follow_resize(*aliases[id(tensor)])
@@ -213,11 +243,11 @@ def _copy_from(source, target, non_blocking=False):
         _wait("download")
     elif not source.is_cpu:
         state.launches += 1
-    elif not non_blocking:
+    elif not non_blocking or state.capturing is not None:
         _wait("upload")
     elif state.like == "mps":
         raise Killed("MPS would read this upload's source later, when it may be gone")
-    _host_alias(target).copy_(_host_alias(source))
+    _launch(functools.partial(_host_alias(target).copy_, _host_alias(source)))
     return target
 
 
@@ -278,21 +308,28 @@ def _backend_module():
     module.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
     module.mem_get_info = lambda device=None: (8 << 30, 8 << 30)
     module.synchronize = module.empty_cache = module.set_device = lambda device=None: None
+    stream = types.SimpleNamespace(
+        wait_stream=lambda other: None
+    )  # each kernel is done when its call returns
+    module.Stream = module.current_stream = lambda device: stream
+    module.stream, module.CUDAGraph = contextlib.nullcontext, _Graph
     return module
 
 
-def _register_kernels(library):
+def _register_kernels():
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     for qualified in torch._C._dispatch_get_all_op_names():
-        if not qualified.startswith("aten::") or has_kernel(qualified, "CompositeImplicitAutograd"):
+        space, _, rest = qualified.partition("::")
+        if space not in ("aten", "torchvision") or has_kernel(qualified, "CompositeImplicitAutograd"):
             continue
-        name, _, overload = qualified.removeprefix("aten::").partition(".")
+        name, _, overload = rest.partition(".")
         if has_kernel(qualified, "CPU") or name.startswith(_SINGLE_KERNELS) or name == "_copy_from":
-            operator = getattr(getattr(aten, name), overload or "default")
+            operator = getattr(getattr(getattr(torch.ops, space), name), overload or "default")
             special = {"_copy_from": _copy_from, "set_": _set}.get(name)
             if name in _VIEWS:
                 special = functools.partial(operator.redispatch, _CPU_KERNELS)
-            library.impl(operator, special or Kernel(operator), "PrivateUse1")
+            _libraries[space].impl(operator, special or Kernel(operator), "PrivateUse1")
+    library = _libraries["aten"]
     library.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
     library.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradPrivateUse1")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):  # so that `module.to` keeps its Parameter objects
@@ -310,9 +347,10 @@ def install(like):
     state.like = like
     backend_registration._setup_privateuseone_for_python_backend("sim", _backend_module())
     torch.autograd.set_multithreading_enabled(False)
-    _libraries.extend([torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")])
-    _register_kernels(_libraries[0])
-    _libraries[1].fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    importlib.import_module("torchvision")  # which declares its operators
+    _libraries.update({space: torch.library.Library(space, "IMPL") for space in ("aten", "torchvision", "_")})
+    _register_kernels()
+    _libraries["_"].fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
 
     # A backend in Python has no allocator, which these three would call.
     stock_clone = torch.UntypedStorage.clone
@@ -324,6 +362,4 @@ def install(like):
         1, lambda _: None, lambda memory, tag: _as_device_storage(memory) if tag.startswith("sim") else None
     )
 
-    _devices.ABILITIES["sim"] = _devices.ABILITIES[like]._replace(
-        has_graphs=False, has_bfloat16=lambda: True, collectives=None
-    )
+    _devices.ABILITIES["sim"] = _devices.ABILITIES[like]._replace(has_bfloat16=lambda: True, collectives=None)

@@ -35,11 +35,11 @@ def start(arguments, folder, **variables):
     )
 
 
-def launch(count, folder, script, *arguments):
+def launch(count, folder, script, *arguments, **variables):
     """As torchrun does, but with no agent that would end the survivors of a failure."""
     meeting = {"WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     return [
-        start([HERE / script, *arguments], folder, RANK=rank, LOCAL_RANK=rank, **meeting)
+        start([HERE / script, *arguments], folder, RANK=rank, LOCAL_RANK=rank, **meeting, **variables)
         for rank in range(count)
     ]
 

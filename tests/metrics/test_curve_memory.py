@@ -46,7 +46,7 @@ def test_the_peak_is_a_few_times_the_scores(loss, metric, most, monkeypatch):
     torch.manual_seed(0)
     x = torch.randn(4000, 200)
     y = torch.randint(200, (4000,)) if loss == "ce" else torch.rand(4000, 200) > 0.5
-    model = compiled(Echo(), loss, [metric], run_eagerly=True)
+    model = compiled(Echo(), loss, [metric], run_eagerly=True).to("cpu")
     model.evaluate(x[:8], y[:8], verbose=0)
     assert x.nbytes < peak_bytes(lambda: model.evaluate(x, y, 200, verbose=0)) < most * x.nbytes
 

@@ -16,6 +16,7 @@ from torchmetrics import classification
 
 import torchfit
 from tests.model.kit import Echo, compiled
+from torchfit._devices import has_float64
 
 SKEWED = torch.tensor([[0.75, 0.25]] * 2).log()
 
@@ -189,6 +190,8 @@ def test_a_summed_loss_is_reported_per_row():
 
 def test_large_float64_targets_are_not_rounded():
     model = compiled(Echo(), "mae", ["mse"])
+    if not has_float64(model.device):
+        pytest.skip("needs float64")
     assert model.evaluate([2.0**25], np.array([2**25 + 0.5]), verbose=0) == [0.5, 0.25]
 
 

@@ -35,13 +35,13 @@ def test_a_model_holds_the_users_own_module():
         assert not twin._forward_pre_hooks
 
 
-@pytest.mark.skipif(torch.cuda.is_available() or torch.mps.is_available(), reason="pretends to have a GPU")
-def test_the_default_device_is_cuda_then_mps_then_the_cpu(monkeypatch):
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="pretends to have a GPU")
+@pytest.mark.parametrize("kind", ["cuda", "mps", "xpu"])
+def test_the_default_device_is_the_accelerator_or_else_the_cpu(monkeypatch, kind):
     assert torchfit.Model(nn.Identity()).device.type == "cpu"
-    for backend, name in [(torch.backends.mps, "mps"), (torch.cuda, "cuda")]:
-        monkeypatch.setattr(backend, "is_available", lambda: True)
-        with pytest.raises(ValueError, match=f"`device` is '{name}'"):  # chosen, and then found missing
-            torchfit.Model(nn.Identity())
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device(kind))
+    with pytest.raises(ValueError, match=f"`device` is .*'{kind}'"):  # chosen, and then found missing
+        torchfit.Model(nn.Identity())
 
 
 @pytest.mark.parametrize(

@@ -23,8 +23,8 @@ WEIGHTS = torch.tensor([1.0, 20.0, 0.5, 1.0])
 @pytest.mark.parametrize(
     ("loss", "target", "divisor"),
     [
-        (lambda p, t: F.cross_entropy(p, t, WEIGHTS), Y, 1),
-        (lambda p, t: 2 * F.cross_entropy(p, t, WEIGHTS, ignore_index=0), Y, 1),
+        (lambda p, t: F.cross_entropy(p, t, WEIGHTS.to(p)), Y, 1),
+        (lambda p, t: 2 * F.cross_entropy(p, t, WEIGHTS.to(p), ignore_index=0), Y, 1),
         (lambda p, t: F.mse_loss(p, t, reduction="sum"), -X, 40),
         (lambda p, t: (p - t).abs().sum() - 0.05 * (1 + p - p.exp()).sum(), -X, 40),
         (lambda p, t: 0.5 * (p - t).square().sum(1).sum(), -X, 40),
@@ -46,7 +46,7 @@ def test_accumulated_sums_give_the_gradient_of_the_joined_batch():
     optimizer = torch.optim.SGD(net.parameters(), 0.01)
     model = compiled(net, optimizer, lambda p, t: (p - t).square().sum(), gradient_accumulation_steps=4)
     model.fit(X, -X, 10, verbose=0)
-    torch.testing.assert_close(net.weight, before - 0.01 * gradient)
+    torch.testing.assert_close(net.weight.cpu(), before - 0.01 * gradient)
 
 
 def test_a_modules_own_summed_loss_is_logged_per_row():
@@ -60,16 +60,17 @@ def test_a_modules_own_summed_loss_is_logged_per_row():
     net = hf.Wav2Vec2ForCTC(hf.Wav2Vec2Config(vocab_size=5, **sizes, **convolutions)).eval()
     data = {"input_values": torch.randn(6, 48), "labels": torch.randint(1, 5, (6, 2))}
     assert compiled(net).evaluate(data, batch_size=4, verbose=0) == pytest.approx(
-        net(**data).loss.item() / 6, 1e-5
+        net.cpu()(**data).loss.item() / 6, 1e-5
     )
 
 
+@pytest.mark.not_simulated("the CPU has no histogram of integers")
 def test_a_mixture_of_experts_keeps_its_balancing_loss():
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     router = {"output_router_logits": True, "router_aux_loss_coef": 0.5, "num_key_value_heads": 1}
     net, ids = hf.MixtralForCausalLM(hf.MixtralConfig(vocab_size=9, **sizes, **router)).eval(), Y.view(5, 8)
     found = compiled(net, "ce").evaluate({"input_ids": ids, "labels": ids}, verbose=0)
-    assert found == pytest.approx(net(ids, labels=ids).loss.item(), rel=1e-5)
+    assert found == pytest.approx(net.cpu()(ids, labels=ids).loss.item(), rel=1e-5)
 
 
 class Named(Echo):

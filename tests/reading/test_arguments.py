@@ -63,7 +63,7 @@ def test_class_weights_that_a_callback_gives_a_torch_loss_are_in_its_denominator
     model.evaluate(X, Y, verbose=0)
     loss.weight = torch.tensor([1.0, 5.0, 0.2, 1.0])
     assert model.evaluate([*zip(X.split(7), Y.split(7), strict=True)], verbose=0) == pytest.approx(
-        loss(X, Y).item()
+        loss.cpu()(X, Y).item()
     )
 
 
@@ -125,7 +125,7 @@ def test_file_names_in_a_batch_are_passed_over(module, place):
 def test_text_that_forward_requires_reaches_it():
     class Lengths(Echo):
         def forward(self, x, text):
-            return x + torch.tensor([len(one) for one in text])
+            return x + torch.tensor([len(one) for one in text], device=x.device)
 
     assert (
         compiled(Lengths(), "mae").evaluate([(torch.zeros(2), ["a", "abc"], torch.zeros(2))], verbose=0) == 2
@@ -202,7 +202,7 @@ def test_rows_that_reach_a_layer_as_its_time_axis_are_refused(build, steps):
     model.fit([(x, y)], verbose=0)
     swapped = Recurrent(build(), lambda x: x.transpose(0, 1).contiguous()).eval()
     np.testing.assert_allclose(
-        torchfit.Model(swapped).predict(x, 4, verbose=0), swapped(x).detach(), atol=1e-5
+        torchfit.Model(swapped).predict(x, 4, verbose=0), swapped.cpu()(x).detach(), atol=1e-5
     )
 
 

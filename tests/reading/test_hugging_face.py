@@ -40,7 +40,7 @@ def lora(net):
 
 
 def next_token_scores(net):
-    output = net(IDS, labels=IDS)
+    output = net.cpu()(IDS, labels=IDS)
     return [output.loss.item(), (output.logits.argmax(-1)[:, :-1] == IDS[:, 1:]).double().mean().item()]
 
 
@@ -110,13 +110,15 @@ def test_the_config_tells_an_untrained_model_its_activation(wrap, problem):
 def test_a_multi_label_model_is_scored_by_label_when_every_row_has_one():
     net, labels = classifier(problem_type="multi_label_classification"), torch.eye(3).repeat(2, 1)
     found = compiled(net, metrics=["accuracy"]).evaluate({"input_ids": IDS, "labels": labels}, verbose=0)
-    assert found[1] == pytest.approx(((net(IDS).logits > 0) == labels).double().mean().item())
+    assert found[1] == pytest.approx(((net.cpu()(IDS).logits > 0) == labels).double().mean().item())
 
 
 def test_a_wrapped_model_whose_own_loss_cannot_take_the_labels_does_without():
     net, labels = classifier(), torch.eye(3).repeat(2, 1).long()
     found = compiled(Wrapper(net), "bce").evaluate({"input_ids": IDS, "labels": labels}, verbose=0)
-    assert found == pytest.approx(F.binary_cross_entropy_with_logits(net(IDS).logits, labels.float()).item())
+    assert found == pytest.approx(
+        F.binary_cross_entropy_with_logits(net.cpu()(IDS).logits, labels.float()).item()
+    )
 
 
 def t5():

@@ -101,7 +101,7 @@ class Projected(Echo):
     """A Linear layer computes on flat rows, so flattening its output gives an older tensor back."""
 
     def forward(self, x, labels):
-        logits = F.linear(x, torch.eye(4))
+        logits = F.linear(x, torch.eye(4, device=x.device))
         values = F.cross_entropy(logits.view(-1, 4), labels.view(-1), reduction="none")
         return values[labels.view(-1) != 0].mean(), logits
 
@@ -227,7 +227,7 @@ def test_each_stage_scores_its_own_nodes(module, loss):
 
     model = compiled(net, torch.optim.SGD(net.parameters(), 0.5), loss, ["accuracy"])
     history = model.fit([data], validation_data=[data], verbose=0).history
-    torch.testing.assert_close(net.weight, plain.weight)
+    torch.testing.assert_close(net.weight.cpu(), plain.weight)
     assert [*history["val_loss"], model.evaluate([data], verbose=0)[0]] == pytest.approx(expected)
     assert len(model.predict([data], verbose=0)) == 30
 
@@ -239,13 +239,13 @@ def test_a_step_of_the_users_gets_the_whole_graph_and_its_metrics_the_masked_nod
 
     data, model = graph(), Own(Nodes(4, 4))
     model.compile(metrics=["accuracy"])
-    hits = model.module(data).argmax(1) == data.y
+    hits = model(data).cpu().argmax(1) == data.y
     assert model.evaluate([data], verbose=0)[1] == hits[data.test_mask].double().mean()
 
 
 def test_of_a_sampled_neighbourhood_the_seeds_alone_are_scored():
     data, model = graph(input_id=torch.arange(4), batch_size=4), compiled(Nodes(4, 4), "ce")
-    expected = F.cross_entropy(model.module(data)[:4], data.y[:4]).item()
+    expected = F.cross_entropy(model(data).cpu()[:4], data.y[:4]).item()
     assert model.evaluate([data], verbose=0) == pytest.approx(expected)
 
 

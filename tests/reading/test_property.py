@@ -135,7 +135,7 @@ def test_results_depend_on_no_batch_size_row_order_or_file(data):
         getattr(trained, save)(Path(folder, name))
         getattr(loaded, save.replace("save", "load"))(Path(folder, name))
 
-    logits = trained.module.layer(x).detach().double().numpy()
+    logits = trained.module.cpu().layer(x).detach().double().numpy()
     *scores, chances = expected(form, logits, y.double().numpy())
     for model in (trained, loaded):
         order = torch.randperm(ROWS)

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.device import simulated
+
 ROOT = Path(__file__).parents[2]
 PACKAGES = {
     "text_classification": "transformers",
@@ -31,6 +33,8 @@ def hub_is_reachable():
 @pytest.mark.parametrize("path", sorted((ROOT / "examples/real_models").glob("*.py")), ids=lambda p: p.stem)
 def test_example_trains(path, tmp_path, monkeypatch):
     package = pytest.importorskip(PACKAGES.get(path.stem, "torchvision")).__name__
+    if package == "transformers" and simulated.state.like:
+        pytest.skip("A pretrained Hugging Face model refuses a device that it does not know.")
     if package in ("transformers", "timm") and not hub_is_reachable():
         pytest.skip("The pretrained weights cannot be downloaded.")
     monkeypatch.chdir(tmp_path)

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
+import torchfit
 from tests.model import kit
 from tests.update.helpers import Weight, compiled, fitting
 from torchfit import optimizers
@@ -95,7 +96,8 @@ def trained_with_spectral_norm(form, *callbacks, frozen=False):
     start, y = kit.snapshot(layer), x @ torch.randn(8, 8)
     model = kit.compiled(module, loss="mse", use_ema=True, learning_rate=0.02)
     history = model.fit(x, y, batch_size=8, epochs=3, validation_data=(x, y), callbacks=callbacks, verbose=0)
-    return layer, start, history.history, model.evaluate(x, y, verbose=0)
+    final_loss = model.evaluate(x, y, verbose=0)
+    return layer.cpu(), start, history.history, final_loss
 
 
 @pytest.mark.parametrize("form", NORMALISED)
@@ -117,7 +119,7 @@ def test_a_frozen_normalised_layer_keeps_its_vectors(form):
 @pytest.mark.parametrize("is_prepared", [False, True])
 def test_pruning_during_fit_keeps_its_mask_and_the_average_of_its_weight(tmp_path, hook, is_prepared):
     layer, (x, _), seen = nn.Linear(4, 4), kit.table(), []
-    weight, mask = layer.weight, torch.eye(4)
+    weight, mask = layer.weight, torch.eye(4, device=torchfit.Model(layer).device)
     if is_prepared:
         prune.identity(layer, "weight")
     cut = LambdaCallback(**{hook: lambda at, _: at == 1 and prune.custom_from_mask(layer, "weight", mask)})
@@ -130,7 +132,7 @@ def test_pruning_during_fit_keeps_its_mask_and_the_average_of_its_weight(tmp_pat
     torch.testing.assert_close(layer.state_dict()["weight_orig"], expected)
     assert layer.weight_mask.equal(mask)
     saved = torch.load(tmp_path / "m")["optimization"]["average"]["averages"]
-    torch.testing.assert_close(saved["0.weight_orig"], expected)
+    torch.testing.assert_close(saved["0.weight_orig"], expected, check_device=False)
 
 
 def test_pruning_may_be_made_permanent_during_fit():
@@ -140,4 +142,6 @@ def test_pruning_may_be_made_permanent_during_fit():
     note = LambdaCallback(on_epoch_end=lambda *_: seen.append(copy.deepcopy(layer.state_dict())))
     model = kit.compiled(layer, "sgd", "mse", use_ema=True, ema_momentum=0.5)
     model.fit(x, x, batch_size=40, epochs=2, callbacks=[end, note], verbose=0)
-    torch.testing.assert_close(layer.weight, (seen[0]["weight_orig"] * torch.eye(4) + seen[1]["weight"]) / 2)
+    torch.testing.assert_close(
+        layer.weight, (seen[0]["weight_orig"] * torch.eye(4).to(layer.weight) + seen[1]["weight"]) / 2
+    )

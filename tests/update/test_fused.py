@@ -7,10 +7,10 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW
 
 from tests.update.helpers import assert_same, batches, compiled, fitting, mlp, mse, plain_loop, train
+from torchfit._devices import accelerator
 from torchfit._update import fused
 
 pytestmark = pytest.mark.filterwarnings("error")
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
 KINDS = [
     partial(Adam, lr=0.01),
@@ -35,7 +35,7 @@ def kernel_calls(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
+@pytest.mark.parametrize("device", dict.fromkeys(["cpu", str(accelerator() or "cpu")]))
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_kernel_follows_the_plain_loop_which_can_then_take_over(kind, device, kernel_calls):
     module, reference = mlp().to(device), mlp().to(device)
@@ -157,19 +157,3 @@ def test_obstacles():
     assert "tensor" in obstacle(partial(SGD, lr=torch.tensor(0.1)))
     assert "sparse" in obstacle("adam", nn.Embedding(2, 2, sparse=True))
     assert "dtype" in obstacle("adam", nn.Linear(2, 2, dtype=torch.complex64))
-
-
-@cuda
-@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-@pytest.mark.parametrize(
-    "settings", [{}, {"global_clipnorm": 1, "gradient_accumulation_steps": 2, "use_ema": True}]
-)
-def test_no_step_waits_for_the_gpu(settings, kernel_calls):
-    module, data = mlp().cuda(), [(x.cuda(), y.cuda()) for x, y in batches(6)]
-    optimization = compiled(module, device="cuda", lr_schedule="cosine", **settings)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        train(module, optimization, data)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert kernel_calls

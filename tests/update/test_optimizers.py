@@ -19,6 +19,7 @@ from tests.update.helpers import (
 )
 from torchfit import optimizers
 from torchfit._contracts import Term
+from torchfit._devices import accelerator, has_float64
 
 NAMES = ["sgd", "rmsprop", "adam", "adamw", "adagrad", "adadelta", "adamax", "nadam", "adafactor"]
 
@@ -190,10 +191,10 @@ def test_an_assignment_through_a_kept_reference_applies_to_the_next_update(fused
     assert module.w.item() == -1.25
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("device", dict.fromkeys(["cpu", str(accelerator() or "cpu")]))
 def test_state_follows_the_parameters(device):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs CUDA")
+    if not has_float64(torch.device(device)):
+        pytest.skip("needs float64")
     module, reference = mlp(), mlp()
     optimizer = torch.optim.Adam(module.parameters())
     plain_loop(module, optimizer, batches(2))

@@ -19,15 +19,15 @@ class CudaGraph:
     def __init__(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> None:
         self.function = function  # keeps the memory of its constants alive
         self.inputs = [tensor.clone() for tensor in inputs]
-        self.graph = torch.cuda.CUDAGraph()
         device = self.inputs[0].device
-        stream = _capture_stream(device)
-        stream.wait_stream(torch.cuda.current_stream(device))
+        backend, stream = torch.get_device_module(device), _capture_stream(device)
+        self.graph = backend.CUDAGraph()
+        stream.wait_stream(backend.current_stream(device))
         try:
-            with torch.cuda.stream(stream):
+            with backend.stream(stream):
                 self._capture()
         finally:
-            torch.cuda.current_stream(device).wait_stream(stream)
+            backend.current_stream(device).wait_stream(stream)
 
     def _capture(self) -> None:
         self.function(*self.inputs)  # libraries set up their workspaces on a stream's first use
@@ -46,6 +46,6 @@ class CudaGraph:
 
 
 @cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+def _capture_stream(device: torch.device) -> Any:
     """One for each device, since cuBLAS keeps a workspace for every stream that it has met."""
-    return torch.cuda.Stream(device)
+    return torch.get_device_module(device).Stream(device)

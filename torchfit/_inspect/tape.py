@@ -42,7 +42,7 @@ class Tape:
         views, view = self._place(tensor)
         if view not in views:
             views[view] = Node(*view[:3])
-            if type(tensor) is Tensor and tensor.ndim == 0 and tensor.is_cpu and not tensor.is_complex():
+            if type(tensor) is Tensor and tensor.ndim == 0 and not (tensor.is_complex() or tensor.is_meta):
                 views[view].value = float(tensor.item())
         return views[view]
 

@@ -21,7 +21,9 @@ def _stock(modules: Sequence[nn.Module], *kinds: type[nn.Module]) -> dict[Any, s
     """The layers of these kinds, with their names. One with a `forward` of its own may take other inputs."""
     forwards = [kind.forward for kind in kinds]
     named = (pair for module in modules for pair in module.named_modules())
-    return {layer: name for name, layer in named if type(layer).forward in forwards}
+    return {
+        layer: name for name, layer in named if isinstance(layer, kinds) and type(layer).forward in forwards
+    }
 
 
 class Guards:

@@ -27,6 +27,7 @@ class WatchingUntrained:
             for weight in filter(lambda one: one.requires_grad, self.weights):
                 hooks.enter_context(weight.register_post_accumulate_grad_hook(self._note))
             output = self.step(raw)
+        self.check_before_update()
         if self._reached:
             reached, self._reached = self._reached, {}
             moved = {self.weights[one] for one, before in reached.items() if not one.equal(before)}
@@ -35,9 +36,11 @@ class WatchingUntrained:
             self.weights = {one: message for one, message in self.weights.items() if message not in moved}
         return output
 
+    def check_before_update(self) -> None:
+        if self._reached and not self.is_users_step:
+            raise ValueError(self.weights[self._reached.popitem()[0]])
+
     def _note(self, weight: Tensor) -> None:
-        if not self.is_users_step:
-            raise ValueError(self.weights[weight])
         self._reached.setdefault(weight, weight.detach().clone())
 
 

@@ -69,6 +69,7 @@ class Updater:
         # Whether the module may hold other weights than the steps need.
         self.swaps_weights = options.average is not None or bool(modes)
         self._needs_closure = fused is None and needs_closure(optimizer)
+        self.check_gradients: Callable[[], None] | None = None  # may refuse an update, by raising
         self._hooks: list[RemovableHandle] = []
         self._depth = 0  # of calls to `step`, whose hooks fire again when a subclass calls its parent's
         if fused is not None and schedule is not None:
@@ -216,6 +217,8 @@ class Updater:
         return prepared
 
     def _before_update(self) -> None:
+        if self.check_gradients is not None:
+            self.check_gradients()
         reconcile_rate(self._optimizer)
         options = self._options
         if options.clipping is not None and (parameters := self._with_gradients()):
