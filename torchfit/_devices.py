@@ -104,6 +104,7 @@ def is_device_mismatch(error: BaseException) -> bool:
     """Whether torch has refused an operation for mixing the host's tensors with an accelerator's."""
     signs = (
         "same device",
+        "different devices",
         "FloatTensor) and weight type",
         "has not been allocated on MPS",
         "but expected on",

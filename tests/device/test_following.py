@@ -181,6 +181,17 @@ def test_a_steps_own_tracker_resumes(make, tmp_path):
     assert resumed(lambda: compiled(kind=Tracking), tmp_path) == pytest.approx(fit(compiled(kind=Tracking)))
 
 
+def test_an_optimizers_tensors_in_its_groups_resume(tmp_path):
+    class Adapting(torch.optim.SGD):
+        def step(self):
+            [group] = self.param_groups
+            gradient = group["params"][0].grad
+            group["lr"] = 0.1 / group.setdefault("total", gradient.new_ones(())).add_(gradient.norm()).item()
+            super().step()
+
+    assert resumed(lambda: compiled(optimizer=Adapting), tmp_path) == fit(compiled(optimizer=Adapting))
+
+
 def test_a_run_with_dropout_resumes_bit_for_bit(tmp_path):
     def build():
         return compiled(mlp().insert(1, nn.Dropout()), metrics=["f1", "auc"], use_ema=True)

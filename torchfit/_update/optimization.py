@@ -277,6 +277,7 @@ class Optimization:
         optimizer = self.optimizer
         running = [settings_of(group) for group in optimizer.param_groups]
         optimizer.load_state_dict(state["optimizer"])
+        _place_settings(optimizer, running)
         self._options.window.load_state_dict(state["window"], parameters_of(optimizer))
         if self._fit_schedule is None and state["schedule"] is not None:
             undo_schedule(optimizer, state["schedule"]["undo"])
@@ -288,6 +289,14 @@ class Optimization:
     def __getstate__(self) -> dict[str, Any]:
         """A copy is in no `fit`."""
         return vars(self) | {"_fitting": False, "_fit_schedule": None, "_fused": None, "_updater": None}
+
+
+def _place_settings(optimizer: Optimizer, running: list[dict[str, Any]]) -> None:
+    """torch moves loaded state to its parameter, but not the sums that an optimizer keeps in a group."""
+    for group, before in zip(optimizer.param_groups, running, strict=True):
+        for key, value in group.items():
+            if isinstance(value, Tensor) and group["params"]:
+                group[key] = value.to(getattr(before.get(key), "device", group["params"][0].device))
 
 
 def _merged(keras: dict[str, Any], name: str, value: Any, default: Any) -> Any:
