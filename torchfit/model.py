@@ -527,7 +527,9 @@ class Model:
         return list(dict.fromkeys([self.module, *losses, *self._networks().values()]))
 
     def _networks(self) -> dict[str, nn.Module]:
-        return _checkpoint.held_networks(vars(self) | {"module": None, "_jitted": None}, self.module)
+        return _checkpoint.held_networks(
+            vars(self) | dict.fromkeys(["_jitted", "_settings", "_on_batch"]), self.module
+        )
 
     def _optimized(self) -> set[Tensor]:
         """The parameters that some optimizer of this model holds."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
@@ -31,7 +32,12 @@ def _held(place: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def held_networks(attributes: Mapping[str, Any], module: nn.Module) -> dict[str, nn.Module]:
     """The modules among `attributes` that are not part of `module`, by the expression that reaches each."""
-    holders = [item for item in attributes.items() if isinstance(item[1], (nn.Module, dict, list, tuple))]
+    holders = [
+        (name, value)
+        for name, value in attributes.items()
+        if value is not module
+        and (isinstance(value, nn.Module) or (isinstance(value, (dict, list, tuple)) and value))
+    ]
     found = (pair for name, value in holders for pair in _held(name, value))
     networks = {place: one for place, one in found if isinstance(one, nn.Module)}
     known = set(module.modules()) if networks else set()
@@ -42,9 +48,13 @@ class Held:
     """The model's attributes that training changes, also those in lists, tuples and dicts."""
 
     def __init__(self, model: Any) -> None:
-        self._known = _weight_ids(model.module)
+        self._module = model.module
         found = (pair for name, value in vars(model).items() for pair in _held(name, value))
         self.parts = dict(part for place, value in found for part in self._parts_of(place, value))
+
+    @cached_property
+    def _known(self) -> set[int]:
+        return _weight_ids(self._module)
 
     def _parts_of(self, place: str, value: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(value, (Optimizer, LRScheduler, GradScaler)) or self._is_another_network(value):

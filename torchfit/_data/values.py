@@ -28,7 +28,7 @@ def warn_of_rounding(data: Source | Columns, dtype: torch.dtype) -> None:
     if not isinstance(data, Columns) or dtype is torch.float64:
         return
     for array in leaves(data.x):
-        if not (_is_double(array) and array.max() > _EXACT_IN_FLOAT32):
+        if not (_is_double(array) and _starts_whole(array) and array.max() > _EXACT_IN_FLOAT32):
             continue
         if (found := _rounded_column(array, dtype)) is not None:
             column, value = found
@@ -47,6 +47,12 @@ def _is_double(array: Any) -> bool:
     else:
         is_double = isinstance(array, np.ndarray) and array.dtype.name == "float64"
     return is_double and array.ndim > 0 and 0 not in array.shape
+
+
+def _starts_whole(array: Any) -> bool:
+    """Whether some column's first rows are whole numbers, which spares most data a look at all its rows."""
+    first = array[:8].reshape(-1, array.shape[-1] if array.ndim > 1 else 1)
+    return bool((first == first.round()).all(0).any())
 
 
 def _rounded_column(array: Any, dtype: torch.dtype) -> tuple[int, float] | None:

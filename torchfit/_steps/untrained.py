@@ -63,6 +63,7 @@ def unregistered_weights(module: nn.Module) -> dict[Tensor, str]:
         "lists and dicts, so it would never be trained, moved or saved. Use nn.ModuleList or nn.ModuleDict. "
         f"To keep it as it is, call self.{name}.requires_grad_(False)."
         for part in module.modules()
+        if not type(part).__module__.startswith("torch.nn.")
         for name, layer in held_networks(
             {k: v for k, v in vars(part).items() if k not in stock}, module
         ).items()
