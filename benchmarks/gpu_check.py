@@ -1,7 +1,7 @@
 """Check torchfit on this machine's accelerator, offline and within 8 minutes, and write one table.
 
 Each part runs in a process of its own, so that one which hangs or spoils the device costs only its own rows.
-What needs a package that is not installed is skipped.
+It needs pytest. Tests that need another package which is not installed are skipped.
 """
 
 import argparse
@@ -9,10 +9,12 @@ import dataclasses
 import json
 import os
 import platform
+import signal
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from xml.etree import ElementTree
@@ -23,6 +25,7 @@ ROOT = Path(__file__).resolve().parents[1]
 UNPROVEN = ["tests/data/test_shuttle.py", "tests/capture/test_training.py", "tests/device/test_unproven.py"]
 # Each part's seconds. What one leaves over goes to the next.
 SECONDS = {"device": 90, "unproven": 70, "waits": 30, "speed": 140, "features": 130}
+GRACE = 5
 
 
 def say(name, result, passed=True):
@@ -120,22 +123,24 @@ def run(arguments, seconds, log):
     if "pytest" in arguments:  # whose workers would fight over the cores
         variables["OMP_NUM_THREADS"] = "1"
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as output:
+        process = subprocess.Popen(
+            [sys.executable, *map(str, arguments)], cwd=ROOT, env=variables, stdout=output, stderr=log
+        )
         try:
-            command = [sys.executable, *map(str, arguments)]
-            code = subprocess.run(
-                command, cwd=ROOT, env=variables, stdout=output, stderr=log, timeout=seconds
-            ).returncode
-            trouble = f"exit status {code}" if code else None
+            trouble = f"exit status {code}" if (code := process.wait(seconds - GRACE)) else None
         except subprocess.TimeoutExpired:
             trouble = f"stopped after {seconds:.0f} s"
+            with suppress(subprocess.TimeoutExpired, ValueError):  # Windows cannot send it
+                process.send_signal(signal.SIGINT)  # upon which pytest reports what it has run
+                process.wait(GRACE)
+        finally:
+            process.kill()
         output.seek(0)
         print(text := output.read(), file=log, flush=True)
     return text, trouble
 
 
 def run_tests(name, arguments, seconds, options, log):
-    if not find_spec("pytest"):
-        return [[name, "skipped: pytest is not installed", True]]
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
         settings = ["-q", "--tb=short", "--skip-missing", f"--junitxml={report}", *options.passed_on]
@@ -145,7 +150,13 @@ def run_tests(name, arguments, seconds, options, log):
         suite = ElementTree.parse(report).find("testsuite")
     total, skipped, *wrong = (int(suite.get(key)) for key in ("tests", "skipped", "failures", "errors"))
     passed = total - skipped - sum(wrong)
-    return [[name, f"{passed} passed, {sum(wrong)} failed, {skipped} skipped", not trouble]]
+    return [
+        [
+            name,
+            f"{passed} passed, {sum(wrong)} failed, {skipped} skipped" + f"; {trouble}" * bool(trouble),
+            not trouble,
+        ]
+    ]
 
 
 def run_part(part, seconds, options, log):
@@ -163,8 +174,6 @@ def run_part(part, seconds, options, log):
     }
     if part in tests:
         return run_tests(*tests[part], seconds, options, log)
-    if part == "waits" and not find_spec("pytest"):
-        return [["Waits per step", "skipped: pytest is not installed", True]]
     text, trouble = run([Path(__file__).resolve(), f"--only={part}", *options.passed_on], seconds, log)
     rows = [json.loads(line) for line in text.splitlines() if line.startswith('["')]
     return rows + [[part, trouble, False]] * bool(trouble)
@@ -192,6 +201,8 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.parts) - set(SECONDS):
         parser.error(f"unknown part {min(unknown)!r}; choose from {', '.join(SECONDS)}")
+    if missing := [name for name in ("pytest", "torchvision", "tqdm") if not find_spec(name)]:
+        parser.error(f"it needs {' and '.join(missing)}")
     options.passed_on = [f"--simulate={options.simulate}"] if options.simulate else []
     if options.only:
         if options.simulate:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torchfit._head import ONE_OF_SEVERAL, Head, Scale, is_counted
+from torchfit._late_checks import is_checked_late
 from torchfit._tree import concatenate
 
 Logs = dict[str, Any]
@@ -90,8 +91,8 @@ class StepOutput(NamedTuple):
         return sum(shares[1:], shares[0])
 
     def has_diverged(self, total: Tensor) -> bool:
-        """Whether `total`, the total loss, rules out an update. It never waits for an accelerator."""
-        if not total.is_cpu or math.isfinite(total.item()):
+        """Whether the `total` loss rules out an update. On an accelerator that is mostly not known yet."""
+        if (not total.is_cpu and is_checked_late(total)) or math.isfinite(total.item()):
             return False
         # A mean over nothing is NaN too, but its gradients are zero and do no harm.
         counted = (term.value for term in self.terms.values() if term.factor and term.size > 0)

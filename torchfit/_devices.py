@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cache
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +24,8 @@ class Abilities(NamedTuple):
     """The defaults are the cautious ones, for an accelerator that is not listed below."""
 
     fused_dtypes: tuple[torch.dtype, ...] = ()  # of the weights that the fused optimizers take
-    uploads_without_waiting: bool = True  # the host may change or free a tensor as soon as its copy is queued
+    uploads_without_waiting: bool = True  # whether a tensor may be freed as soon as its copy is queued
+    reads_offsets: bool = True  # whether its kernels are right on a view that begins inside its memory
     has_pinned_memory: bool = False
     has_graphs: bool = False
     has_bfloat16: Callable[[], bool] = lambda: True  # asked while the device is the current one
@@ -45,6 +46,7 @@ ABILITIES = {
     "mps": Abilities(
         fused_dtypes=(torch.float32, torch.float16, torch.bfloat16),
         uploads_without_waiting=False,
+        reads_offsets=False,  # BatchNorm and pooling are reported to misread such channels-last images
         has_bfloat16=lambda: torch.backends.mps.is_macos_or_newer(14, 0),
     ),
 }
@@ -75,7 +77,9 @@ def has_float64(device: torch.device) -> bool:
     """Found by trying, since Apple's GPUs lack it, and some of Intel's."""
     try:
         return is_host(device) or torch.ones((), dtype=torch.float64, device=device) is not None
-    except (TypeError, RuntimeError):
+    except (TypeError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
         return False
 
 
@@ -166,15 +170,25 @@ def devices_of(module: nn.Module) -> list[torch.device]:
     return list(dict.fromkeys(one.device for one in itertools.chain(module.parameters(), module.buffers())))
 
 
+def _torchmetrics_in(module: nn.Module) -> dict[str, Any]:
+    """These keep their state outside the parameters and buffers, but move it with them."""
+    return {name: part for name, part in module.named_modules() if hasattr(type(part), "metric_state")}
+
+
 def too_wide_for(device: torch.device, module: nn.Module) -> dict[str, Tensor]:
     """The module's tensors in double precision, if `device` lacks that."""
-    named = () if has_float64(device) else itertools.chain(module.named_parameters(), module.named_buffers())
+    if has_float64(device):
+        return {}
+    states = [
+        (name, one) for name, part in _torchmetrics_in(module).items() for one in tensors(part.metric_state)
+    ]
+    named = [*module.named_parameters(), *module.named_buffers(), *states]
     return {name: one for name, one in named if one.dtype in _NARROWER}
 
 
 def place(module: nn.Module, device: torch.device, *, may_round: bool = False) -> None:
     """Move what is not on `device`. `may_round` suits a loss or a metric, whose targets are rounded too."""
-    if all(one == device for one in devices_of(module)):
+    if {*devices_of(module), *(part.device for part in _torchmetrics_in(module).values())} <= {device}:
         return
     for name, tensor in too_wide_for(device, module).items():
         if not may_round:

@@ -18,8 +18,8 @@ _MOST_WAITING = 4096
 class LateChecks:
     """The checks of one pass. They run whenever its losses are fetched, and as it ends."""
 
-    def __init__(self) -> None:
-        self.may_wait = False  # not at first, so that a mistake in the first batch shows before any update
+    def __init__(self, may_wait: Callable[[], bool], fetch_losses: Callable[[], Any]) -> None:
+        self.may_wait, self.fetch_losses = may_wait, fetch_losses
         self.waiting: list[tuple[Callable[..., Any], tuple[Tensor, ...]]] = []
 
     @contextmanager
@@ -38,7 +38,7 @@ _COLLECTING: ContextVar[LateChecks | None] = ContextVar("late_checks", default=N
 
 def _queue_for(tensor: Tensor) -> LateChecks | None:
     checks = None if tensor.is_cpu else _COLLECTING.get()
-    return checks if checks is not None and checks.may_wait else None
+    return checks if checks is not None and checks.may_wait() else None
 
 
 def is_checked_late(tensor: Tensor) -> bool:
@@ -60,9 +60,15 @@ def run_late_checks() -> None:
     checks = _COLLECTING.get()
     if checks is None or not checks.waiting:
         return
-    waiting, checks.waiting = checks.waiting, []
-    for check, values in fetch(waiting):
+    for check, values in fetch(checks.waiting):
         check(*(value.tolist() for value in values))
+    checks.waiting = []  # only now, so that an error which the user's code catches comes again
+
+
+def raise_late_errors() -> None:
+    """Call it before weights are written, which may have learnt from a wrong label or an infinite loss."""
+    if (checks := _COLLECTING.get()) is not None:
+        checks.fetch_losses()
 
 
 def refuse_any(wrong: Tensor, values: Tensor, message: str) -> None:

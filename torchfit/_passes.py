@@ -81,7 +81,7 @@ class Scorekeeping:
         self.forward.stacks_rows = source is not None and source.stacks_rows
         self.task = Supervised(self.forward, self.scoring, self._on_first, compute_loss)
         self.custom = user_step and CustomStep(user_step, self.task, self.task)
-        self._late_checks, self._guards = LateChecks(), Guards([])
+        self._guards = Guards([])
         self.step = self._guarded(self.custom or self.task)
         self.sink = whole_scores(self.tracker)
         if training and source is None:
@@ -183,7 +183,6 @@ class Scorekeeping:
             self.check_labels_of(self.source)
         if self.after_first is not None:
             self.after_first(output)
-        self._late_checks.may_wait = self.source is not None  # a lone batch is waited for in any case
 
     def batch_dependence(self) -> str | None:
         if not self.recipe.has_rowwise_loss():
@@ -202,7 +201,9 @@ class Scorekeeping:
                 yield
             else:
                 self._guards = self.model._guards()  # anew, since a callback may have replaced layers
-                with self._late_checks.collecting():
+                # The first batch is waited for, so that a mistake there shows before any update.
+                checks = LateChecks(lambda: self.tracker.terms.steps > 0, lambda: self.tracker.terms.result())
+                with checks.collecting():
                     yield
         finally:
             with turn:

@@ -83,6 +83,12 @@ def is_view(tensor: Tensor) -> bool:
     return getattr(tensor, "_base", True) is not None
 
 
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether `tensor` belongs to a call of `torch.vmap` or its kin, outside which it cannot be read."""
+    test = getattr(getattr(torch._C, "_functorch", None), "is_functorch_wrapped_tensor", None)
+    return test is None or test(tensor)
+
+
 def is_compiled(module: nn.Module) -> bool:
     """Whether any part of `module` runs through torch.compile."""
     return any(

@@ -21,20 +21,21 @@ from torchfit._devices import accelerator, devices_of, is_host, place, tensorflo
 from torchfit._distributed import replicas
 from torchfit._fit import Validation
 from torchfit._head import Task
+from torchfit._late_checks import raise_late_errors
 from torchfit._lightning import Lightning, has_lightning_steps
 from torchfit._modes import eval_mode
 from torchfit._passes import Observer, Scorekeeping
 from torchfit._plan import Plan, Planner
 from torchfit._predictions import Predictions
 from torchfit._rng import preserved_random_state
-from torchfit._steps.forward import Forward, move
+from torchfit._steps.forward import Forward, move_arguments
 from torchfit._steps.guards import Guards
 from torchfit._steps.layout import Layout
 from torchfit._steps.predicting import Predicting, Probabilities
 from torchfit._summary import count_params, summarize
 from torchfit._tree import map_tensors
 from torchfit._update import Optimization, WeightAverage
-from torchfit._update.binding import parameters_of, place_state
+from torchfit._update.binding import parameters_of, reload_state
 from torchfit.callbacks import History
 from torchfit.errors import check_count, checks_keywords
 from torchfit.metrics._keras_style import is_keras_style
@@ -91,10 +92,10 @@ class Model:
         return f"{type(self).__name__}({type(self.module).__name__}, device='{self.device}')"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Call the module in its present mode, which a `training` parameter is told. Tensors move to it."""
+        """Call the module in its present mode, which a `training` parameter is told. Inputs move to it."""
         if self._scorekeeping is None:  # or else this is the user's own step, for which all is in place
             self._place()
-        args, kwargs = move((args, kwargs), self.device) if accelerator() else (args, kwargs)
+        args, kwargs = move_arguments(args, kwargs, self.device) if accelerator() else (args, kwargs)
         if self._layout.takes_mode and len(args) <= self._layout.accepted:
             kwargs = {"training": self.module.training, **kwargs}
         return self.module(*args, **kwargs)
@@ -106,9 +107,9 @@ class Model:
             self._settings.optimization.check_device(chosen)
         self._is_spread = device is None and len(devices_of(self.module)) > 1
         self._move(chosen)
-        self.device = chosen
-        for optimizer in _checkpoint.Held(self).optimizers():
-            place_state(optimizer)
+        has_moved, self.device = chosen != getattr(self, "device", chosen), chosen
+        for optimizer in _checkpoint.Held(self).optimizers() if has_moved else ():
+            reload_state(optimizer)
         if self._settings is not None:
             self._settings.optimization.follow(chosen)
         self._forget_calls()
@@ -473,10 +474,12 @@ class Model:
 
     def check_finite_weights(self) -> None:
         """Raise `NonFiniteError` if the latest `fit` has made a weight NaN or infinite."""
+        raise_late_errors()
         _weights.check_finite(self.module, self._never_finite)
 
     def save_weights(self, path: FilePath) -> None:
         """Write the module's plain `state_dict`, as safetensors if the name ends so."""
+        raise_late_errors()
         _checkpoint.save_weights(self.module, path, self._meaning())
 
     def load_weights(self, path: FilePath, skip_mismatch: bool = False) -> None:
@@ -488,6 +491,7 @@ class Model:
 
     def save(self, path: FilePath) -> None:
         """Write the weights, the optimizer's state and the history to one file."""
+        raise_late_errors()
         optimization = self._settings and self._settings.optimization
         history = self.history.state_dict() if self.history else None
         _checkpoint.save_model(
@@ -552,7 +556,12 @@ class Model:
     def _move(self, device: torch.device) -> None:
         losses = self._settings.recipe.loss_modules if self._settings else []
         for module in self._modules()[self._is_spread :]:
-            place(module, device, may_round=module in losses)
+            place(
+                module, device, may_round=module in losses or type(module).__module__ == nn.MSELoss.__module__
+            )
+        for weight in vars(self).values():
+            if isinstance(weight, nn.Parameter) and weight.device != device:
+                place(nn.ParameterList([weight]), device)
 
     def _precision(self) -> AbstractContextManager[None]:
         return (

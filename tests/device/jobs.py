@@ -58,6 +58,11 @@ class WithATracker(torchfit.Model):
         return {"loss": self.mean.result()}
 
 
+class WithLoss(nn.Linear):
+    def forward(self, x, labels):
+        return {"loss": F.cross_entropy(logits := super().forward(x), labels), "logits": logits}
+
+
 def with_ids(steps, dtype):
     on_arrays(compiled(nn.Embedding(3, 3)), steps, Y.to(dtype))
 
@@ -100,6 +105,11 @@ JOBS = {
     ),
     "clipping, averaging": with_settings(
         global_clipnorm=1, use_ema=True, gradient_accumulation_steps=2, lr_schedule="cosine"
+    ),
+    "a module's own loss, accumulated": lambda steps: fit(
+        compiled(WithLoss(8, 3), None, gradient_accumulation_steps=2),
+        batches(steps, X, Y.where(Y > 0, -100)),
+        None,
     ),
     "bfloat16": with_settings(precision="mixed_bfloat16"),
     "integer ids": lambda steps: with_ids(steps, torch.int64),

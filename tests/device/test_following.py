@@ -18,6 +18,7 @@ from tests.device.support import (
     X,
     Y,
     assert_as_on_the_cpu,
+    batches,
     compiled,
     fit,
     mlp,
@@ -45,9 +46,17 @@ class HitsInATensor(Hits):
         self.total, self.rows = torch.zeros(1), 0
 
 
+class HitsInANumber(Hits):
+    def reset_state(self):
+        self.total, self.rows = torch.zeros(()), 0
+
+
 class HitsInFloat64(Hits):
     def reset_state(self):
-        self.total, self.rows = torch.zeros(1, dtype=torch.float64), 0
+        self.total, self.rows = torch.full([1], 1e9, dtype=torch.float64), 0  # too large for float32 to count
+
+    def result(self):
+        return (self.total - 1e9) / self.rows
 
 
 class HitsInNumpy(Hits):
@@ -88,7 +97,23 @@ def accuracy_of_torchmetrics():
     return pytest.importorskip("torchmetrics").Accuracy("multiclass", num_classes=3)
 
 
+def torchmetrics_in_numpy():
+    class Largest(pytest.importorskip("torchmetrics").Metric):
+        def __init__(self):
+            super().__init__()
+            self.add_state("largest", torch.zeros(()), "max")
+
+        def update(self, preds, target):
+            self.largest = self.largest.clamp(min=float(np.asarray(preds).max()))
+
+        def compute(self):
+            return self.largest
+
+    return Largest()
+
+
 METRICS = [
+    torchmetrics_in_numpy,
     *(Hits, HitsInATensor, HitsInFloat64, HitsInNumpy, HitsAtTheEnd, Cost, accuracy_of_torchmetrics),
     lambda: nn.CrossEntropyLoss(weight=torch.tensor([1.0, 2, 3])),
     lambda: cost_on_the_host,
@@ -296,6 +321,80 @@ def test_every_call_brings_the_module_back(call):
 def test_calling_the_model_moves_its_inputs():
     model = torchfit.Model(nn.Bilinear(8, 8, 3))
     assert model(X, input2=X).device == model.device
+
+
+def test_calling_the_model_keeps_a_state_and_what_the_caller_has_placed():
+    class Counting(nn.Linear):
+        def forward(self, x, state, lengths):
+            state["calls"] += 1
+            return lengths.device.type
+
+    model, state = torchfit.Model(Counting(8, 3)), {"calls": torch.zeros(())}
+    assert [model(x, state, Y) for x in (X, X.to(DEVICE))] == [DEVICE.type, "cpu"]
+    assert state["calls"] == 2
+
+
+def test_torchmetrics_trackers_and_parameters_that_a_subclass_holds_follow():
+    class Holding(torchfit.Model):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.accuracy, self.hits = accuracy_of_torchmetrics(), HitsInANumber()
+            self.shift = nn.Parameter(torch.zeros(3))
+            self.own = torch.optim.Adam([self.shift], 0.1)
+
+        def train_step(self, data):
+            self.own.zero_grad()
+            F.cross_entropy(output := self(data[0]).detach() + self.shift, data[1]).backward()
+            self.own.step()
+            self.hits.update_state(data[1], output)
+            return {**super().train_step(data), "accuracy": self.accuracy(output, data[1])}
+
+    def run(device):
+        fit(model := compiled(kind=Holding, device=device))
+        return fit(model.to("cpu"))
+
+    assert_as_on_the_cpu(run)
+
+
+def test_an_optimizer_that_wraps_another_moves_too():
+    lookahead = pytest.importorskip("timm.optim").Lookahead
+
+    def run(device):
+        fit(model := compiled(device="cpu", optimizer=lambda weights: lookahead(torch.optim.Adam(weights))))
+        return fit(model.to(device or DEVICE))
+
+    assert_as_on_the_cpu(run)
+
+
+def test_checking_ids_leaves_a_parametrized_embedding_alone():
+    def run(device):
+        torch.manual_seed(0)
+        module = nn.utils.parametrizations.spectral_norm(nn.Embedding(20, 3))
+        return fit(compiled(module, device=device, learning_rate=0.3), Y, Y)
+
+    assert_as_on_the_cpu(run)
+
+
+def test_an_embedding_may_run_under_vmap():
+    class Mapped(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding.from_pretrained(torch.eye(3), freeze=False)
+
+        def forward(self, ids):
+            return torch.vmap(self.table)(ids)
+
+    assert_as_on_the_cpu(lambda device: fit(compiled(Mapped(), device=device), Y, Y))
+
+
+def test_metrics_of_whole_vectors_on_labels_that_are_on_the_device():
+    def run(device):
+        model = compiled(
+            loss="bce", device=device, metrics=["cosine_similarity", torchfit.metrics.PearsonCorrelation()]
+        )
+        return fit(model, batches(6, X, F.one_hot(Y).float().to(model.device)), None)
+
+    assert_as_on_the_cpu(run)
 
 
 def test_a_module_spread_over_devices_stays_where_it_is():

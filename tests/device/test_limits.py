@@ -31,6 +31,20 @@ def test_a_float64_module_stays_on_the_cpu():
     assert (model.device.type, model.module[0].weight.dtype) == ("cpu", torch.float64)
 
 
+@without_float64
+def test_float64_state_of_torchmetrics_keeps_a_module_on_the_cpu():
+    module = nn.ModuleList([pytest.importorskip("torchmetrics").MeanMetric().set_dtype(torch.float64)])
+    assert torchfit.Model(module).device.type == "cpu"
+
+
+@without_float64
+def test_each_batch_begins_its_own_memory():
+    module, offsets = mlp(), set()
+    module.register_forward_pre_hook(lambda _, args: offsets.add(args[0].storage_offset()))
+    fit(compiled(module))
+    assert offsets == {0}
+
+
 def test_a_loss_may_have_a_float64_weight():
     def run(device):
         loss = nn.BCEWithLogitsLoss(pos_weight=torch.tensor(np.float64(2.5)))

@@ -1,12 +1,15 @@
 """A mistake that would kill a CUDA process, or get torch's bare message, gets one that names the fix."""
 
+import contextlib
+import math
+
 import pytest
 import torch
 from torch import nn
 
 import torchfit
 from tests.device.support import DEVICE, FLAGS, X, Y, batches, compiled, fit, mlp, passing_on
-from torchfit.callbacks import ModelCheckpoint
+from torchfit.callbacks import LambdaCallback, ModelCheckpoint
 
 KINDS = [torchfit.Model, passing_on("train_step"), passing_on("compute_loss")]
 
@@ -42,6 +45,40 @@ def test_no_checkpoint_holds_what_a_wrong_label_has_taught(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["2.pt"]
 
 
+def infinite_at(row):
+    return batches(8, X, spoilt(FLAGS, row, math.inf))
+
+
+def test_no_file_holds_what_follows_an_infinite_loss(tmp_path):
+    saving = LambdaCallback(on_train_batch_end=lambda batch, _: model.save_weights(tmp_path / f"{batch}.pt"))
+    with pytest.raises(torchfit.NonFiniteError, match="at step 2"):
+        fit(model := compiled(mlp(1), "mae"), infinite_at(4), None, callbacks=[saving])
+    assert [path.name for path in tmp_path.iterdir()] == ["0.pt"]
+
+
+@pytest.mark.parametrize(
+    "train", [lambda model, data: fit(model, data, None), lambda model, data: model.train_on_batch(*data[0])]
+)
+def test_an_infinite_first_loss_changes_no_weight(train):
+    with pytest.raises(torchfit.NonFiniteError):
+        train(model := compiled(mlp(1), "mse"), infinite_at(0))
+    assert model.module[0].weight.cpu().equal(mlp(1)[0].weight)
+
+
+def test_a_hook_cannot_swallow_a_late_error():
+    def careless(batch, logs):
+        with contextlib.suppress(Exception):
+            logs["loss"]
+
+    with pytest.raises(torchfit.NonFiniteError, match="at step 2"):
+        fit(
+            compiled(mlp(1), "mae"),
+            infinite_at(4),
+            None,
+            callbacks=[LambdaCallback(on_train_batch_end=careless)],
+        )
+
+
 def test_padding_on_the_device_counts_nowhere():
     labels, model = spoilt(Y, slice(40, 50), -100), compiled(metrics=["accuracy"])
     expected = model.evaluate(X[labels >= 0], Y[labels >= 0], verbose=0)
@@ -64,7 +101,7 @@ class Shifting(nn.Module):
         self.table = nn.Embedding(4, 3)
 
     def forward(self, x):
-        return self.table(x + 1)
+        return self.table(x + 1) if self.training else self.table(input=x + 1)
 
 
 CALLS = {

@@ -188,6 +188,12 @@ def test_a_summed_loss_is_reported_per_row():
     assert model.evaluate([[1.0, 1.0], [2.0, 2.0], [0.0, 1.0]], np.zeros((3, 2)), 2, verbose=0) == 11 / 3
 
 
+def test_a_metric_of_whole_vectors_leaves_padding_out():
+    model = compiled(Echo(), "bce", ["cosine_similarity"])
+    found = model.evaluate([[0.0, 0.0, 5.0], [1.0, 2.0, 3.0]], [[1.0, 0.0, -100.0], [-100.0] * 3], verbose=0)
+    assert found[1] == pytest.approx(0.5**0.5)
+
+
 def test_large_float64_targets_are_not_rounded():
     model = compiled(Echo(), "mae", ["mse"])
     if not has_float64(model.device):

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sized
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice, pairwise
 from typing import Any, Protocol
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from torchfit._data.datasets import code_of, read_table
 from torchfit._data.hugging_face import collate_for
@@ -16,9 +18,9 @@ from torchfit._data.memory import Rows, as_indices, row_major
 from torchfit._data.shuttle import Shuttle
 from torchfit._data.source import Changes, ReadTarget, Source
 from torchfit._data.tables import Table, cut
-from torchfit._devices import HOST
+from torchfit._devices import HOST, abilities
 from torchfit._rng import preserved_random_state
-from torchfit._tree import map_leaves
+from torchfit._tree import map_leaves, map_tensors
 
 _BLOCK_BATCHES = 512  # each batch of a block is a live tensor object
 _SPOT_ROWS = 32
@@ -122,6 +124,8 @@ class IndexedSource(Source):
             picked = rows[bounds[0] : bounds[-1]]
             block = self.shuttle.take(table, picked) if self.shuttle else table.take(picked, self.device)
             batches = cut(block, [high - low for low, high in pairwise(bounds)])
+            if self.device is not None and not abilities(self.device).reads_offsets:
+                batches = map(partial(map_tensors, Tensor.clone), batches)
             yield islice(batches, start - first, None) if first < start else batches
 
     def _dataset(self) -> Any:

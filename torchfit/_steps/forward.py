@@ -58,6 +58,23 @@ def move(tree: Any, device: torch.device, dtype: torch.dtype | None = None) -> A
     return None if tree is None else map_leaves(partial(_move_leaf, device, dtype), tree)
 
 
+def move_arguments(args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> tuple[Any, Any]:
+    """Those of `model(x, ...)`, unless the caller has placed them, and may have left lengths on the host.
+
+    After the first only tensors move, since `forward` may keep a cache or a state in any other object.
+    """
+    given = tensors((args, kwargs))
+    if any(tensor.device == device for tensor in given) or (is_host(device) and not given):
+        return args, kwargs
+
+    def moved(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(moved, value))
+        return move(value, device) if isinstance(value, (Tensor, PackedSequence)) else value
+
+    return (*move(args[:1], device), *moved(args[1:])), {name: moved(one) for name, one in kwargs.items()}
+
+
 def _move_leaf(device: torch.device, dtype: torch.dtype | None, leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         if leaf.dtype is dtype or not leaf.is_floating_point():

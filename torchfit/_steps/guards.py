@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from torchfit._late_checks import check_later
-from torchfit._private import is_compiled
-from torchfit._steps.mistakes import EMBEDDINGS, explain_devices, unknown_id
+from torchfit._private import is_compiled, is_transformed
+from torchfit._steps.mistakes import EMBEDDINGS, explain_devices, table_rows, unknown_id
 
 _T = TypeVar("_T")
 
@@ -46,7 +46,8 @@ class Guards:
         """A probe's ids are only clamped, since the pass itself will check them."""
         with ExitStack() as hooks:
             for layer in self.lookups:
-                hooks.enter_context(layer.register_forward_pre_hook(partial(self._clamp_ids, is_probe)))
+                clamp = partial(self._clamp_ids, is_probe)
+                hooks.enter_context(layer.register_forward_pre_hook(clamp, with_kwargs=True))
             for layer in self.recurrent:
                 hooks.enter_context(layer.register_forward_pre_hook(self._allow_backward))
                 hooks.enter_context(layer.register_forward_hook(self._back_to_eval, always_call=True))
@@ -56,13 +57,15 @@ class Guards:
                 explain_devices(error)
                 raise
 
-    def _clamp_ids(self, is_probe: bool, layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        ids = args[0] if args else None
-        if type(ids) is not Tensor or ids.is_cpu or ids.dtype not in (torch.int64, torch.int32):
+    def _clamp_ids(self, is_probe: bool, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        ids: Any = args[0] if args else kwargs.get("input")
+        is_plain = type(ids) is Tensor and not (ids.is_cpu or ids.is_nested or is_transformed(ids))
+        if not is_plain or ids.dtype not in (torch.int64, torch.int32):
             return None
         if ids.numel() and not is_probe:
             check_later(partial(_check_ids, self.lookups.get(layer, ""), layer), *ids.aminmax())
-        return (ids.clamp(0, len(layer.weight) - 1), *args[1:])
+        ids = ids.clamp(0, table_rows(layer) - 1)
+        return ((ids, *args[1:]), kwargs) if args else (args, kwargs | {"input": ids})
 
     def _allow_backward(self, layer: Any, args: Any) -> None:
         if not layer.training and torch.is_grad_enabled():

@@ -41,12 +41,17 @@ def explain_layer(error: Exception, module: nn.Module) -> None:
         return
 
 
+def table_rows(layer: Any) -> int:
+    """Of an embedding. Reading a parametrized weight would compute it, which may have effects."""
+    return layer.num_embeddings if nn.utils.parametrize.is_parametrized(layer) else len(layer.weight)
+
+
 def unknown_id(layer: Any, low: int, high: int) -> str | None:
     """The fix, if ids from `low` to `high` do not all lie in an embedding's table."""
-    if low >= 0 and high < len(layer.weight):
+    if low >= 0 and high < table_rows(layer):
         return None
     return (
-        f"It holds the id {low if low < 0 else high}, but the layer knows 0 to {len(layer.weight) - 1}. "
+        f"It holds the id {low if low < 0 else high}, but the layer knows 0 to {table_rows(layer) - 1}. "
         "Number the ids from 0, and make `num_embeddings` the largest id plus 1."
     )
 

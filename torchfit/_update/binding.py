@@ -93,7 +93,8 @@ class Binding:
             (id(p), p.requires_grad) for p in self.parameters()
         ]:
             optimizer = self._rebuild(optimizer)
-        place_state(optimizer)
+        if _state_is_misplaced(optimizer):
+            reload_state(optimizer)
         return optimizer
 
     def __getstate__(self) -> dict[str, Any]:
@@ -213,10 +214,9 @@ class Binding:
             )
 
 
-def place_state(optimizer: Optimizer) -> None:
+def reload_state(optimizer: Optimizer) -> None:
     """Give the optimizer's state the device and dtype that its parameters have now."""
-    if _state_is_misplaced(optimizer):
-        optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.load_state_dict(optimizer.state_dict())
 
 
 def _state_is_misplaced(optimizer: Optimizer) -> bool:

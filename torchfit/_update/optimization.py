@@ -22,7 +22,7 @@ from torchfit._contracts import Logs
 from torchfit._distributed import replicas
 from torchfit._tree import map_leaves, map_tensors
 from torchfit._update.average import WeightAverage
-from torchfit._update.binding import Binding, parameters_of, settings_of
+from torchfit._update.binding import Binding, parameters_of, reload_state, settings_of
 from torchfit._update.clipping import Clipping
 from torchfit._update.fused import FusedStep, obstacle
 from torchfit._update.modes import OptimizerModes
@@ -118,12 +118,14 @@ class Optimization:
         return self._binding.optimizer
 
     def follow(self, device: torch.device) -> None:
-        """Call it after a move. The optimizer's state and the average follow as they are used."""
-        options = self._options
-        if options.scaler is not None and device != options.device:
-            options.scaler = scaler_on(device, options.scaler)
+        """Call it once the module is on `device`. The average follows as it is used."""
+        options, before = self._options, self._options.device
         options.device = device
         options.window.follow_parameters()
+        if device != before and options.scaler is not None:
+            options.scaler = scaler_on(device, options.scaler)
+        if device != before and self._binding.built is not None:
+            reload_state(self.optimizer)
 
     def check_device(self, device: torch.device) -> None:
         check_precision(str(self._settings["precision"]), device, self._module)

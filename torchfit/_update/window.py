@@ -103,7 +103,7 @@ class Window:
         for mean in self._sums.values():
             weight = mean.unit / _nonzero(mean.size)
             for parameter, gradient in mean.gradients.items():
-                gradient.mul_(weight.to(gradient.device) if isinstance(weight, Tensor) else weight)
+                gradient.mul_(weight if getattr(weight, "is_cpu", True) else weight.to(gradient.device))
                 if (other := final.gradients.get(parameter)) is not None:
                     gradient = other.add_(gradient) if gradient.is_sparse else gradient.add_(other)
                 final.gradients[parameter] = gradient

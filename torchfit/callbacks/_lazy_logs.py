@@ -16,10 +16,15 @@ class LazyLogs(dict[str, Any]):
     def __init__(self, read: Callable[[], Logs]) -> None:
         super().__init__(loss=math.nan)  # json skips a dict that is empty, without calling any method
         self._read: Callable[[], Logs] | None = read
+        self.error: Exception | None = None  # of training, which reading has brought to light
 
     def fill(self) -> None:
         if self._read is not None:
-            logs, self._read = self._read(), None
+            try:
+                logs, self._read = self._read(), None
+            except Exception as error:
+                self.error = error
+                raise
             super().clear()
             super().update(logs)
 
@@ -47,6 +52,8 @@ def call_lazily(hooks: Sequence[Callable[[int, Logs], Any]], batch: int, read: C
     logs = LazyLogs(read)
     for hook in hooks:
         hook(batch, logs)
+    if logs.error is not None:  # a hook has caught it
+        raise logs.error
     reference = weakref.ref(logs)
     del logs
     if (kept := reference()) is not None:  # a hook will read them later, when the values have moved on

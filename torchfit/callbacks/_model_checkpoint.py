@@ -18,7 +18,6 @@ from torchfit._checkpoint.notes import noting
 from torchfit._checkpoint.safetensors import is_safetensors, read_safetensors_metadata
 from torchfit._contracts import Direction, Logs, Phase
 from torchfit._distributed import replicas
-from torchfit._late_checks import run_late_checks
 from torchfit.callbacks._monitor import LEARNING_RATE, MonitorCallback
 from torchfit.callbacks._progress import announce
 from torchfit.callbacks._values import as_number, check_frequency
@@ -138,7 +137,6 @@ class ModelCheckpoint(MonitorCallback):
         self._batches += 1
         if self._batches == self.save_freq:
             self._batches = 0
-            run_late_checks()  # weights that have learnt from a wrong label must not be saved
             self.model.check_finite_weights()
             with self.model._compiled().optimization.between_steps():
                 self._save(batch, read_logs() if self._fields or self.save_best_only else {})

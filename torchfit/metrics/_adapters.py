@@ -6,7 +6,7 @@ import copy
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from torchfit._contracts import Direction
-from torchfit._devices import HOST, has_float64, send, widest_float
+from torchfit._devices import HOST, is_host, send, too_wide_for, widest_float
 from torchfit._head import PADDING, Head, align_for_function, probabilities
-from torchfit._tree import map_tensors, tensors
+from torchfit._tree import map_tensors
 from torchfit.losses._function import name_of
 from torchfit.metrics._base import Rows, Scorer, Tally
 from torchfit.metrics._counts import _decide, labels_of
@@ -80,11 +80,7 @@ class TorchmetricsScorer(Scorer):
 
     def start(self, head: Head, device: torch.device) -> Tally:
         metric = copy.deepcopy(self.metric)
-        states = [one for part in metric.modules() for one in tensors(getattr(part, "metric_state", None))]
-        # The device would round a state in float64. Its inputs come to the host instead.
-        metric.to(
-            device if has_float64(device) or all(one.dtype is not torch.float64 for one in states) else HOST
-        )
+        metric.to(HOST if too_wide_for(device, metric) else device)
         metric.reset()
         return _TorchmetricsTally(metric, self)
 
@@ -114,6 +110,7 @@ class _TorchmetricsTally(Tally):
         self.running = not any(isinstance(state, list) for state in states)
         for part in self.parts:
             part.distributed_available_fn = bool  # always False: `compute` must not wait for other processes
+        self.is_untried = not is_host(metric.device) and _family(type(metric)) is None
         self.absorbed: list[Any] = []  # the states that the present one was joined from
 
     def add(self, rows: Rows) -> None:
@@ -135,7 +132,19 @@ class _TorchmetricsTally(Tally):
             output = rows.scored.output
             prediction = output[0] if isinstance(output, tuple) else output
             target = align_for_function(prediction, rows.scored.target)
+        if self.is_untried:
+            self._try_on_device(prediction, target)
         self.metric.update(*map_tensors(partial(send, device=self.metric.device), (prediction, target)))
+
+    def _try_on_device(self, *batch: Any) -> None:
+        """The user's own subclass may compute with NumPy, and then runs on the host."""
+        trial, self.is_untried = copy.deepcopy(self.metric), False
+        try:
+            trial.update(*map_tensors(partial(send, device=trial.device), batch))
+            with suppress(ValueError):  # one batch may be too few rows
+                trial.compute()
+        except Exception:  # if the device is not to blame, the host will raise it again
+            self.metric.to(HOST)
 
     def _counted_values(self, prediction: Tensor, target: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
         """torchmetrics takes no weights, so what the loss masks is taken out."""

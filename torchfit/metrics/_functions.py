@@ -23,7 +23,7 @@ WHOLE_PASS_BYTES = 1 << 30
 _DEVICE_BYTES = 32 << 20  # what is kept moves to the host once this much waits, since each move stalls
 
 
-def needs_host(error: Exception) -> bool:
+def _needs_host(error: Exception) -> bool:
     """Whether a metric may have failed for using NumPy, float64 or a CPU tensor of its own."""
     return isinstance(error, TypeError) or is_device_mismatch(error)
 
@@ -84,7 +84,7 @@ class FunctionScorer(Scorer):
         try:
             return self.call(output, target)
         except (TypeError, RuntimeError) as error:
-            if self.on_host or all(tensor.is_cpu for tensor in tensors(output)) or not needs_host(error):
+            if self.on_host or all(tensor.is_cpu for tensor in tensors(output)) or not _needs_host(error):
                 raise
             self.on_host = True
             self.place(HOST)

@@ -6,7 +6,6 @@ import copy
 import numbers
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from itertools import starmap
 from typing import Any
 
@@ -14,12 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchfit._devices import HOST, is_host, place, send
+from torchfit._devices import HOST, has_float64, is_host, place
 from torchfit._head import Head, align_for_function
 from torchfit._tree import leaves, map_tensors
 from torchfit.losses._function import name_of
 from torchfit.metrics._base import Rows, Scorer, Tally
-from torchfit.metrics._functions import needs_host
 
 _INNER = "inner metrics"  # a key that no attribute has
 
@@ -116,12 +114,23 @@ class KerasStyleScorer(Scorer):
 
 def _move_state(metric: Any, device: torch.device) -> None:
     if isinstance(metric, nn.Module):
-        place(metric, device, may_round=True)
+        place(metric, device)
     if not hasattr(metric, "variables"):  # Keras places its own
         plain = {name: one for name, one in vars(metric).items() if name not in vars(nn.Module())}
-        vars(metric).update(map_tensors(partial(send, device=device), plain))
+        vars(metric).update(map_tensors(lambda one: one.to(device), plain))  # which never rounds float64
     for one in _inner(metric):
         _move_state(one, device)
+
+
+def move_totals(metric: Any, device: torch.device) -> None:
+    """For a step's own tracker, which may get tensors from either side. A lone number can add up both."""
+    for name, value in vars(metric).items():
+        if (
+            type(value) is Tensor
+            and not value.ndim
+            and (has_float64(device) or value.dtype is not torch.float64)
+        ):
+            vars(metric)[name] = value.to(device)
 
 
 class _KerasStyleTally(Tally):
@@ -152,9 +161,7 @@ class _KerasStyleTally(Tally):
             self._update(trial, batch)
             with suppress(ValueError):  # one batch may be too few rows
                 trial.result()
-        except (TypeError, RuntimeError) as error:
-            if not needs_host(error):
-                raise
+        except Exception:  # if the device is not to blame, the host will raise it again
             self.device = HOST
             _move_state(self.metric, HOST)
             return False

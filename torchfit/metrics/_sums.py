@@ -97,6 +97,15 @@ class Average(Sums):
         return torch.as_tensor(sums[0], device="cpu").double() / float(sums[1])
 
 
+def _weighs_elements(rows: Rows) -> bool:
+    """Whether single values may be padding, which a weight of 0 then marks."""
+    weight, prediction = rows.scored.weight, rows.prediction
+    return (
+        rows.head.encoding == "values"
+        and getattr(weight, "shape", None) == prediction.shape != prediction.shape[:1]
+    )
+
+
 class LossAverage(Average):
     """The mean of a loss's formula."""
 
@@ -111,7 +120,14 @@ class LossAverage(Average):
         prediction, target = align(rows.head, rows.scored.output, rows.scored.target)
         dtype = widest_float(prediction)
         target = target if rows.head.encoding == "sparse" else target.to(dtype)
-        term = self.criterion.term(rows.scored._replace(output=prediction.to(dtype), target=target))
+        scored = rows.scored._replace(output=prediction.to(dtype), target=target)
+        if self.metric.loss.formula.unit != "element" and _weighs_elements(rows):
+            # It scores whole vectors, each of which counts if any of its values does.
+            output, target = (part.where(rows.weight != 0, 0) for part in (scored.output, target))
+            scored = scored._replace(
+                output=output, target=target, weight=rows.weight.amax(getattr(self.metric, "axis", -1))
+            )
+        term = self.criterion.term(scored)
         return term.value * term.size, term.size
 
 
@@ -189,9 +205,9 @@ class Pearson(Moments):
         if axis % prediction.ndim == 0 or prediction.shape[axis] == 1:
             return super().measure(rows)
         pair = [t.to(widest_float(prediction)).movedim(axis, 0) for t in (prediction, rows.target)]
-        values = self.correlate(*_moments(pair[0], pair[1], torch.ones_like(pair[0])))
-        weight = torch.ones_like(values)
-        if rows.scored.weight is not None:
+        each = rows.weight.movedim(axis, 0) if _weighs_elements(rows) else torch.ones_like(pair[0])
+        values, weight = self.correlate(*_moments(pair[0], pair[1], each)), each.amax(0)
+        if rows.scored.weight is not None and not _weighs_elements(rows):
             weight = weight * spread_weight(rows.scored.weight, values.shape)
         return (values.where(weight != 0, 0) * weight).sum(), weight.sum()
 

@@ -44,7 +44,7 @@ class TermMeans:
             else:
                 self.sums.setdefault(key, [0.0, 0.0, term.factor])
                 self.pending.append((self.steps, key, Term(_lasting(value), *term[1:])))
-        if len(self.pending) >= _PENDING_TERMS:
+        if self.pending and (self.steps == 1 or len(self.pending) >= _PENDING_TERMS):
             self._fetch()
 
     def _add(self, step: int, key: str, term: Term, value: float, size: float) -> None:

@@ -13,13 +13,19 @@ import torch
 from torch import Tensor
 
 from torchfit._contracts import Direction, Logs, Scored, StepOutput, Term
+from torchfit._devices import is_host
 from torchfit._head import Head
 from torchfit._late_checks import check_later
 from torchfit._tree import map_tensors, tensors, to_numpy
 from torchfit.errors import ignored_warnings
 from torchfit.metrics._base import Scorer, Tally, read_as, settle_metric
 from torchfit.metrics._functions import FunctionTally
-from torchfit.metrics._keras_style import keras_style_state, merge_keras_style, set_keras_style_state
+from torchfit.metrics._keras_style import (
+    keras_style_state,
+    merge_keras_style,
+    move_totals,
+    set_keras_style_state,
+)
 from torchfit.metrics._terms import TermMeans
 
 
@@ -58,6 +64,8 @@ class Tracker:
         self.terms, self.tallies, self.echoes = TermMeans(self.training), {}, {}
         for metric in self.own.values():
             metric.reset_state()
+            if not is_host(self.device):
+                move_totals(metric, self.device)
 
     def add(self, output: StepOutput) -> None:
         self.terms.add(output.terms)
