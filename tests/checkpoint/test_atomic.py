@@ -2,14 +2,16 @@ import errno
 import os
 import signal
 import stat
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from torchfit._checkpoint import atomic_write, check_writable, open_locked, save_weights
+from torchfit._checkpoint import atomic_write, check_writable, remove_written, save_weights
 
-posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, links and file modes")
+
+def posix(reason):
+    return pytest.mark.skipif(os.name != "posix", reason=reason)
 
 
 def write(path, content):
@@ -30,7 +32,6 @@ def test_an_error_keeps_the_old_file_and_leaves_nothing_else(tmp_path):
     assert (tmp_path / "file").read_bytes() == b"old"
 
 
-@posix
 def test_the_file_is_synced_before_the_rename_and_the_folder_after(tmp_path, monkeypatch):
     synced = []
 
@@ -40,10 +41,10 @@ def test_the_file_is_synced_before_the_rename_and_the_folder_after(tmp_path, mon
 
     monkeypatch.setattr(os, "fsync", fsync)
     write(tmp_path / "a", b"abc")
-    assert synced == [(3, False), ("folder", True)]
+    assert synced == [(3, False)] + [("folder", True)] * (os.name == "posix")  # Windows opens no folder
 
 
-@posix
+@posix("Windows has no fork; test_sharing.py kills a writer there")
 def test_kills_while_writing_keep_the_old_file_and_do_not_pile_up(tmp_path):
     write(tmp_path / "file", b"old")
     for _ in range(3):
@@ -54,13 +55,12 @@ def test_kills_while_writing_keep_the_old_file_and_do_not_pile_up(tmp_path):
                 os.kill(os.getpid(), signal.SIGKILL)
         os.waitpid(child, 0)
     assert (tmp_path / "file").read_bytes() == b"old"
-    assert len(os.listdir(tmp_path)) == 2
-    write(tmp_path / "file", b"new")
-    assert os.listdir(tmp_path) == ["file"]
-    assert (tmp_path / "file").read_bytes() == b"new"
+    assert sorted(path.suffix for path in tmp_path.iterdir()) == ["", ".torchfit-lock", ".torchfit-partial"]
+    remove_written(tmp_path / "file")
+    assert os.listdir(tmp_path) == []
 
 
-@posix
+@posix("Windows has no limit on a file's size")
 @pytest.mark.parametrize("name", ["weights.pt", "weights.safetensors"])
 def test_a_full_disk_is_named_and_keeps_the_old_file(tmp_path, name):
     import resource
@@ -77,29 +77,25 @@ def test_a_full_disk_is_named_and_keeps_the_old_file(tmp_path, name):
     assert (tmp_path / name).read_bytes() == b"old"
 
 
-@posix
 def test_writers_of_one_path_never_mix(tmp_path):
-    seen = set()
-
     def writer(letter):
         for _ in range(10):
             with atomic_write(tmp_path / "file") as file:
+                # The lock keeps the other writers out, whose rename would fail this read on Windows.
+                seen.add((tmp_path / "file").read_bytes())
                 for _ in range(3):
                     file.write(letter)
                     file.flush()
-            seen.add((tmp_path / "file").read_bytes())
 
-    threads = [threading.Thread(target=writer, args=(letter,)) for letter in (b"a", b"b", b"c")]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert seen
-    assert seen <= {b"aaa", b"bbb", b"ccc"}
+    seen = set()
+    write(tmp_path / "file", b"aaa")
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(writer, (b"a", b"b", b"c")))
+    assert seen | {(tmp_path / "file").read_bytes()} == {b"aaa", b"bbb", b"ccc"}
     assert os.listdir(tmp_path) == ["file"]
 
 
-@posix
+@posix("Windows has no file modes")
 def test_permissions_are_those_of_a_plain_write(tmp_path):
     (tmp_path / "plain").write_bytes(b"")
     write(tmp_path / "ours", b"")
@@ -109,7 +105,7 @@ def test_permissions_are_those_of_a_plain_write(tmp_path):
     assert stat.S_IMODE((tmp_path / "ours").stat().st_mode) == 0o600
 
 
-@posix
+@posix("Windows lets only privileged users make links")
 def test_a_link_is_followed(tmp_path):
     (tmp_path / "link").symlink_to(tmp_path / "elsewhere" / "real")
     write(tmp_path / "link", b"new")
@@ -133,34 +129,21 @@ def test_check_writable_creates_the_folders_alone(tmp_path):
     assert os.listdir(tmp_path / "a" / "b") == []
 
 
-@posix
 def test_check_writable_refuses_what_a_write_would(tmp_path):
     (tmp_path / "file").write_bytes(b"")
-    os.mkfifo(tmp_path / "pipe")
     with pytest.raises(IsADirectoryError, match="it is a folder"):
         check_writable(tmp_path)
     with pytest.raises(IsADirectoryError, match="it is a folder"):
         check_writable(f"{tmp_path}/new/")
-    with pytest.raises(NotADirectoryError):
+    with pytest.raises((NotADirectoryError, FileExistsError)):
         check_writable(tmp_path / "file" / "inside")
     with pytest.raises(OSError, match="not a regular file"):
-        check_writable(tmp_path / "pipe")
+        check_writable(os.devnull)
 
 
-@posix
-def test_a_forked_child_does_not_keep_a_lock_alive(tmp_path):
-    started, tell_started = os.pipe()
-    with open_locked(tmp_path / "lock", wait=False):
-        if not (child := os.fork()):
-            os.write(tell_started, b"!")
-            signal.pause()
-        os.read(started, 1)
-        with pytest.raises(BlockingIOError):
-            open_locked(tmp_path / "lock", wait=False)
-    try:
-        open_locked(tmp_path / "lock", wait=False).close()
-    finally:
-        os.kill(child, signal.SIGKILL)
-        os.waitpid(child, 0)
-        os.close(started)
-        os.close(tell_started)
+@pytest.mark.skipif(os.name != "nt", reason="other systems allow these names")
+@pytest.mark.parametrize("name", ["12:30.pt", "best?.pt", "a|b/best.pt"])
+def test_a_name_that_windows_forbids_is_refused(tmp_path, name):
+    with pytest.raises(OSError, match="Windows allows no"):
+        write(tmp_path / name, b"new")
+    assert os.listdir(tmp_path) == []

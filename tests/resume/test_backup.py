@@ -176,7 +176,6 @@ def test_double_checkpoint_falls_back_on_the_backup_before(tmp_path):
     assert len(resumed.seen) == 3 * BATCHES - 6
 
 
-@pytest.mark.skipif(os.name != "posix", reason="Windows has no flock")
 def test_two_live_runs_cannot_share_a_folder(tmp_path):
     def start_another():
         with pytest.raises(RuntimeError, match="Another live run"):

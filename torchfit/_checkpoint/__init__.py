@@ -1,7 +1,7 @@
 """Files that survive a kill or a full disk, and that load without running code."""
 
 from torchfit._checkpoint.archive import read_versioned, write_versioned
-from torchfit._checkpoint.atomic import as_path, atomic_write, check_writable, open_locked, remove_written
+from torchfit._checkpoint.atomic import as_path, atomic_write, check_writable, remove_written
 from torchfit._checkpoint.held import Held, held_networks
 from torchfit._checkpoint.model import Meaning, load_model, load_weights, save_model, save_weights
 
@@ -14,7 +14,6 @@ __all__ = [
     "held_networks",
     "load_model",
     "load_weights",
-    "open_locked",
     "read_versioned",
     "remove_written",
     "save_model",

@@ -2,37 +2,20 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import stat
 import sys
-import weakref
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import BinaryIO
 
+from torchfit._checkpoint.sharing import FilePath as FilePath
+from torchfit._checkpoint.sharing import locked, once_free, where_supported
 from torchfit._distributed import replicas
 
-FilePath = str | os.PathLike[str]
-
-# What a file system answers when it has no locks, or cannot sync a folder.
-_UNSUPPORTED = (errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)
-_locked_files: weakref.WeakSet[BinaryIO] = weakref.WeakSet()
-
-
-def _drop_inherited_locks() -> None:
-    """A forked child shares its parent's locks, so an orphaned DataLoader worker would keep them alive."""
-    for file in _locked_files:
-        if not file.closed:
-            with open(os.devnull, "wb") as nothing:
-                os.dup2(nothing.fileno(), file.fileno(), inheritable=False)
-
-
-if sys.platform != "win32":
-    import fcntl
-
-    os.register_at_fork(after_in_child=_drop_inherited_locks)
+_FORBIDDEN_IN_NAMES = '<>:"|?*' if sys.platform == "win32" else ""
 
 
 def as_path(path: FilePath, argument: str = "path") -> str:
@@ -42,51 +25,30 @@ def as_path(path: FilePath, argument: str = "path") -> str:
     return os.path.expanduser(path)
 
 
-@contextmanager
-def _where_supported() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in _UNSUPPORTED:
-            raise
+def check_name(path: str) -> None:
+    """Windows would take what follows a colon for a hidden stream of another file."""
+    if found := set(os.path.splitdrive(path)[1]) & set(_FORBIDDEN_IN_NAMES):
+        raise OSError(
+            f"Cannot write {path!r}: Windows allows no {min(found)!r} in a name. Give another path."
+        )
 
 
-def _create(path: str, flags: int) -> int:
-    return os.open(path, flags & ~os.O_TRUNC | getattr(os, "O_NOFOLLOW", 0), 0o666)
-
-
-def open_locked(path: FilePath, wait: bool) -> BinaryIO:
-    """Create or open `path`, locked until it is closed or the process dies.
-
-    The holder may rename or delete the file. Without `wait`, a taken lock raises BlockingIOError.
-    """
-    while True:
-        file = open(path, "wb", opener=_create)  # noqa: SIM115
-        _locked_files.add(file)
-        try:
-            if sys.platform != "win32":
-                with _where_supported():
-                    fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            with suppress(FileNotFoundError):
-                if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
-                    return file
-        except BaseException:
-            file.close()
-            raise
-        file.close()  # the last holder moved it away
-
-
-def _partial_path(target: str) -> str:
-    # One name per target, so the next write reuses what a killed process left behind.
+def _hidden_path(target: str, kind: str) -> str:
+    # One name per target, in whichever case it is spelt, so the next write clears what a kill left behind.
     folder, name = os.path.split(target)
-    return os.path.join(folder, f".{zlib.crc32(os.fsencode(name)):08x}.torchfit-partial")
+    return os.path.join(folder, f".{zlib.crc32(os.fsencode(name.lower())):08x}.torchfit-{kind}")
+
+
+def _remove(path: FilePath) -> None:
+    with suppress(FileNotFoundError):
+        once_free(partial(os.unlink, path), path)
 
 
 def remove_written(path: FilePath) -> None:
-    """Delete a file of `atomic_write`, and any unfinished write of it."""
-    for name in (_partial_path(_resolve(path)), path):
-        with suppress(FileNotFoundError):
-            os.unlink(name)
+    """Delete a file of `atomic_write`, and what an unfinished write of it has left."""
+    target = _resolve(path)
+    for name in (_hidden_path(target, "partial"), _hidden_path(target, "lock"), path):
+        _remove(name)
 
 
 def _resolve(path: FilePath) -> str:
@@ -95,6 +57,7 @@ def _resolve(path: FilePath) -> str:
 
 
 def _existing_permissions(target: str) -> int | None:
+    check_name(target)
     folder, name = os.path.split(target)
     try:
         mode = os.stat(target).st_mode if name else stat.S_IFDIR
@@ -112,24 +75,23 @@ def _existing_permissions(target: str) -> int | None:
 
 @contextmanager
 def _partial_file(target: str) -> Iterator[BinaryIO]:
+    """An empty file beside `target`, which is deleted after the block unless the block has renamed it."""
     permissions = _existing_permissions(target)
-    partial = _partial_path(target)
-    try:
-        file = open_locked(partial, wait=True)
-    except OSError as error:  # it names the hidden file
-        raise OSError(error.errno, error.strerror, target) from None
-    with file:
+    name = _hidden_path(target, "partial")
+    with ExitStack() as cleanup:
         try:
-            found = os.fstat(file.fileno())
-            if found.st_size:
-                file.truncate(0)
-            if permissions not in (None, stat.S_IMODE(found.st_mode)):
-                os.chmod(partial, permissions)  # type: ignore[arg-type]
-            yield file
-        except BaseException:
-            with suppress(OSError):
-                os.unlink(partial)
+            # The lock is a file of its own, since the partial one must be closed before it is renamed.
+            cleanup.enter_context(locked(_hidden_path(target, "lock"), wait=True))
+            _remove(name)
+            cleanup.callback(_remove, name)
+            file = cleanup.enter_context(open(name, "xb"))
+        except OSError as error:
+            if error.filename:
+                error.filename = target  # not the hidden file
             raise
+        if permissions not in (None, stat.S_IMODE(os.fstat(file.fileno()).st_mode)):
+            os.chmod(name, permissions)  # type: ignore[arg-type]
+        yield file
 
 
 @contextmanager
@@ -154,13 +116,12 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
         yield file
         file.flush()
         os.fsync(file.fileno())
-        if sys.platform == "win32":
-            file.close()  # Windows renames no open file
-        os.replace(file.name, target)
-    if sys.platform != "win32":
+        file.close()
+        once_free(partial(os.replace, file.name, target), target)
+    if sys.platform != "win32":  # Windows opens no folder
         folder = os.open(os.path.dirname(target) or os.curdir, os.O_RDONLY)
         try:
-            with _where_supported():
+            with where_supported():
                 os.fsync(folder)
         finally:
             os.close(folder)
@@ -168,9 +129,6 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
 
 def check_writable(path: FilePath) -> None:
     """Create the folders of `path`, and raise now what writing it would raise later."""
-    if not replicas().is_first:
-        return
-    with _partial_file(_resolve(path)) as file:
-        if sys.platform == "win32":
-            file.close()
-        os.unlink(file.name)
+    if replicas().is_first:
+        with _partial_file(_resolve(path)):
+            pass

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Any, Literal
 
-from torchfit._checkpoint import as_path, open_locked, read_versioned, remove_written, write_versioned
+from torchfit._checkpoint import as_path, read_versioned, remove_written, write_versioned
 from torchfit._checkpoint.fingerprint import differences
+from torchfit._checkpoint.sharing import locked, move
 from torchfit._checkpoint.signals import DeferredSignals
 from torchfit._contracts import Logs, Run
 from torchfit._distributed import replicas
@@ -54,24 +55,19 @@ class BackupAndRestore(Callback):
         cleanup.callback(self._signals.deliver)
         cleanup.callback(self._signals.uninstall)
         if replicas().is_first:  # the others never touch the folder, which their machines may lack
-            cleanup.enter_context(self._lock())
-            cleanup.callback(self._remove_lock)
+            self._lock(cleanup)
         self._cleanup = cleanup
 
-    def _lock(self) -> BinaryIO:
+    def _lock(self, cleanup: ExitStack) -> None:
         if self._folder.is_file():
             raise NotADirectoryError(f"`backup_dir` must be a folder, but {str(self._folder)!r} is a file.")
         self._folder.mkdir(parents=True, exist_ok=True)
         try:
-            return open_locked(self._folder / _LOCK, wait=False)
-        except BlockingIOError:
+            cleanup.enter_context(locked(self._folder / _LOCK, wait=False))
+        except TimeoutError:
             raise RuntimeError(
                 f"Another live run is using `backup_dir` {str(self._folder)!r}. Give each run its own folder."
             ) from None
-
-    def _remove_lock(self) -> None:
-        with suppress(OSError):  # Windows deletes no open file
-            (self._folder / _LOCK).unlink()
 
     def on_run_ready(self, run: Run) -> None:
         self._fingerprint = replicas().gather("the fingerprint", run.fingerprint())[0]
@@ -110,8 +106,11 @@ class BackupAndRestore(Callback):
 
     def on_run_done(self) -> None:
         if self.delete_checkpoint and replicas().is_first and not (self._signals.pending or self._diverged):
-            remove_written(self._folder / _PREVIOUS)
-            remove_written(self._folder / _LATEST)
+            try:
+                remove_written(self._folder / _PREVIOUS)
+                remove_written(self._folder / _LATEST)
+            except PermissionError as error:  # the script has yet to save what it has trained
+                warn(f"The backup stays, and the next `fit` will continue from it. {error}")
 
     def on_teardown(self) -> None:
         if self._cleanup is not None:
@@ -131,7 +130,7 @@ class BackupAndRestore(Callback):
                 raise
             backup = read_versioned(previous, "backup", advice)
             warn(f"{error} Continuing from the backup before it.")
-            os.replace(previous, latest)  # or the next write would keep the damaged one as its spare
+            move(previous, latest)  # or the next write would keep the damaged one as its spare
             return backup
 
     def _write(self, run: Run) -> None:
@@ -139,5 +138,5 @@ class BackupAndRestore(Callback):
         content = {"fingerprint": self._fingerprint, **reached, "run": run.state_dict()}
         if self.double_checkpoint and replicas().is_first:
             with suppress(FileNotFoundError):
-                os.replace(self._folder / _LATEST, self._folder / _PREVIOUS)
+                move(self._folder / _LATEST, self._folder / _PREVIOUS)
         write_versioned(self._folder / _LATEST, "backup", content)

@@ -13,6 +13,7 @@ import numpy as np
 
 from torchfit._checkpoint import as_path, check_writable
 from torchfit._checkpoint.atomic import replacing
+from torchfit._checkpoint.sharing import once_free
 from torchfit._contracts import Direction, Logs
 from torchfit._distributed import replicas
 from torchfit.callbacks._base import Callback
@@ -138,7 +139,7 @@ class CSVLogger(Callback):
         elif new_columns:
             self._rewrite([*_lines_of(self._read()), line])
         elif replicas().is_first:
-            self._append(line)
+            once_free(lambda: self._append(line), self.filename)  # a spreadsheet bars writers
 
     def _columns(self, logs: Logs) -> Iterable[str]:
         keys = sorted(logs)
