@@ -91,6 +91,7 @@ def test_batches_are_counted_across_epochs(tmp_path):
         ("", {}, "folder"),
         ("whole.safetensors", {}, "save_weights_only"),
         ("file/{epoch}", {}, "file"),
+        *[("12:30-{epoch:02d}.pt", {}, "Windows allows no ':'")] * (os.name == "nt"),
     ],
 )
 def test_mistakes_are_refused_before_the_first_update(tmp_path, name, arguments, message):

@@ -13,9 +13,11 @@ from typing import Any
 
 from torchfit._checkpoint import as_path, check_writable
 from torchfit._checkpoint.archive import read_comment
+from torchfit._checkpoint.atomic import check_name
 from torchfit._checkpoint.model import check_model_suffix
 from torchfit._checkpoint.notes import noting
 from torchfit._checkpoint.safetensors import is_safetensors, read_safetensors_metadata
+from torchfit._checkpoint.sharing import move
 from torchfit._contracts import Direction, Logs, Phase
 from torchfit._distributed import replicas
 from torchfit.callbacks._monitor import LEARNING_RATE, MonitorCallback
@@ -103,7 +105,7 @@ class ModelCheckpoint(MonitorCallback):
         if missing and complete:
             raise self._not_logged("`filepath` field", min(missing), ["epoch", *keys])
         if not missing and "[" not in self.filepath:
-            self._path(0, 0, dict.fromkeys(self._fields, 0.0))
+            check_name(self._path(0, 0, dict.fromkeys(self._fields, 0.0)))
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         self._epoch = epoch
@@ -168,7 +170,7 @@ class ModelCheckpoint(MonitorCallback):
         if score is None and self.best is None:
             stem, suffix = os.path.splitext(path)
             aside = f"{stem}.before-epoch-{self._epoch + 1}{suffix}"
-            os.replace(path, aside)
+            move(path, aside)
             warn(f"The {self.monitor} of {path!r} is not known, so it is kept as {aside!r}.")
         return score
 
