@@ -11,6 +11,8 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
+_DEFERRED = (signal.SIGINT, signal.SIGTERM)
+
 
 class DeferredSignals:
     """From `install` to `uninstall`, the first signal only sets `pending`. A second Ctrl-C acts at once."""
@@ -23,7 +25,7 @@ class DeferredSignals:
     def install(self) -> None:
         if threading.current_thread() is not threading.main_thread():
             return
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in _DEFERRED:
             # None is a handler from outside Python, which could not be put back.
             if signal.getsignal(number) not in (signal.SIG_IGN, None):
                 self._previous[number] = signal.signal(number, self._handle)
@@ -59,6 +61,20 @@ class DeferredSignals:
         """A scheduler's SIGTERM also kills the workers, and torch would raise that in mid-step."""
         if sys.platform != "win32" and callable(signal.getsignal(signal.SIGCHLD)):
             self._previous.setdefault(signal.SIGCHLD, signal.signal(signal.SIGCHLD, _ignore))
+
+
+def signals_are_deferred() -> bool:
+    return _installed() is not None
+
+
+def signal_is_pending() -> bool:
+    signals = _installed()
+    return signals is not None and signals.pending is not None
+
+
+def _installed() -> DeferredSignals | None:
+    owners = (getattr(signal.getsignal(number), "__self__", None) for number in _DEFERRED)
+    return next((owner for owner in owners if isinstance(owner, DeferredSignals)), None)
 
 
 def _ignore(number: int, frame: FrameType | None) -> None: ...

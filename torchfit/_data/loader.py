@@ -27,6 +27,7 @@ from torchfit._data.memory import Rows
 from torchfit._data.samplers import Loader
 from torchfit._data.shuttle import Shuttle
 from torchfit._data.source import Changes, ReadTarget, Source, is_one_shot, length, skip
+from torchfit._data.worker_pass import WorkerPass
 from torchfit._data.workers import RepeatedStream
 from torchfit.errors import warn
 
@@ -84,9 +85,10 @@ class LoaderSource(Source):
         loader = self.loader
         if not self._training and self._seed_is_unused():
             loader = samplers.with_samplers(loader, generator=torch.Generator())
+        batches = WorkerPass(loader, self.generators) if loader.num_workers else iter(loader)
         if isinstance(loader.dataset, IterableDataset) and loader.num_workers > 1:
-            return self._repeats.read_once(loader)
-        return iter(loader)
+            return self._repeats.read_once(loader, batches)
+        return batches
 
     def _seed_is_unused(self) -> bool:
         """Each pass draws a seed for the workers. If nothing depends on it, a copy may draw it elsewhere."""
@@ -197,7 +199,7 @@ class LoaderSource(Source):
         if self.device is not None:
             (_SEEDED.add if started else _SEEDED.discard)(self.loader)
         elif started and self.stateful is None and not self.workers_started:
-            iter(self.loader)
+            WorkerPass(self.loader, self.generators)
 
     def close(self) -> None:
         if self.loader is not self.origin:

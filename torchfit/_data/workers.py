@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader, IterDataPipe, get_worker_info
 from torchfit._contracts import Stateful
 from torchfit._data.epochs import all_parts
 from torchfit._data.memory import checksum
+from torchfit._data.worker_pass import WorkerPass
 from torchfit._distributed.wire import bytes_of
 from torchfit._tree import leaves, tensors
 from torchfit.errors import warn
@@ -39,11 +40,8 @@ class RepeatedStream:
         self._trial: _Trial | None = None
         self._rows_are_judged = False
 
-    def read_once(self, loader: DataLoader[Any]) -> Iterator[Any]:
-        """One pass, without the batches that further workers repeat."""
-        return self._read(loader, iter(loader))
-
-    def _read(self, loader: DataLoader[Any], batches: Iterator[Any]) -> Iterator[Any]:
+    def read_once(self, loader: DataLoader[Any], batches: Iterator[Any]) -> Iterator[Any]:
+        """The `batches` of one pass, without those that further workers repeat."""
         workers, first, is_repeated = loader.num_workers, None, False
         rows: tuple[list[Row], list[Row]] = [], []
         # Workers take turns, unless the loader hands over whichever batch is ready first.
@@ -144,7 +142,7 @@ def _run_trial(loader: DataLoader[Any]) -> _Trial:
         generator=torch.Generator(),  # so that training's random numbers stay as they are
     )
     rounds = max(2, _TRIAL_SAMPLES // (loader.batch_size or 1))
-    reports = list(islice(trial, rounds * workers))
+    reports = list(islice(WorkerPass(trial, ()), rounds * workers))
     # torch itself divides a DataPipe that has a `sharding_filter`.
     asks = any(asked for asked, _ in reports) or isinstance(loader.dataset, IterDataPipe)
     own, *others = ([content for _, content in reports[worker::workers]] for worker in range(workers))
