@@ -141,3 +141,15 @@ def test_a_warning_gets_a_line_of_its_own(monkeypatch):
         fit(model, epochs=2, batch_size=2, verbose=1)
         assert warnings.showwarning is show
     assert set(untimed(terminal.screen())) == {"Careful", *LINES, ""}
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])  # Windows takes NUL for a terminal
+def test_letters_that_the_output_cannot_encode_are_escaped(monkeypatch, is_terminal):
+    def précision_λ(y_true, y_pred):
+        return y_true
+
+    open_terminal(monkeypatch)
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    sys.stdout.isatty = lambda: is_terminal
+    fit(build([précision_λ]), batch_size=2, verbose=1)
+    assert b" - val_pr\xe9cision_\\u03bb: 0.0000" in sys.stdout.buffer.getvalue()

@@ -26,10 +26,17 @@ def _can_redraw() -> bool:
     return in_notebook or (hasattr(sys.stdout, "isatty") and sys.stdout.isatty())
 
 
+def _printable(text: str) -> str:
+    """Redirected output on Windows has a code page, which lacks most of the letters that a name may hold."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
 def announce(line: str) -> None:
     """Print a line, above the bar if one is showing. Of several processes, the first alone prints."""
     if not replicas().is_first:
         return
+    line = _printable(line)
     if _can_redraw():
         from torchfit.callbacks._bar import Bar
 
@@ -136,7 +143,7 @@ class ProgbarLogger(Callback):
         if self._bar is None:
             self._bar = Bar(self._title, self._total, self._done)
         self._bar.initial = self._done - self._timed
-        self._bar.show(self._done, text)
+        self._bar.show(self._done, _printable(text))
         self._redraw_at = perf_counter() + _REDRAW_SECONDS
 
     def _erase(self) -> None:
