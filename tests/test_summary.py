@@ -1,9 +1,12 @@
+import io
 import re
+import sys
 
 import pytest
 import torch
 from torch import nn
 
+from torchfit import Model
 from torchfit._summary import count_params, summarize
 
 
@@ -113,3 +116,9 @@ def test_hooks_are_removed_after_an_error():
     with pytest.raises(RuntimeError):
         table(module, torch.ones(1, 5))
     assert not any(layer._forward_hooks or layer._forward_pre_hooks for layer in module.modules())
+
+
+def test_a_name_that_the_output_cannot_encode_is_escaped(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    Model(nn.ModuleDict({"λ": nn.Linear(1, 1)})).summary()
+    assert b"\\u03bb (Linear)" in sys.stdout.buffer.getvalue()

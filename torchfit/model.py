@@ -16,7 +16,6 @@ from torchfit._calls import Callbacks, Verbose
 from torchfit._compile import Compiled, Recipe, name_positionals
 from torchfit._contracts import Columns, Logs
 from torchfit._data import as_batch, open_source, open_validation, split_for_validation, warn_of_rounding
-from torchfit._distributed import replicas
 from torchfit._fit import Validation
 from torchfit._head import Task
 from torchfit._lightning import Lightning, has_lightning_steps
@@ -33,6 +32,7 @@ from torchfit._tree import map_tensors
 from torchfit._update import Optimization, WeightAverage
 from torchfit._update.binding import parameters_of
 from torchfit.callbacks import History
+from torchfit.callbacks._progress import announce
 from torchfit.errors import check_count, checks_keywords
 from torchfit.metrics._adapters import is_keras_style
 
@@ -436,8 +436,7 @@ class Model:
                 line_length=line_length, positions=positions, expand_nested=expand_nested,
                 show_trainable=show_trainable, layer_range=layer_range,
             )  # fmt: skip
-        if print_fn or replicas().is_first:
-            (print_fn or print)(table)
+        (print_fn or announce)(table)
 
     def count_params(self) -> int:
         """The number of weights, as `summary` totals them."""
