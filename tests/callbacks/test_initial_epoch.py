@@ -5,10 +5,10 @@ import os
 import shutil
 
 import pytest
-import safetensors.torch
 import torch
 
 from tests.callbacks.support import Crash, CrashError, Script, build, fit, saved_weight, weight
+from tests.checkpoint.support import needs_safetensors
 from torchfit.callbacks import (
     BackupAndRestore,
     EarlyStopping,
@@ -111,7 +111,10 @@ def weight_in(path):
     return weight(model)
 
 
-@pytest.mark.parametrize(("name", "weights_only"), [("best", False), ("best", True), ("b.safetensors", True)])
+@pytest.mark.parametrize(
+    ("name", "weights_only"),
+    [("best", False), ("best", True), pytest.param("b.safetensors", True, marks=needs_safetensors)],
+)
 @pytest.mark.parametrize("route", ["load", "load_weights"])
 @pytest.mark.parametrize(("later", "best_epoch"), [([2, 1.5], 2), ([2, 0.5], 5)])
 def test_only_a_better_epoch_replaces_the_best_file(tmp_path, name, weights_only, route, later, best_epoch):
@@ -127,7 +130,10 @@ def test_only_a_better_epoch_replaces_the_best_file(tmp_path, name, weights_only
     assert sorted(os.listdir(moved)) == [name, "last"]
 
 
+@needs_safetensors
 def test_the_scores_in_a_best_file_trouble_no_other_reader(tmp_path):
+    import safetensors.torch
+
     fit(build(), best(tmp_path / "best.pt"), best(tmp_path / "best.safetensors"))
     states = (
         torch.load(tmp_path / "best.pt", mmap=True),

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.callbacks.support import Crash, CrashError, build, fit, weight
+from tests.checkpoint.support import needs_safetensors
 from torchfit.callbacks import BackupAndRestore, CSVLogger, ModelCheckpoint, TensorBoard
 
 FOLDER = "mes données"
@@ -25,7 +26,7 @@ def at_home(request, tmp_path, monkeypatch):
     [
         ("save", "load", "modèle 1.pt"),
         ("save_weights", "load_weights", "modèle 1.pt"),
-        ("save_weights", "load_weights", "modèle 1.safetensors"),
+        pytest.param("save_weights", "load_weights", "modèle 1.safetensors", marks=needs_safetensors),
     ],
 )
 def test_saving_and_loading(tmp_path, at_home, save, load, name):

@@ -14,6 +14,7 @@ import torch
 import torchfit
 from tests.checkpoint import released
 from tests.checkpoint.released import BACKUPS, FRAME, CrashAfter, Y, backed_up_run, train
+from tests.checkpoint.support import SAFETENSORS
 
 FILES = Path(__file__).parents[1] / "fixtures" / "cc4252d"
 
@@ -22,7 +23,7 @@ def assert_close(found, expected):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["weights.pt", "weights.safetensors"])
+@pytest.mark.parametrize("name", ["weights.pt", SAFETENSORS])
 def test_weights(name):
     model = torchfit.Model(released.tied(), device="cpu")
     model.set_weights([0 * one for one in model.get_weights()])

@@ -3,17 +3,18 @@ import copy
 import os
 import pickle
 import zipfile
+from importlib import import_module
 
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 from torch import nn
 
+from tests.checkpoint.support import SAFETENSORS, needs_safetensors
 from torchfit import Model
 from torchfit._checkpoint.safetensors import read_safetensors, read_safetensors_metadata, write_safetensors
 
-both_formats = pytest.mark.parametrize("name", ["weights.pt", "weights.safetensors"])
+both_formats = pytest.mark.parametrize("name", ["weights.pt", SAFETENSORS])
 
 
 def network(outputs=2):
@@ -47,15 +48,17 @@ def assert_refused(module, path, match, error=ValueError):
 def test_the_bare_module_and_the_model_read_what_was_saved(tmp_path, name):
     saved, bare, wrapped = network(), network(), network()
     cpu(saved).save_weights(tmp_path / name)
-    bare.load_state_dict(
-        (torch.load if name.endswith(".pt") else safetensors.torch.load_file)(tmp_path / name)
-    )
+    load = torch.load if name.endswith(".pt") else import_module("safetensors.torch").load_file
+    bare.load_state_dict(load(tmp_path / name))
     cpu(wrapped).load_weights(tmp_path / name)
     assert_same(bare, saved.state_dict())
     assert_same(wrapped, saved.state_dict())
 
 
+@needs_safetensors
 def test_safetensors_of_any_dtype_and_layout(tmp_path):
+    import safetensors.torch
+
     module = nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last)
     for index, dtype in enumerate([torch.bool, torch.bfloat16, torch.uint8, torch.int64, torch.float64]):
         module.register_buffer(f"strided{index}", torch.arange(6).to(dtype)[1::2])
@@ -75,7 +78,10 @@ def test_tied_weights_stay_tied(tmp_path, name):
     assert loaded[0].weight is loaded[1].weight
 
 
+@needs_safetensors
 def test_tied_weights_pass_to_and_from_the_safetensors_library(tmp_path):
+    import safetensors.torch
+
     saved, theirs, ours = tied(), tied(), tied()
     cpu(saved).save_weights(tmp_path / "a.safetensors")
     safetensors.torch.load_model(theirs, tmp_path / "a.safetensors")
@@ -115,7 +121,7 @@ def test_two_prefixes_that_both_fit_are_refused(tmp_path):
 
 
 def test_a_lightning_checkpoint_with_objects_among_its_hyperparameters(tmp_path):
-    import lightning
+    lightning = pytest.importorskip("lightning")
 
     class Lit(lightning.LightningModule):
         def __init__(self, options):
@@ -289,6 +295,7 @@ def test_a_pickle_that_would_run_code(tmp_path, layout):
     assert not (tmp_path / "touched").exists()
 
 
+@needs_safetensors
 def test_no_damaged_byte_of_a_safetensors_file_loads_as_other_weights(tmp_path):
     saved, path = tied(), tmp_path / "weights.safetensors"
     cpu(saved).save_weights(path)
@@ -305,7 +312,10 @@ def test_no_damaged_byte_of_a_safetensors_file_loads_as_other_weights(tmp_path):
     assert refused > 0.8 * len(content)
 
 
+@needs_safetensors
 def test_the_checksum_holds_when_the_library_writes_the_file_again(tmp_path):
+    import safetensors.torch
+
     saved, module, path = network(), network(), tmp_path / "weights.safetensors"
     cpu(saved).save_weights(path)
     with safetensors.safe_open(path, "pt") as file:
@@ -317,8 +327,19 @@ def test_the_checksum_holds_when_the_library_writes_the_file_again(tmp_path):
     assert_refused(module, path, "checksum")
 
 
+@needs_safetensors
 def test_extra_metadata_comes_back_and_names_no_weight(tmp_path):
     state, metadata = {"pt": torch.ones(2)}, {"reading": "pt", "format": "é"}
     write_safetensors(tmp_path / "file", state, metadata)
     assert read_safetensors_metadata(tmp_path / "file") == metadata
     torch.testing.assert_close(read_safetensors(tmp_path / "file"), state)
+
+
+@needs_safetensors
+def test_what_was_read_does_not_map_its_file(tmp_path):
+    write_safetensors(tmp_path / "file", {"weight": torch.ones(4)})
+    state = read_safetensors(tmp_path / "file")
+    with open(tmp_path / "file", "r+b") as file:
+        file.seek(-16, os.SEEK_END)
+        file.write(bytes(16))
+    assert state["weight"].tolist() == [1, 1, 1, 1]

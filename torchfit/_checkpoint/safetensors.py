@@ -95,7 +95,8 @@ def read_safetensors(path: FilePath) -> dict[str, Tensor]:
     library = require("safetensors", "Loading a safetensors file")
     try:
         with library.safe_open(path, framework="pt") as file:
-            state = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            # The library's tensors map the file, which Windows would not let us replace while one lives.
+            state = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
             metadata = file.metadata() or {}
     except library.SafetensorError as error:
         raise unreadable(path, f"it is truncated or corrupted ({error}).") from error
