@@ -31,7 +31,7 @@ def test_a_second_fit(tmp_path, append, epochs):
 
 
 def test_appended_rows_follow_the_existing_header_and_add_to_it(tmp_path):
-    (tmp_path / "log").write_text('epoch,other,loss\n0,"a\nb",8\n')
+    (tmp_path / "log").write_bytes(b'epoch,other,loss\n0,"a\nb",8\n')
     fit(build(), CSVLogger(tmp_path / "log", append=True))
     old, new = read(tmp_path / "log")
     assert old == {"epoch": "0", "other": "a\nb", "loss": "8", "val_loss": "NA"}
@@ -65,7 +65,8 @@ def test_half_a_row_from_a_power_cut_is_dropped(tmp_path):
 @pytest.mark.parametrize("new_column", [None, 1])
 @pytest.mark.parametrize("full_at", [1, 2])
 def test_a_full_disk_leaves_the_rows_so_far(tmp_path, full_at, new_column):
-    resource, path, before = pytest.importorskip("resource"), tmp_path / "log", []
+    resource = pytest.importorskip("resource", reason="Windows has no limit on a file's size")
+    path, before = tmp_path / "log", []
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def fill_disk(epoch, logs):

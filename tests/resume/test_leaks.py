@@ -11,8 +11,6 @@ from torch.utils.data import DataLoader
 
 from tests.resume.scenarios import SOURCES, Augmented, Crash, Cut, Script, X, Y, after_step
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-
 
 def live_objects():
     gc.collect()
@@ -44,6 +42,7 @@ def test_objects_do_not_pile_up_over_evaluations():
     assert counts[1][1] == counts[0][1]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("step", [None, 2])
 @pytest.mark.parametrize("steps_per_epoch", [None, 2])
 def test_no_worker_or_open_file_is_left_behind(tmp_path, step, steps_per_epoch):

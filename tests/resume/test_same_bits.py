@@ -55,7 +55,8 @@ def test_an_augmented_stream_that_is_read_ahead(tmp_path):
 
 
 def random_script(choose):
-    source = choose(AVAILABLE)
+    # Windows takes seconds to start each epoch's workers, which the test of every single step covers.
+    source = choose([name for name in AVAILABLE if sys.platform != "win32" or "workers" not in name])
     steps_per_epoch = choose([None, None, 3, 7])
     sized = steps_per_epoch or source not in ("stream", "batches")
     return Script(

@@ -9,7 +9,6 @@ import pytest
 from tests.resume.scenarios import BATCHES, Crash, Cut, Script, X, Y, after_step
 from torchfit.callbacks import BackupAndRestore
 
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 both_signals = pytest.mark.parametrize(
     ("number", "stop"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
 )
@@ -40,6 +39,7 @@ def test_a_signal_backs_up_the_step_and_stops(tmp_path, usual_handlers, number, 
     assert len(resumed.seen) == 3 * BATCHES - 7
 
 
+@pytest.mark.skipif(os.name != "posix", reason="Windows cannot signal a single process")
 @both_signals
 def test_a_signal_that_reaches_the_workers_too(tmp_path, number, stop):
     def signal_the_group():
@@ -89,6 +89,7 @@ def test_an_ignored_signal_stays_ignored(tmp_path):
     assert Script().run(tmp_path, after_step(2, send(signal.SIGINT)))["epochs"] == [0, 1, 2]
 
 
+@pytest.mark.skipif(os.name != "posix", reason="Windows has no fork")
 def test_a_child_forked_during_fit_can_be_terminated(tmp_path):
     def fork():
         if not (child := os.fork()):
