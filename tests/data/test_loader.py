@@ -196,11 +196,19 @@ def test_a_method_that_is_wrapped_on_its_class_is_not_skipped(kind, name, monkey
     assert isinstance(open_source(loader, training=True).gathered(CPU), str)
 
 
+def random_number(image):
+    return torch.rand(())
+
+
+def count_samples(samples):
+    return [torch.tensor(len(samples))]
+
+
 @pytest.mark.parametrize(
     "change",
     [
-        lambda loader: setattr(loader.dataset, "transform", lambda image: torch.rand(())),
-        lambda loader: setattr(loader, "collate_fn", lambda samples: [torch.tensor(len(samples))]),
+        lambda loader: setattr(loader.dataset, "transform", random_number),
+        lambda loader: setattr(loader, "collate_fn", count_samples),
         lambda loader: setattr(loader.batch_sampler, "sampler", Backwards(loader.dataset)),
         resized,
     ],

@@ -2,7 +2,7 @@
 
 import multiprocessing
 import os
-import sys
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -17,10 +17,7 @@ from tests.resume.scenarios import Crash, Cut
 from torchfit._data import open_source
 from torchfit.callbacks import BackupAndRestore
 
-pytestmark = [
-    pytest.mark.skipif(sys.platform != "linux", reason="a spawned worker cannot import a test"),
-    pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*set_vital"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*set_vital")
 X = torch.arange(12.0)[:, None]
 PAIRS = TensorDataset(X, X)
 
@@ -55,14 +52,14 @@ def predicted(dataset, batch_size=5, num_workers=2, **options):
     [{}, {"batch_size": 1}, {"batch_size": 20, "num_workers": 3}, {"worker_init_fn": np.random.seed}],
 )
 def test_a_stream_that_each_worker_repeats_is_read_once(options):
-    stream = Stream(lambda: range(12))
+    stream = Stream(partial(range, 12))
     with pytest.warns(UserWarning, match="workers reads the whole IterableDataset Stream"):
         assert predicted(stream, **options) == list(range(12))
 
 
 def test_training_on_a_repeated_stream_resumes(tmp_path):
     def fit(cut):
-        loader = DataLoader(Stream(lambda: range(12)), 4, num_workers=2)
+        loader = DataLoader(Stream(partial(range, 12)), 4, num_workers=2)
         return echo().fit(loader, epochs=2, callbacks=[BackupAndRestore(tmp_path, 1), cut], verbose=0)
 
     with pytest.warns(UserWarning, match="whole IterableDataset"), pytest.raises(Crash):
@@ -75,24 +72,29 @@ def test_training_on_a_repeated_stream_resumes(tmp_path):
 
 def test_a_stream_that_each_worker_shuffles_is_refused():
     with pytest.raises(ValueError, match=r"whole IterableDataset.*2 times.*get_worker_info"):
-        predicted(Stream(lambda: torch.randperm(40)))
+        predicted(Stream(partial(torch.randperm, 40)))
 
 
 def test_copies_that_cannot_be_left_out_are_refused():
     loaders = pytest.importorskip("torchdata.stateful_dataloader")
     with pytest.raises(ValueError, match="whole IterableDataset"):
-        echo().fit(loaders.StatefulDataLoader(Stream(lambda: range(12)), 4, num_workers=2), verbose=0)
+        echo().fit(loaders.StatefulDataLoader(Stream(partial(range, 12)), 4, num_workers=2), verbose=0)
     with pytest.raises(ValueError, match="whole IterableDataset"):
-        predicted(Stream(lambda: range(12)), in_order=False)
+        predicted(Stream(partial(range, 12)), in_order=False)
+
+
+class Augmented(data.IterableDataset):
+    def __iter__(self):
+        return ((torch.rand(1), label) for label in np.random.default_rng(0).integers(2, size=80))
 
 
 def test_an_augmented_stream_is_known_by_its_labels():
-    class Augmented(data.IterableDataset):
-        def __iter__(self):
-            return ((torch.rand(1), label) for label in np.random.default_rng(0).integers(2, size=80))
-
     with pytest.warns(UserWarning, match="whole IterableDataset Augmented.*same labels"):
         predicted(Augmented())
+
+
+def alike_at_first():
+    return [0, *torch.randint(2, (49,))]
 
 
 def keep_own_half(worker):
@@ -102,12 +104,12 @@ def keep_own_half(worker):
 @pytest.mark.parametrize(
     ("values", "options", "rows"),
     [
-        (lambda: share_of(range(12)), {}, 12),
-        (lambda: share_of([1] * 12), {}, 12),
-        (lambda: share_of(np.arange(20).repeat(2)), {}, 40),
-        (lambda: [1] * 12, {"worker_init_fn": keep_own_half}, 12),
-        (lambda: torch.randn(50), {}, 100),
-        (lambda: [0, *torch.randint(2, (49,))], {"batch_size": 1}, 100),
+        (partial(share_of, range(12)), {}, 12),
+        (partial(share_of, [1] * 12), {}, 12),
+        (partial(share_of, np.arange(20).repeat(2)), {}, 40),
+        (partial(list, [1] * 12), {"worker_init_fn": keep_own_half}, 12),
+        (partial(torch.randn, 50), {}, 100),
+        (alike_at_first, {"batch_size": 1}, 100),
     ],
     ids=["divided", "equal rows", "each row twice", "divided from outside", "random", "alike by chance"],
 )

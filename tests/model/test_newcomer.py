@@ -1,6 +1,7 @@
 """Five jobs from the Keras and PyTorch tutorials, as their readers write them, with their usual mistakes."""
 
 import copy
+import os
 import pickle
 import subprocess
 import sys
@@ -199,7 +200,7 @@ if __name__ == "__main__":
 
 def test_a_script_whose_workers_are_spawned(tmp_path, monkeypatch):
     (tmp_path / "job.py").write_text(SCRIPT)
-    monkeypatch.setenv("PYTHONPATH", str(Path(torchfit.__file__).parents[1]))
+    monkeypatch.setenv("PYTHONPATH", str(Path(torchfit.__file__).parents[1]), prepend=os.pathsep)
     run = subprocess.run([sys.executable, tmp_path / "job.py"], capture_output=True, text=True, timeout=120)
     assert run.returncode == 0, run.stderr
     assert float(run.stdout) == pytest.approx(0.5, abs=1e-3)

@@ -119,7 +119,7 @@ def test_each_fold_has_its_own_files(tmp_path, monkeypatch, capsys):
         callbacks.BackupAndRestore("backup", delete_checkpoint=False),
     ]
     cross_validate(build, X, Y, cv=2, callbacks=writers)
-    found = {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("fold*")}
+    found = {path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("fold*")}
     for fold in ("fold1", "fold2"):
         assert {f"saved/{fold}-1.pt", f"{fold}-log.csv", f"backup/{fold}"} <= found
     assert capsys.readouterr() == ("", "")

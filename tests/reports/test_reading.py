@@ -92,7 +92,7 @@ def test_regression_plots_its_residuals():
 
 
 def test_the_page_is_self_contained_and_names_stay_text(page):
-    text = page.read_text()
+    text = page.read_text(encoding="utf-8")
     assert all(address.startswith("data:") for address in re.findall(r'(?:src|href)="([^"]*)', text))
     assert not re.search("<script|<b id|<i>", text)
     assert all(f"<td>{name}</td>" in html.unescape(text) for name in NAMES)
@@ -151,7 +151,7 @@ INSPECTION = """<script>onload = () => document.title = JSON.stringify({
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 def test_the_page_opens_in_chromium(page, tmp_path):
     inspected = tmp_path / "inspected.html"
-    inspected.write_text(page.read_text() + INSPECTION)
+    inspected.write_bytes(page.read_bytes() + INSPECTION.encode())
     command = [shutil.which("chromium"), "--headless", "--disable-gpu", "--disable-quic", "--no-first-run"]
     command += ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
     command += ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
