@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 import time
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,7 @@ STOPPED = 42
 
 
 class Pressing(Augmented):
-    """Presses Ctrl-C once, from a worker whose batch the run is waiting for."""
+    """Has Ctrl-C pressed while the run is waiting for a worker."""
 
     def __init__(self, folder, moment):
         self.folder, self.moment, self.rows_read = folder, moment, 0
@@ -32,19 +33,26 @@ class Pressing(Augmented):
         self.rows_read += 1
         # The first worker's second batch is the third of the pass.
         if self.moment == "batch" and get_worker_info().id == 0 and self.rows_read > BATCH_SIZE:
-            while not (self.folder / "two steps").exists():
-                time.sleep(0.05)
+            wait_for(self.folder / "two steps")
             self.press()
         return super().__getitem__(index)
 
     def press(self):
-        try:
-            (self.folder / "pressed").touch(exist_ok=False)
-        except FileExistsError:
-            return
-        time.sleep(0.5)
-        os.kill(0, getattr(signal, "CTRL_C_EVENT", signal.SIGINT))
-        time.sleep(0.5)
+        (self.folder / "press").touch()
+        wait_for(self.folder / "pressed")
+
+
+def wait_for(path):
+    while not path.exists():
+        time.sleep(0.05)
+
+
+def keyboard(folder):
+    wait_for(folder / "press")
+    time.sleep(0.5)
+    os.kill(0, getattr(signal, "CTRL_C_EVENT", signal.SIGINT))
+    time.sleep(0.5)
+    (folder / "pressed").touch()
 
 
 def carry(load, worker): ...
@@ -60,6 +68,7 @@ def loader(folder, moment=None, context=None):
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     folder, moment = Path(sys.argv[1]), sys.argv[2]
+    threading.Thread(target=keyboard, args=(folder,), daemon=True).start()
     try:
         SCRIPT.run(folder, after_step(2, (folder / "two steps").touch), x=loader(folder, moment, "spawn"))
     except KeyboardInterrupt:

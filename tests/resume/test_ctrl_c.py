@@ -25,15 +25,15 @@ def unbroken(tmp_path_factory):
     return ctrl_c.SCRIPT.unbroken(folder, x=ctrl_c.loader(folder))
 
 
-@pytest.mark.parametrize(("moment", "steps", "workers"), [("batch", (2, 3), 2), ("start", (1, 2), 4)])
-def test_ctrl_c_for_the_whole_group_is_backed_up(tmp_path, unbroken, moment, steps, workers):
+@pytest.mark.parametrize(("moment", "steps"), [("batch", (2, 3)), ("start", (1,))])
+def test_ctrl_c_for_the_whole_group_is_backed_up(tmp_path, unbroken, moment, steps):
     command = [sys.executable, "-m", ctrl_c.__name__, tmp_path, moment]
     done = subprocess.run(
-        command, cwd=Path(__file__).parents[2], capture_output=True, timeout=300, check=False, **ON_ITS_OWN
+        command, cwd=Path(__file__).parents[2], capture_output=True, timeout=200, check=False, **ON_ITS_OWN
     )
     assert done.returncode == ctrl_c.STOPPED, done.stderr.decode(errors="replace")
     assert os.listdir(tmp_path / "backup") == ["torchfit-backup.pt"]
-    assert len(list(tmp_path.glob("worker *"))) <= workers
+    assert len(list(tmp_path.glob("worker *"))) == 2  # none was replaced
     resumed = after_step()
     assert ctrl_c.SCRIPT.run(tmp_path, resumed, seed=1, x=ctrl_c.loader(tmp_path)) == unbroken
     assert BATCHES - len(resumed.seen) in steps

@@ -8,11 +8,9 @@ from __future__ import annotations
 
 import multiprocessing
 import signal
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
-from multiprocessing import resource_tracker
 from typing import Any
 
 import torch
@@ -21,16 +19,14 @@ from torchfit._checkpoint.signals import signal_is_pending, signals_are_deferred
 from torchfit._contracts import Stateful
 from torchfit._data.samplers import Loader, live_iterators
 from torchfit._data.source import skip
+from torchfit._data.spawning import spawning_out_of_reach
 from torchfit._rng import preserved_random_state, random_state, set_random_state
 
 _CPU = torch.device("cpu")
 
 
 class WorkerPass(Iterator[Any]):
-    """`iter(loader)`, with workers that ignore Ctrl-C, and that are replaced if a signal ends them anyway.
-
-    SIGTERM does, and so does Ctrl-C on Windows in the seconds that a worker takes to start.
-    """
+    """`iter(loader)`, with workers that ignore Ctrl-C, and that are replaced if a signal ends them anyway."""
 
     def __init__(self, loader: Loader, generators: tuple[torch.Generator, ...]) -> None:
         self._loader, self._generators, self._given = loader, generators, 0
@@ -77,12 +73,8 @@ def _start(loader: Loader) -> Iterator[Any]:
     with ExitStack() as undo:
         undo.callback(setattr, loader, "worker_init_fn", loader.worker_init_fn)
         loader.worker_init_fn = partial(_ignore_ctrl_c, loader.worker_init_fn)
-        spawns = (loader.multiprocessing_context or multiprocessing).get_start_method() == "spawn"
-        if sys.platform != "win32" and spawns:
-            # Python waits for ever to send the data set to a dead worker. Workers inherit this mask.
-            resource_tracker.ensure_running()  # its start would lift the mask
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-            undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        if (loader.multiprocessing_context or multiprocessing).get_start_method() == "spawn":
+            undo.enter_context(spawning_out_of_reach())
         return iter(loader)
 
 
