@@ -18,7 +18,6 @@ from torchfit._compile import Compiled, Recipe, name_positionals
 from torchfit._contracts import Columns, Logs, Step
 from torchfit._data import as_batch, open_source, open_validation, split_for_validation, warn_of_rounding
 from torchfit._devices import accelerator, devices_of, is_host, place, tensorfloat32
-from torchfit._distributed import replicas
 from torchfit._fit import Validation
 from torchfit._head import Task
 from torchfit._late_checks import raise_late_errors
@@ -37,6 +36,7 @@ from torchfit._tree import map_tensors
 from torchfit._update import Optimization, WeightAverage
 from torchfit._update.binding import parameters_of, reload_state
 from torchfit.callbacks import History
+from torchfit.callbacks._progress import announce
 from torchfit.errors import check_count, checks_keywords
 from torchfit.metrics._keras_style import is_keras_style
 
@@ -455,8 +455,7 @@ class Model:
                 line_length=line_length, positions=positions, expand_nested=expand_nested,
                 show_trainable=show_trainable, layer_range=layer_range,
             )  # fmt: skip
-        if print_fn or replicas().is_first:
-            (print_fn or print)(table)
+        (print_fn or announce)(table)
 
     def count_params(self) -> int:
         """The number of weights, as `summary` totals them."""
