@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import itertools
-import threading
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from torchfit._tree import map_tensors, tensors
+from torchfit._turns import ProcessWide
 
 _Tree = TypeVar("_Tree")
 HOST = torch.device("cpu")
@@ -201,30 +201,15 @@ def place(module: nn.Module, device: torch.device, *, may_round: bool = False) -
     module.to(device)
 
 
-class _TensorFloat32:
-    """In the block, float32 matrix products may round their inputs to 10 bits on GPUs that gain by it.
-
-    The switch belongs to the whole process, so the first thread to enter sets it and the last puts it back.
-    """
-
-    def __init__(self) -> None:
-        self._lock, self._blocks, self._undo = threading.Lock(), 0, ExitStack()
-
-    def __enter__(self) -> None:
-        products = torch.backends.cuda.matmul
-        with self._lock:
-            if not self._blocks and products.fp32_precision != "tf32":
-                # torch has an old and a new name for it, and raises if they disagree. The old one sets both.
-                self._undo.callback(setattr, products, "fp32_precision", products.fp32_precision)
-                self._undo.callback(setattr, products, "allow_tf32", False)
-                products.allow_tf32 = True
-            self._blocks += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._blocks -= 1
-            if not self._blocks:
-                self._undo.close()
-
-
-tensorfloat32 = _TensorFloat32()
+@ProcessWide
+@contextmanager
+def tensorfloat32() -> Iterator[None]:
+    """In the block, float32 matrix products may round their inputs to 10 bits on GPUs that gain by it."""
+    products = torch.backends.cuda.matmul
+    with ExitStack() as undo:
+        if products.fp32_precision != "tf32":
+            # torch has an old and a new name for it, and raises if they disagree. The old one sets both.
+            undo.callback(setattr, products, "fp32_precision", products.fp32_precision)
+            undo.callback(setattr, products, "allow_tf32", False)
+            products.allow_tf32 = True
+        yield

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from torchfit._head import PADDING, Head, comparable, is_counted, off_one, one_hot_axis, unsigned
-from torchfit._late_checks import is_checked_late, refuse_any, run_late_checks
+from torchfit._late_checks import refuse_any, run_late_checks
 
 _LABEL_NOISE = 0.3  # a GAN's labels are often jittered past 0 and 1
 
@@ -37,9 +37,9 @@ def check_labels(head: Head, target: Any) -> bool:
 def guard_labels(head: Head, target: Any) -> tuple[Any, bool]:
     """`check_labels` within a step. It gives the target to go on with, and whether that may hold padding.
 
-    On an accelerator the error comes later. Meanwhile wrong labels read as 0, since one would kill CUDA.
+    On an accelerator the error may come later. Meanwhile wrong labels read as 0, since one would kill CUDA.
     """
-    if not (isinstance(target, Tensor) and is_checked_late(target)):
+    if not isinstance(target, Tensor) or target.is_cpu:
         return target, check_labels(head, target)
     if head.rule is not None:
         _check_rule(head, target)

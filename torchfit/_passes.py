@@ -76,6 +76,8 @@ class Scorekeeping:
         first = FirstBatch(model.module, recipe, model.plan.readings, self._all_targets, training=training)
         stage: Stage = "train" if training else "validation" if planner.call == "validation" else "test"
         self.scoring = Scoring(first, stage, keep_pairs=bool(recipe.metrics or observer))
+        if not is_host(model.device):
+            self.scoring.on_settled = self._find_padding
         self.heads: dict[str, Head] = {}  # how the loss, or else a metric, reads each output's classes
         self.forward = model._forward(own_loss=recipe.own_loss and compute_loss is None)
         self.forward.stacks_rows = source is not None and source.stacks_rows
@@ -161,6 +163,11 @@ class Scorekeeping:
             holds_through = Changes.BETWEEN_PASSES if self.scoring.training else Changes.NEVER
             if source is self.source and source.changes <= holds_through:
                 self.scoring.padding = padding
+
+    def _find_padding(self) -> None:
+        """Before the first loss, which must round as later ones do, or a resumed run would differ."""
+        if self.source is not None:
+            self.check_labels_of(self.source)
 
     def survey(self, raw: Any) -> dict[str, bool]:
         """Check the labels of one batch, and tell which outputs have padding."""

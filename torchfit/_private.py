@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any, Literal, NamedTuple
@@ -19,6 +18,7 @@ from torch.optim.optimizer import __name__ as _OPTIMIZER_MODULE
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from torchfit._tree import map_tensors
+from torchfit._turns import ProcessWide
 
 
 def _base(name: str, *layers: type[nn.Module]) -> Any:
@@ -210,31 +210,9 @@ with suppress(AttributeError):  # the same guard, without the import
     _frames.set_code_exec_strategy(_Observing.dispatch.__code__, _skip)
 
 
-class _EagerBackend:
-    """In the block, compiled code runs operation by operation. Fused kernels would hide their operations.
-
-    The stance of torch.compile belongs to the whole process, so the first thread to enter sets it and the
-    last to leave puts it back.
-    """
-
-    def __init__(self) -> None:
-        self._lock, self._blocks, self._undo = threading.Lock(), 0, ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._blocks:
-                # "force_eager" will not do, since torch.cond loses its gradients under it.
-                self._undo.enter_context(torch.compiler.set_stance(force_backend="eager"))
-            self._blocks += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._blocks -= 1
-            if not self._blocks:
-                self._undo.close()
-
-
-_eager_backend = _EagerBackend()
+# Compiled code runs operation by operation, since fused kernels would hide their operations.
+# "force_eager" will not do, since torch.cond loses its gradients under it.
+_eager_backend = ProcessWide(lambda: torch.compiler.set_stance(force_backend="eager"))
 
 
 @contextmanager

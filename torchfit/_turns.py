@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import nn
@@ -55,3 +57,22 @@ class Turn:
     def _release(locks: list[threading.RLock]) -> None:
         for lock in locks:
             lock.release()
+
+
+class ProcessWide:
+    """A setting of the whole process. The first thread to enter makes it, and the last to leave undoes it."""
+
+    def __init__(self, setting: Callable[[], AbstractContextManager[Any]]) -> None:
+        self._setting, self._lock, self._blocks, self._undo = setting, threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._blocks:
+                self._undo.enter_context(self._setting())
+            self._blocks += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._blocks -= 1
+            if not self._blocks:
+                self._undo.close()

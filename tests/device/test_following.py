@@ -217,9 +217,10 @@ def test_an_optimizers_tensors_in_its_groups_resume(tmp_path):
     assert resumed(lambda: compiled(optimizer=Adapting), tmp_path) == fit(compiled(optimizer=Adapting))
 
 
-def test_a_run_with_dropout_resumes_bit_for_bit(tmp_path):
+@pytest.mark.parametrize("kind", [torchfit.Model, passing_on("train_step"), passing_on("compute_loss")])
+def test_a_run_with_dropout_resumes_bit_for_bit(kind, tmp_path):
     def build():
-        return compiled(mlp().insert(1, nn.Dropout()), metrics=["f1", "auc"], use_ema=True)
+        return compiled(mlp().insert(1, nn.Dropout()), kind=kind, metrics=["f1", "auc"], use_ema=True)
 
     assert resumed(build, tmp_path) == fit(build())
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -46,6 +46,7 @@ class Scoring:
         self.training, self.keep_pairs = stage == "train", keep_pairs
         self.class_weights: ClassWeights | None = None
         self.outputs: list[Output] = []
+        self.on_settled: Callable[[], None] | None = None
         self.is_weighted = False
         self.padding: dict[str, bool] = {}  # for outputs whose labels have all been checked already
         self.node_masks: Mapping[str, Tensor] | None = None  # of the graph in the present batch
@@ -57,6 +58,8 @@ class Scoring:
     def _settle(self, output: Any, target: Any, weight: Any, **evidence: Any) -> None:
         self.is_weighted = weight is not None
         self.outputs = self.first.settle(output, target, weight, self.class_weights is not None, **evidence)
+        if self.on_settled is not None:
+            self.on_settled()
 
     def glance(self, output: Any, target: Any, loss: Any) -> None:
         """Read an output that only the user's own loss has scored, for `predict_proba` and for `own_term`."""
