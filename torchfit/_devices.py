@@ -172,7 +172,7 @@ def devices_of(module: nn.Module) -> list[torch.device]:
 
 def _torchmetrics_in(module: nn.Module) -> dict[str, Any]:
     """These keep their state outside the parameters and buffers, but move it with them."""
-    return {name: part for name, part in module.named_modules() if hasattr(type(part), "metric_state")}
+    return {name: part for name, part in module.named_modules() if hasattr(type(part), "add_state")}
 
 
 def too_wide_for(device: torch.device, module: nn.Module) -> dict[str, Tensor]:
