@@ -45,6 +45,7 @@ class Killed(BaseException):
 @dataclass
 class State:
     like: str = ""  # "cuda" or "mps", once it is installed
+    has_float64: bool = True
     largest_bytes: float = float("inf")  # a larger result runs out of memory
     waits: list[str] | None = None  # where the host has waited, while a test counts
     launches: int = 0
@@ -115,7 +116,7 @@ def _as_device_storage(memory):
 
 
 def _on_device(alias):
-    if state.like == "mps" and alias.dtype in (torch.float64, torch.complex128):
+    if not state.has_float64 and alias.dtype in (torch.float64, torch.complex128):
         raise TypeError("This device has no float64.")
     if alias.nbytes > state.largest_bytes:
         raise (torch.OutOfMemoryError if state.like == "cuda" else RuntimeError)("sim: out of memory")
@@ -342,9 +343,22 @@ def _register_kernels():
             library.impl(operator, functools.partial(_as_cudnn, operator), "AutogradPrivateUse1")
 
 
+def _with_float64(function):
+    """For code of torch's that avoids float64 only on a device whose name is "mps"."""
+
+    def lenient(*args):
+        state.has_float64 = True
+        try:
+            return function(*args)
+        finally:
+            state.has_float64 = False
+
+    return lenient
+
+
 def install(like):
     """Make "sim" this process's accelerator. Like "mps", it has no float64, and each upload waits."""
-    state.like = like
+    state.like, state.has_float64 = like, like != "mps"
     backend_registration._setup_privateuseone_for_python_backend("sim", _backend_module())
     torch.autograd.set_multithreading_enabled(False)
     importlib.import_module("torchvision")  # which declares its operators
@@ -361,5 +375,8 @@ def install(like):
     torch.serialization.register_package(
         1, lambda _: None, lambda memory, tag: _as_device_storage(memory) if tag.startswith("sim") else None
     )
+
+    if like == "mps":
+        torch.amp.GradScaler.unscale_ = _with_float64(torch.amp.GradScaler.unscale_)
 
     _devices.ABILITIES["sim"] = _devices.ABILITIES[like]._replace(has_bfloat16=lambda: True, collectives=None)

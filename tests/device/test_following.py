@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import torchfit
-from tests.device import simulated
 from tests.device.support import (
     DEVICE,
     FLAGS,
@@ -291,9 +290,6 @@ def test_gradients_that_wait_for_their_update_move_too():
     assert_as_on_the_cpu(run)
 
 
-@pytest.mark.skipif(
-    simulated.state.like == "mps", reason="torch's scaler avoids float64 on the real MPS alone"
-)
 @pytest.mark.parametrize("first", ["cpu", None])
 def test_the_gradient_scaler_moves_with_its_scale(first, tmp_path):
     def scale():
