@@ -105,7 +105,7 @@ def checksum(tree: Any) -> int:
 
 def row_major(column: Any) -> Any:
     """A matrix that is stored by column, as a data frame is, in a form whose rows are quick to shuffle."""
-    by_column = isinstance(column, np.ndarray) and column.ndim == 2 and np.isfortran(column)
+    by_column = isinstance(column, np.ndarray) and column.ndim == 2 and column.flags.fnc
     if not by_column or column.nbytes > ROW_MAJOR_BYTES:
         return column
     rows = np.empty(column.shape, column.dtype)
