@@ -283,7 +283,9 @@ def _as_cudnn(operator, *args):
     def refuse(gradient):
         state.refusals.append("cudnn RNN backward can only be called in training mode")
 
-    outputs = operator.decompose(*args)
+    steps, *states = operator.decompose(*args)
+    # For a new device, torch 2.11 gives an LSTM's states an axis too many.
+    outputs = steps, *(one.view_as(given) for one, given in zip(states, tensors(args[1]), strict=True))
     is_training = args[[one.name for one in operator._schema.arguments].index("train")]
     for output in outputs:
         if output.requires_grad and not is_training:
