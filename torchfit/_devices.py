@@ -21,7 +21,7 @@ _NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
 class Abilities(NamedTuple):
-    """The defaults are the cautious ones, for an accelerator that is not listed below."""
+    """The defaults serve an accelerator that is not listed below, such as XPU."""
 
     fused_dtypes: tuple[torch.dtype, ...] = ()  # of the weights that the fused optimizers take
     uploads_without_waiting: bool = True  # whether a tensor may be freed as soon as its copy is queued
@@ -194,8 +194,7 @@ def place(module: nn.Module, device: torch.device, *, may_round: bool = False) -
         if not may_round:
             raise ValueError(
                 f"{name!r} of {type(module).__name__} is {tensor.dtype}, which {device} lacks. Call "
-                "`.float()` "
-                'on the module, or pass device="cpu".'
+                '`.float()` on the module, or pass device="cpu".'
             )
         tensor.data = tensor.data.to(_NARROWER[tensor.dtype])
     module.to(device)

@@ -555,9 +555,8 @@ class Model:
     def _move(self, device: torch.device) -> None:
         losses = self._settings.recipe.loss_modules if self._settings else []
         for module in self._modules()[self._is_spread :]:
-            place(
-                module, device, may_round=module in losses or type(module).__module__ == nn.MSELoss.__module__
-            )
+            is_loss = module in losses or type(module).__module__ == "torch.nn.modules.loss"
+            place(module, device, may_round=is_loss)
         for weight in vars(self).values():
             if isinstance(weight, nn.Parameter) and weight.device != device:
                 place(nn.ParameterList([weight]), device)
