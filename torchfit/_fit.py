@@ -202,9 +202,9 @@ class Fit:
         before, after = self.dispatch.batch_hooks(
             "train", self.keeping.sink.running, lazily=reads_logs_lazily(self.model)
         )
-        if self.updater.swaps_weights and self._users_code_runs_between_steps():
-            before, after = self._between_steps(before), self._between_steps(after)
         if self._users_code_runs_between_steps():
+            if self.updater.swaps_weights:
+                before, after = self._between_steps(before), self._between_steps(after)
             after.append(lambda _: self._undo_eval())
         after += agreeing(self.model, "stop_training")
         for hook in self.dispatch.listeners("on_resume_point"):

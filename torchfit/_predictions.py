@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, unpack_sequence
 
 from torchfit._contracts import Logs, StepOutput
-from torchfit._tree import map_leaves, to_numpy
+from torchfit._tree import children_of, map_leaves, rebuilt_with, to_numpy
 
 
 class _Samples(list[Any]):
@@ -52,12 +51,10 @@ def _join(parts: list[Any], sizes: list[int], order: np.ndarray | None) -> Any:
     if isinstance(first, Mapping):
         return {key: _join([part[key] for part in parts], sizes, order) for key in first}
     if dataclasses.is_dataclass(first) and not isinstance(first, type):
-        joined_fields = copy.copy(first)
-        for name in (field.name for field in dataclasses.fields(first)):
-            object.__setattr__(
-                joined_fields, name, _join([getattr(part, name) for part in parts], sizes, order)
-            )
-        return joined_fields
+        names = children_of(first) or ()
+        return rebuilt_with(
+            first, {name: _join([getattr(part, name) for part in parts], sizes, order) for name in names}
+        )
     if isinstance(first, (tuple, list)) and not _lists_samples(parts, sizes):
         items = [_join(list(column), sizes, order) for column in zip(*parts, strict=True)]
         if hasattr(first, "_fields"):

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 
-def _children(tree: Any) -> Mapping[Any, Any] | None:
+def children_of(tree: Any) -> Mapping[Any, Any] | None:
     if tree is None or isinstance(tree, (Tensor, np.ndarray, PackedSequence)):
         return None
     if isinstance(tree, (tuple, list)):
@@ -27,7 +27,7 @@ def _children(tree: Any) -> Mapping[Any, Any] | None:
     return None
 
 
-def _rebuild(tree: Any, children: dict[Any, Any]) -> Any:
+def rebuilt_with(tree: Any, children: dict[Any, Any]) -> Any:
     if isinstance(tree, (tuple, list)):
         values = children.values()
         return type(tree)(*values) if hasattr(tree, "_fields") else type(tree)(values)
@@ -44,10 +44,10 @@ def _rebuild(tree: Any, children: dict[Any, Any]) -> Any:
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """Apply `function` to each leaf. Containers keep their type, and an unchanged one is not copied."""
-    if type(tree) is Tensor or (children := _children(tree)) is None:
+    if type(tree) is Tensor or (children := children_of(tree)) is None:
         return function(tree)
     mapped = {key: map_leaves(function, child) for key, child in children.items()}
-    return tree if all(map(operator.is_, mapped.values(), children.values())) else _rebuild(tree, mapped)
+    return tree if all(map(operator.is_, mapped.values(), children.values())) else rebuilt_with(tree, mapped)
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
@@ -57,7 +57,7 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
 
 
 def leaves(tree: Any) -> Iterator[Any]:
-    children = _children(tree)
+    children = children_of(tree)
     if children is None:
         yield tree
     else:
@@ -75,10 +75,10 @@ def concatenate(trees: list[Any]) -> Any:
         return torch.cat(trees)
     if trees[0] is None:
         return None
-    branches: list[Any] = [_children(tree) for tree in trees]
+    branches: list[Any] = [children_of(tree) for tree in trees]
     if branches[0] is None:
         raise TypeError(f"Only tensors can be joined along their rows, not {describe(trees[0])}.")
-    return _rebuild(trees[0], {key: concatenate([one[key] for one in branches]) for key in branches[0]})
+    return rebuilt_with(trees[0], {key: concatenate([one[key] for one in branches]) for key in branches[0]})
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
@@ -90,7 +90,7 @@ def describe(tree: Any) -> str:
     """The structure, shapes and dtypes of `tree` in one line, for error messages."""
     if isinstance(tree, Tensor):
         return f"{str(tree.dtype).removeprefix('torch.')}{list(tree.shape)}"
-    children = _children(tree)
+    children = children_of(tree)
     if children is None:
         return "None" if tree is None else type(tree).__name__
     positional = isinstance(tree, (tuple, list))

@@ -25,7 +25,7 @@ def choose_device(module: nn.Module, device: str | int | torch.device | None) ->
 
 def _pick_device(module: nn.Module, device: str | int | torch.device | None) -> torch.device:
     found, own = devices_of(module), local_accelerator()
-    # In a script written for one process, "cuda" and `.cuda()` mean the process's own GPU.
+    # A script written for one process says "cuda" or `.cuda()`. Under torchrun that means its own GPU.
     if device is not None:
         return _usable(own if own is not None and str(device) == own.type else device)
     if not all(map(is_host, found)) and (own is None or len(found) > 1):

@@ -59,9 +59,10 @@ def move(tree: Any, device: torch.device, dtype: torch.dtype | None = None) -> A
 
 
 def move_arguments(args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> tuple[Any, Any]:
-    """Those of `model(x, ...)`, unless the caller has placed them, and may have left lengths on the host.
+    """Move the arguments of `model(x, ...)`, unless one of them is on `device` already.
 
-    After the first only tensors move, since `forward` may keep a cache or a state in any other object.
+    A caller who has placed some may have left others on the host on purpose, such as sequence lengths.
+    After the first argument only tensors move, since `forward` may keep a state in any other object.
     """
     given = tensors((args, kwargs))
     if any(tensor.device == device for tensor in given) or (is_host(device) and not given):
@@ -208,7 +209,7 @@ class Forward:
         return map_tensors(self._widen, output) if self.autocast_dtype else output
 
     def guarded(self, function: Callable[[Batch], Any], *, is_probe: bool = False) -> Callable[[Batch], Any]:
-        """For a call of the module that is not part of a step, which has guards of its own."""
+        """Add the guards to a call of the module outside a step. A step has its own."""
         if is_host(self.device):
             return function
         guards = Guards([self.module], is_jitted=self.call is not self.module)

@@ -1,4 +1,4 @@
-"""What a step needs on an accelerator, whose kernels fail where the CPU's work or raise a clear error."""
+"""Protects a step from the accelerator's kernels that would crash or refuse to run."""
 
 from __future__ import annotations
 
@@ -38,9 +38,8 @@ class Guards:
         # Compiled code would keep the hooks that it met first.
         self.lookups = {} if is_jitted or any(map(is_compiled, modules)) else _stock(modules, *EMBEDDINGS)
         self.recurrent = _stock(modules, nn.LSTM, nn.GRU, nn.RNN)
-        self._dropouts: dict[
-            Any, float
-        ] = {}  # of the recurrent layers that are running in train mode for now
+        # The dropout rates to give back to the recurrent layers that are running now.
+        self._dropouts: dict[Any, float] = {}
 
     def run(self, function: Callable[..., _T], *args: Any, is_probe: bool = False) -> _T:
         """A probe's ids are only clamped, since the pass itself will check them."""

@@ -42,7 +42,7 @@ def explain_layer(error: Exception, module: nn.Module) -> None:
 
 
 def table_rows(layer: Any) -> int:
-    """Of an embedding. Reading a parametrized weight would compute it, which may have effects."""
+    """The number of ids that an embedding knows. Reading a parametrized weight may have effects."""
     return layer.num_embeddings if nn.utils.parametrize.is_parametrized(layer) else len(layer.weight)
 
 

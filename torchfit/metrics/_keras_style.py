@@ -116,7 +116,8 @@ def _move_state(metric: Any, device: torch.device) -> None:
     if isinstance(metric, nn.Module):
         place(metric, device)
     if not hasattr(metric, "variables"):  # Keras places its own
-        plain = {name: one for name, one in vars(metric).items() if name not in vars(nn.Module())}
+        of_torch = vars(nn.Module())
+        plain = {name: one for name, one in vars(metric).items() if name not in of_torch}
         vars(metric).update(map_tensors(lambda one: one.to(device), plain))  # which never rounds float64
     for one in _inner(metric):
         _move_state(one, device)
@@ -146,7 +147,7 @@ class _KerasStyleTally(Tally):
         _, output, target, weight, _ = rows.scored
         batch = align_for_function(output, target), output, weight
         if self.is_placed or not self._works_on_device(batch):
-            self._update(self.metric, batch if self.device != HOST else map_tensors(Tensor.cpu, batch))
+            self._update(self.metric, map_tensors(Tensor.cpu, batch) if is_host(self.device) else batch)
 
     @staticmethod
     def _update(metric: Any, batch: tuple[Any, Any, Any]) -> None:

@@ -75,7 +75,7 @@ class _SklearnTally(Tables):
         if title in _RANKINGS and binary:
             given = scores  # they rank as their probabilities do, which could saturate
         elif title in _RANKINGS or "log_loss" in title or "brier" in title:
-            given = probabilities(head._replace(axis=-1), scores.cpu().double())
+            given = probabilities(head._replace(axis=-1), scores.double())
             given = given[:, 1:] if not binary and head.classes == 2 else given
         else:
             given = _decide(head, scores, None)[0].long() if binary else scores.argmax(1, keepdim=True)
