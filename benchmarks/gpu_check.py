@@ -22,7 +22,7 @@ from xml.etree import ElementTree
 import torch
 
 ROOT = Path(__file__).resolve().parents[1]
-UNPROVEN = ["tests/data/test_shuttle.py", "tests/capture/test_training.py", "tests/device/test_unproven.py"]
+UNPROVEN = ["tests/fast/test_device_cache.py", "tests/fast/test_training.py", "tests/device/test_unproven.py"]
 # Each part's seconds. What one leaves over goes to the next.
 SECONDS = {"device": 90, "unproven": 70, "waits": 30, "speed": 140, "features": 130}
 GRACE = 5
@@ -97,7 +97,7 @@ def seconds_of(kind, job, device, train, test):
 def time_jobs(is_rehearsal):
     from workloads import PlainLoop, Torchfit
 
-    from torchfit._devices import ABILITIES, abilities, accelerator
+    from torchfit._base.devices import ABILITIES, abilities, accelerator
 
     device = accelerator()
     default = abilities(device)

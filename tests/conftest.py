@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from tests.device import simulated
-from torchfit._devices import ABILITIES, abilities, accelerator
+from torchfit._base.devices import ABILITIES, abilities, accelerator
 
 
 def pytest_addoption(parser):

@@ -6,7 +6,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from torchfit import callbacks, losses, metrics, optimizers
-from torchfit._rng import set_random_seed
+from torchfit._base.rng import set_random_seed
 from torchfit.callbacks import Callback, History
 from torchfit.errors import NonFiniteError
 from torchfit.model import Model

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from torchfit._tree import leaves, tensors
+from torchfit._base.tree import leaves, tensors
 from torchfit.errors import check_count
 
 _GAP = 2

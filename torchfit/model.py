@@ -12,27 +12,29 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchfit import _calls, _checkpoint, _weights
-from torchfit._calls import Callbacks, Verbose
-from torchfit._compile import Compiled, Recipe, name_positionals
-from torchfit._contracts import Columns, Logs, Step
+from torchfit import _checkpoint
+from torchfit._base import weights as _weights
+from torchfit._base.contracts import Columns, Logs, Step
+from torchfit._base.devices import accelerator, devices_of, is_host, place, tensorfloat32
+from torchfit._base.late_checks import raise_late_errors
+from torchfit._base.modes import eval_mode
+from torchfit._base.output_format import Task
+from torchfit._base.rng import preserved_random_state
+from torchfit._base.tree import map_tensors
 from torchfit._data import as_batch, open_source, open_validation, split_for_validation, warn_of_rounding
-from torchfit._devices import accelerator, devices_of, is_host, place, tensorfloat32
-from torchfit._fit import Validation
-from torchfit._head import Task
-from torchfit._late_checks import raise_late_errors
+from torchfit._engine import calls as _calls
+from torchfit._engine.calls import Callbacks, Verbose
+from torchfit._engine.compile import Compiled, Objectives, name_positionals
+from torchfit._engine.fit import Validation
+from torchfit._engine.passes import Observer, ScoredPass
+from torchfit._engine.plan import Plan, Planner
+from torchfit._engine.predictions import Predictions
 from torchfit._lightning import Lightning, has_lightning_steps
-from torchfit._modes import eval_mode
-from torchfit._passes import Observer, Scorekeeping
-from torchfit._plan import Plan, Planner
-from torchfit._predictions import Predictions
-from torchfit._rng import preserved_random_state
+from torchfit._steps.batches import BatchReader
 from torchfit._steps.forward import Forward, move_arguments
 from torchfit._steps.guards import Guards
-from torchfit._steps.layout import Layout
 from torchfit._steps.predicting import Predicting, Probabilities
 from torchfit._summary import count_params, summarize
-from torchfit._tree import map_tensors
 from torchfit._update import Optimization, WeightAverage
 from torchfit._update.binding import parameters_of, reload_state
 from torchfit.callbacks import History
@@ -74,15 +76,15 @@ class Model:
         self.stop_training = self.stop_evaluating = self.stop_predicting = False
         self._settings: Compiled | None = None
         self._lightning: Lightning | None = None
-        self._layout = Layout(module)
+        self._reader = BatchReader(module)
         self._columns: dict[Any, Any] = {}
         self._never_finite: set[str] = set()
         self._forget_calls()
         self.to(device)
 
     def _forget_calls(self) -> None:
-        self._scorekeeping: Scorekeeping | None = None
-        self._on_batch: dict[bool, Scorekeeping] = {}
+        self._scorekeeping: ScoredPass | None = None
+        self._on_batch: dict[bool, ScoredPass] = {}
         self._jitted: Callable[..., Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -96,7 +98,7 @@ class Model:
         if self._scorekeeping is None:  # or else this is the user's own step, for which all is in place
             self._place()
         args, kwargs = move_arguments(args, kwargs, self.device) if accelerator() else (args, kwargs)
-        if self._layout.takes_mode and len(args) <= self._layout.accepted:
+        if self._reader.takes_mode and len(args) <= self._reader.accepted:
             kwargs = {"training": self.module.training, **kwargs}
         return self.module(*args, **kwargs)
 
@@ -108,7 +110,7 @@ class Model:
         self._is_spread = device is None and len(devices_of(self.module)) > 1
         self._move(chosen)
         has_moved, self.device = chosen != getattr(self, "device", chosen), chosen
-        for optimizer in _checkpoint.Held(self).optimizers() if has_moved else ():
+        for optimizer in _checkpoint.SubclassState(self).optimizers() if has_moved else ():
             reload_state(optimizer)
         if self._settings is not None:
             self._settings.optimization.follow(chosen)
@@ -167,11 +169,11 @@ class Model:
             raise ValueError(
                 f"`jit_compile` must be 'auto', False, or True without `run_eagerly`, but is {jit_compile!r}."
             )
-        recipe = Recipe(named["loss"], loss_weights, named["metrics"], weighted_metrics, task)
+        objectives = Objectives(named["loss"], loss_weights, named["metrics"], weighted_metrics, task)
         optimize = partial(
             Optimization,
             self.module,
-            recipe.loss_modules,
+            objectives.loss_modules,
             self.device,
             optimizer=named["optimizer"],
             learning_rate=learning_rate,
@@ -186,12 +188,16 @@ class Model:
             ema_momentum=ema_momentum,
         )
         lightning = None
-        if recipe.own_loss and has_lightning_steps(self.module) and not self._is_overridden("compute_loss"):
+        if (
+            objectives.own_loss
+            and has_lightning_steps(self.module)
+            and not self._is_overridden("compute_loss")
+        ):
             lightning = Lightning(self, optimize, jit_compile is True)
         optimization = lightning.optimization() if lightning else optimize()
         self._lightning = lightning
         self.plan.readings.begin_anew()
-        self._settings = Compiled(recipe, optimization, precision, bool(run_eagerly), jit_compile is True)
+        self._settings = Compiled(objectives, optimization, precision, bool(run_eagerly), jit_compile is True)
         self._forget_calls()
         self._place()
 
@@ -299,8 +305,8 @@ class Model:
         callbacks: Callbacks = None,
     ) -> Any:
         """Like `predict`, but probabilities, whether the module gives logits or not."""
-        recipe = self._settings.recipe if self._settings else Recipe()
-        step = Probabilities(self._predicting(), recipe, self.plan.readings)
+        objectives = self._settings.objectives if self._settings else Objectives()
+        step = Probabilities(self._predicting(), objectives, self.plan.readings)
         return _calls.predict(self, step, x, batch_size, verbose, steps, callbacks)
 
     def train_on_batch(
@@ -418,7 +424,7 @@ class Model:
     @property
     def metrics_names(self) -> list[str]:
         """The names of the values that `evaluate` returns."""
-        return self._settings.recipe.keys if self._settings else []
+        return self._settings.objectives.keys if self._settings else []
 
     @property
     def optimizer(self) -> Any:
@@ -444,7 +450,7 @@ class Model:
     ) -> None:
         """Print the layers and their parameters, with output shapes from `x` or from the last data seen."""
         self._place()
-        forward, batch = self._forward(predicting=True), self._layout.last_shapes
+        forward, batch = self._forward(predicting=True), self._reader.last_shapes
         if x is not None:
             batch = forward.read(as_batch(x, columns=self._columns))
         elif batch is not None:
@@ -494,13 +500,13 @@ class Model:
         optimization = self._settings and self._settings.optimization
         history = self.history.state_dict() if self.history else None
         _checkpoint.save_model(
-            path, self.module, optimization, history, _checkpoint.Held(self), self._meaning()
+            path, self.module, optimization, history, _checkpoint.SubclassState(self), self._meaning()
         )
 
     def load(self, path: FilePath) -> None:
         """Fill this compiled model from a file that `save` wrote."""
         saved, (self._columns, readings) = _checkpoint.load_model(
-            path, self.module, self._compiled().optimization, _checkpoint.Held(self)
+            path, self.module, self._compiled().optimization, _checkpoint.SubclassState(self)
         )
         self.plan.readings.load_state_dict(readings)
         self.history = None if saved is None else History()
@@ -526,7 +532,7 @@ class Model:
 
     def _modules(self) -> list[nn.Module]:
         """The module, then the losses and the networks that a subclass holds."""
-        losses = self._settings.recipe.loss_modules if self._settings else []
+        losses = self._settings.objectives.loss_modules if self._settings else []
         return list(dict.fromkeys([self.module, *losses, *self._networks().values()]))
 
     def _networks(self) -> dict[str, nn.Module]:
@@ -536,7 +542,7 @@ class Model:
 
     def _optimized(self) -> set[Tensor]:
         """The parameters that some optimizer of this model holds."""
-        return {*parameters_of(self.optimizer), *_checkpoint.Held(self).optimized()}
+        return {*parameters_of(self.optimizer), *_checkpoint.SubclassState(self).optimized()}
 
     def _training_modules(self) -> list[nn.Module]:
         """Those that go into train mode. A held network in eval mode stays so, unless it is trained."""
@@ -553,7 +559,7 @@ class Model:
             self._move(self.device)
 
     def _move(self, device: torch.device) -> None:
-        losses = self._settings.recipe.loss_modules if self._settings else []
+        losses = self._settings.objectives.loss_modules if self._settings else []
         for module in self._modules()[self._is_spread :]:
             is_loss = module in losses or type(module).__module__ == "torch.nn.modules.loss"
             place(module, device, may_round=is_loss)
@@ -588,7 +594,7 @@ class Model:
         settings = self._settings
         if settings and settings.jit_compile and self._jitted is None:
             self._jitted = torch.compile(self.module)
-        if settings and settings.recipe.needs_target and not reading.get("predicting"):
+        if settings and settings.objectives.needs_target and not reading.get("predicting"):
             reading["needs_target"] = not any(
                 map(self._override, ("compute_loss", "train_step", "test_step"))
             )
@@ -596,17 +602,17 @@ class Model:
         reading["keeps_precision"] = not any(map(self._override, _OVERRIDABLE))
         precision = settings.precision if settings else "float32"
         return Forward(
-            self.module, self._layout, self.device, call=self._jitted, precision=precision, **reading
+            self.module, self._reader, self.device, call=self._jitted, precision=precision, **reading
         )
 
     def _predicting(self) -> Predicting:
         return Predicting(self._forward(predicting=True), self._override("predict_step"))
 
-    def _keeping(self, training: bool) -> Scorekeeping:
+    def _keeping(self, training: bool) -> ScoredPass:
         """The step of `train_on_batch` or `test_on_batch`, which settles its outputs once for all calls."""
         self._place()
         if training not in self._on_batch:
-            self._on_batch[training] = Scorekeeping(self, Planner(Plan(), "", True), None, training=training)
+            self._on_batch[training] = ScoredPass(self, Planner(Plan(), "", True), None, training=training)
         return self._on_batch[training]
 
     def _in_step(self, method: str) -> Any:

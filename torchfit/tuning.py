@@ -17,13 +17,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from torchfit._contracts import Logs
+from torchfit._base.contracts import Logs
+from torchfit._base.devices import is_host, is_out_of_memory
+from torchfit._base.rng import preserved_random_state
+from torchfit._base.tree import tensors
 from torchfit._data import Source, open_source
 from torchfit._data.samplers import with_samplers
 from torchfit._data.source import length
-from torchfit._devices import is_host, is_out_of_memory
-from torchfit._rng import preserved_random_state
-from torchfit._tree import tensors
 from torchfit.callbacks import Callback
 from torchfit.callbacks._history import new_figure
 from torchfit.errors import NonFiniteError, check_count, warn

@@ -15,7 +15,7 @@ import torchfit
 from tests.data.test_loader import vision
 from torchfit import callbacks
 from torchfit._data import Changes, open_source
-from torchfit._plan import changes_to
+from torchfit._engine.plan import changes_to
 from torchfit.callbacks import LambdaCallback
 from torchfit.callbacks._dispatch import Dispatch
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
-import torchfit._rng as rng
+import torchfit._base.rng as rng
 from torchfit._data import Cursor, open_source, tables
 
 CPU = torch.device("cpu")

@@ -1,6 +1,6 @@
 import pytest
 
-from torchfit._devices import accelerator
+from torchfit._base.devices import accelerator
 
 
 @pytest.fixture(autouse=True)

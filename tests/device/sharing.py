@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import torch
 
 from tests.device import simulated
-from torchfit._devices import ABILITIES
+from torchfit._base.devices import ABILITIES
 
 if sys.argv[1:]:
     simulated.install(sys.argv[1])

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 from torch.utils import backend_registration
 
-from torchfit import _devices
-from torchfit._tree import tensors
+from torchfit._base import devices
+from torchfit._base.tree import tensors
 
 aten = torch.ops.aten
 HOST = torch.device("cpu")
@@ -381,4 +381,4 @@ def install(like):
     if like == "mps":
         torch.amp.GradScaler.unscale_ = _with_float64(torch.amp.GradScaler.unscale_)
 
-    _devices.ABILITIES["sim"] = _devices.ABILITIES[like]._replace(has_bfloat16=lambda: True, collectives=None)
+    devices.ABILITIES["sim"] = devices.ABILITIES[like]._replace(has_bfloat16=lambda: True, collectives=None)

@@ -9,7 +9,7 @@ from torch import nn
 
 import torchfit
 from tests.device import simulated
-from torchfit._devices import accelerator, has_float64
+from torchfit._base.devices import accelerator, has_float64
 
 SPARSE = "sparse_categorical_crossentropy"
 _generator = torch.Generator().manual_seed(1)

@@ -12,9 +12,9 @@ from torch import nn
 
 import torchfit
 from torchfit import losses
-from torchfit._contracts import Scored
-from torchfit._head import align, settle
-from torchfit._labels import check_labels
+from torchfit._base.contracts import ScoredOutput
+from torchfit._base.labels import check_labels
+from torchfit._base.output_format import align, settle
 from torchfit.losses import as_criterion
 
 ROWS, CLASSES = 10, 4
@@ -27,12 +27,12 @@ def _seed():
 
 def scored(criterion, output, target, weight=None, scale=None):
     """A batch as a Model hands it over."""
-    head = criterion.head._replace(scale=criterion.head.scale or scale or criterion.expects or "logits")
+    head = criterion.format._replace(scale=criterion.format.scale or scale or criterion.expects or "logits")
     head = settle(head, output, target)
     padded = check_labels(head, target)
     if head.encoding is not None:
         output, target = align(head, output, target)
-    return Scored(head, output, target, weight, padded)
+    return ScoredOutput(head, output, target, weight, padded)
 
 
 def term(loss, *batch, **options):
@@ -232,7 +232,7 @@ def test_functional_losses_are_read_as_their_classes():
     output, target, criterion = normal(), labels(ROWS), as_criterion(loss)
     assert (criterion.name, criterion.expects, criterion.rowwise) == ("cross_entropy", "logits", True)
     assert joined(loss, output, target) == pytest.approx(loss(output, target).item())
-    assert as_criterion(nn.MSELoss).head.encoding == as_criterion(F.mse_loss).head.encoding == "values"
+    assert as_criterion(nn.MSELoss).format.encoding == as_criterion(F.mse_loss).format.encoding == "values"
 
 
 def test_overridden_forward_is_a_function_that_keeps_its_scale():

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torchmetrics
 
-from torchfit._contracts import Scored
-from torchfit._head import Head
+from torchfit._base.contracts import ScoredOutput
+from torchfit._base.output_format import OutputFormat
 from torchfit.metrics import Mean, MeanAbsoluteError, Metric
 from torchfit.metrics._adapters import as_scorers
 from torchfit.metrics._base import Rows
@@ -31,10 +31,10 @@ class WorstError(Metric):
 
 
 def in_three_parts(metric):
-    scorer, head = as_scorers(metric, None)[0], Head("values")
+    scorer, head = as_scorers(metric, None)[0], OutputFormat("values")
     first, second, third, whole = (scorer.start(head, torch.device("cpu")) for _ in range(4))
     for tally, *pair in zip((first, second, third), OUTPUT.split(2), TARGET.split(2), strict=True):
-        tally.add(Rows(Scored(head, *pair)))
+        tally.add(Rows(ScoredOutput(head, *pair)))
         whole.absorb(tally.state_dict())
     return float(whole.result())
 

@@ -10,8 +10,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import torchfit
 from tests.model.kit import Echo, compiled
-from torchfit._private import observe_operators
-from torchfit._tree import tensors
+from torchfit._base.torch_internals import observe_operators
+from torchfit._base.tree import tensors
 
 
 def peak_bytes(function):

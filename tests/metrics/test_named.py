@@ -10,9 +10,9 @@ import torch
 from sklearn import metrics as sk
 
 from torchfit import metrics
-from torchfit._contracts import Scored
-from torchfit._head import Head, settle
-from torchfit._labels import check_labels
+from torchfit._base.contracts import ScoredOutput
+from torchfit._base.labels import check_labels
+from torchfit._base.output_format import OutputFormat, settle
 from torchfit.metrics._base import Rows
 from torchfit.metrics._named import lookup
 
@@ -29,12 +29,12 @@ def score(metric, output, target, weight=None, scale="logits", size=7):
     """Score in batches. Each one goes to a tally of its own, so that merging is tested too."""
     scorer = lookup(metric) if isinstance(metric, str) else metric
     output, target = torch.as_tensor(output), torch.as_tensor(target)
-    head = settle(scorer.head.over(Head(scale=scale)), output, target)
+    head = settle(scorer.format.over(OutputFormat(scale=scale)), output, target)
     streamed, merged = scorer.start(head, CPU), scorer.start(head, CPU)
     for start in range(0, len(output), size):
         part, single = slice(start, start + size), scorer.start(head, CPU)
         batch = [None if t is None else t[part].clone() for t in (output, target, weight)]
-        rows = Rows(Scored(head, *batch, check_labels(head, batch[1])))
+        rows = Rows(ScoredOutput(head, *batch, check_labels(head, batch[1])))
         streamed.add(rows)
         single.add(rows)
         merged.absorb(pickle.loads(pickle.dumps(single.state_dict())))

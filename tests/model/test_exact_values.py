@@ -16,7 +16,7 @@ from torchmetrics import classification
 
 import torchfit
 from tests.model.kit import Echo, compiled
-from torchfit._devices import has_float64
+from torchfit._base.devices import has_float64
 
 SKEWED = torch.tensor([[0.75, 0.25]] * 2).log()
 

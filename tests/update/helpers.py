@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from torchfit._contracts import StepOutput, Term
+from torchfit._base.contracts import LossTerm, StepOutput
 from torchfit._update import Optimization
 
 
@@ -29,7 +29,7 @@ class Weight(nn.Module):
         self.w = nn.Parameter(torch.tensor(values))
 
     def pushed(self, *gradient):
-        return lambda: output(loss=Term((self.w * torch.tensor(gradient)).sum(), 1))
+        return lambda: output(loss=LossTerm((self.w * torch.tensor(gradient)).sum(), 1))
 
 
 def compiled(module, losses=(), device="cpu", **settings):
@@ -45,7 +45,7 @@ def output(**terms):
 
 
 def mse(module, x, y):
-    return lambda: output(loss=Term(F.mse_loss(module(x), y), len(x)))
+    return lambda: output(loss=LossTerm(F.mse_loss(module(x), y), len(x)))
 
 
 def train(module, optimization, data, fused=True):

@@ -18,8 +18,8 @@ from tests.update.helpers import (
     train,
 )
 from torchfit import optimizers
-from torchfit._contracts import Term
-from torchfit._devices import accelerator, has_float64
+from torchfit._base.contracts import LossTerm
+from torchfit._base.devices import accelerator, has_float64
 
 NAMES = ["sgd", "rmsprop", "adam", "adamw", "adagrad", "adadelta", "adamax", "nadam", "adafactor"]
 
@@ -227,7 +227,9 @@ def test_sparse_gradients_train_like_dense_ones(name, settings):
         module = nn.Embedding(5, 3, sparse=sparse)
         with fitting(compiled(module, optimizer=name, learning_rate=0.1, **settings)) as updater:
             for rows in ([0, 0, 1], [1, 3], [3, 3], [2]):
-                updater.step(lambda r=rows: output(loss=Term(module(torch.tensor(r)).square().sum(), len(r))))
+                updater.step(
+                    lambda r=rows: output(loss=LossTerm(module(torch.tensor(r)).square().sum(), len(r)))
+                )
         return module
 
     assert_same(trained(True), trained(False))

@@ -16,7 +16,7 @@ from tests.update.helpers import (
     train,
 )
 from torchfit import optimizers
-from torchfit._contracts import Term
+from torchfit._base.contracts import LossTerm
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -38,14 +38,16 @@ def test_terms_count_by_their_factors():
     w = module.w[0]
     with fitting(sgd(module)) as updater:
         updater.step(
-            lambda: output(a=Term(2 * w, 1), b=Term(4 * w, 1, factor=0.5), c=Term(w / 0, 1, factor=0))
+            lambda: output(
+                a=LossTerm(2 * w, 1), b=LossTerm(4 * w, 1, factor=0.5), c=LossTerm(w / 0, 1, factor=0)
+            )
         )
     assert module.w.item() == -3
 
 
 def test_a_loss_without_a_gradient_is_an_error():
     with fitting(sgd(Weight(1.0))) as updater, pytest.raises(RuntimeError, match="no gradient"):
-        updater.step(lambda: output(loss=Term(torch.tensor(1.0), 1)))
+        updater.step(lambda: output(loss=LossTerm(torch.tensor(1.0), 1)))
 
 
 @pytest.mark.parametrize("steps", [1, 2])
@@ -64,7 +66,7 @@ def test_a_batch_of_padding_is_a_step_of_the_plain_loop():
     optimizer, x = torch.optim.Adam(reference.parameters()), torch.randn(2, 4)
     with fitting(compiled(module, optimizer=torch.optim.Adam), fused=False) as updater:
         for y in torch.tensor([[0, 1], [-100, -100], [2, 1]]):
-            updater.step(lambda y=y: output(loss=Term(F.cross_entropy(module(x), y), (y >= 0).sum())))
+            updater.step(lambda y=y: output(loss=LossTerm(F.cross_entropy(module(x), y), (y >= 0).sum())))
             optimizer.zero_grad()
             F.cross_entropy(reference(x), y).backward()
             optimizer.step()
@@ -95,7 +97,7 @@ def test_clipping(kind, expected):
     module = nn.ModuleList([Weight(0.0, 0.0), Weight(0.0), Weight(0.0)])
     weights = nn.utils.parameters_to_vector(module.parameters())
     with fitting(compiled(module, optimizer=optimizers.SGD(1, **{kind: 1}))) as updater:
-        updater.step(lambda: output(loss=Term(weights @ torch.tensor([3, -4, 12, 0.1]), 1)))
+        updater.step(lambda: output(loss=LossTerm(weights @ torch.tensor([3, -4, 12, 0.1]), 1)))
     assert (-nn.utils.parameters_to_vector(module.parameters())).tolist() == pytest.approx(expected, rel=1e-5)
 
 
@@ -106,9 +108,9 @@ def test_accumulation_gives_the_gradient_of_the_joined_batch(size, steps, precis
     def terms(module, x, labels):
         logits = module(x)
         return {
-            "tags": Term(F.cross_entropy(logits, labels), size(int((labels >= 0).sum())), factor=0.5),
-            "rows": Term(logits.square().mean(), size(len(x))),
-            "sum": Term(logits.abs().sum(), len(x), summed=True, factor=0.1),
+            "tags": LossTerm(F.cross_entropy(logits, labels), size(int((labels >= 0).sum())), factor=0.5),
+            "rows": LossTerm(logits.square().mean(), size(len(x))),
+            "sum": LossTerm(logits.abs().sum(), len(x), summed=True, factor=0.1),
         }
 
     torch.manual_seed(0)

@@ -15,8 +15,8 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from torchfit._distributed.wire import bytes_of
-from torchfit._tree import tensors
+from torchfit._base.tree import tensors
+from torchfit._distributed.transport import bytes_of
 
 _NOT_SETTINGS = ("training", "epoch", "dataset", "data_source")
 # The last two change no result, and are what one changes after running out of memory.

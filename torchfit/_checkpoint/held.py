@@ -44,7 +44,7 @@ def held_networks(attributes: Mapping[str, Any], module: nn.Module) -> dict[str,
     return {place: one for place, one in networks.items() if one not in known}
 
 
-class Held:
+class SubclassState:
     """The model's attributes that training changes, also those in lists, tuples and dicts."""
 
     def __init__(self, model: Any) -> None:

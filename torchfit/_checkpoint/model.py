@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from torchfit._base.contracts import Stateful
+from torchfit._base.torch_internals import unwrap
+from torchfit._base.tree import describe
 from torchfit._checkpoint.archive import (
     is_versioned,
     read_archive,
@@ -19,7 +22,7 @@ from torchfit._checkpoint.archive import (
     write_versioned,
 )
 from torchfit._checkpoint.atomic import FilePath, as_path
-from torchfit._checkpoint.held import Held
+from torchfit._checkpoint.held import SubclassState
 from torchfit._checkpoint.matching import fill_module, weights_restored_on_error
 from torchfit._checkpoint.safetensors import (
     is_safetensors,
@@ -27,10 +30,7 @@ from torchfit._checkpoint.safetensors import (
     read_safetensors_metadata,
     write_safetensors,
 )
-from torchfit._contracts import Stateful
 from torchfit._distributed import replicas
-from torchfit._private import unwrap
-from torchfit._tree import describe
 
 _MEANING = "meaning"
 
@@ -98,7 +98,7 @@ def save_model(
     module: nn.Module,
     optimization: Stateful | None,
     history: dict[str, Any] | None,
-    held: Held | None = None,
+    held: SubclassState | None = None,
     meaning: Meaning | None = None,
 ) -> None:
     check_model_suffix(as_path(path))
@@ -122,7 +122,7 @@ def _read_model(path: FilePath) -> dict[str, Any]:
 
 
 def load_model(
-    path: FilePath, module: nn.Module, optimization: Stateful, held: Held | None = None
+    path: FilePath, module: nn.Module, optimization: Stateful, held: SubclassState | None = None
 ) -> tuple[dict[str, Any] | None, Meaning]:
     """Fill `module`, `optimization` and `held`, and return the history and the meaning."""
     path = as_path(path)

@@ -2,23 +2,17 @@
 
 from torchfit._data.arrays import as_batch
 from torchfit._data.cursor import Cursor
-from torchfit._data.divided import divided
 from torchfit._data.epochs import has_users_hooks
 from torchfit._data.inputs import check_validation_classes, open_source, open_validation, split_for_validation
-from torchfit._data.same_rows import check_same_rows
-from torchfit._data.shuttle import Shuttle
 from torchfit._data.source import Changes, Source
 from torchfit._data.values import find_non_finite, warn_of_rounding
 
 __all__ = [
     "Changes",
     "Cursor",
-    "Shuttle",
     "Source",
     "as_batch",
-    "check_same_rows",
     "check_validation_classes",
-    "divided",
     "find_non_finite",
     "has_users_hooks",
     "open_source",

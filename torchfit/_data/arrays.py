@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchfit._contracts import Columns
+from torchfit._base.contracts import Columns
+from torchfit._base.tree import leaves, to_numpy
 from torchfit._data.frames import ColumnNames, check_row_labels, in_known_order, library
 from torchfit._data.memory import Array, Rows, as_indices, take, to_tensor
 from torchfit._data.numeric import as_numbers, is_array, missing_values
 from torchfit._data.sparse import SparseRows, is_scipy
-from torchfit._tree import leaves, to_numpy
 
 
 class GivenArrays:

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from torchfit._base.rng import preserved_random_state, random_state, set_random_state
+from torchfit._base.tree import leaves, map_leaves
 from torchfit._data.epochs import call_hooks, state_of_hooks
 from torchfit._data.source import Source
-from torchfit._rng import preserved_random_state, random_state, set_random_state
-from torchfit._tree import leaves, map_leaves
 from torchfit.errors import warn
 
 _NONE_BATCHES_TO_GIVE_UP = 10_000  # at the start of a pass that may be endless

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Subset, TensorDataset
 
+from torchfit._base.torch_internals import has_hooks
 from torchfit._data.memory import as_indices, blank
 from torchfit._data.tables import Table
-from torchfit._private import has_hooks
 
 _GREY = ("MNIST", "FashionMNIST", "KMNIST", "EMNIST")
 _COLOUR = ("CIFAR10", "CIFAR100")

@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchfit._base.devices import HOST, abilities
+from torchfit._base.rng import preserved_random_state
+from torchfit._base.tree import map_leaves, map_tensors
 from torchfit._data.datasets import code_of, read_table
 from torchfit._data.hugging_face import collate_for
 from torchfit._data.memory import Rows, as_indices, row_major
-from torchfit._data.shuttle import Shuttle
 from torchfit._data.source import Changes, ReadTarget, Source
 from torchfit._data.tables import Table, cut
-from torchfit._devices import HOST, abilities
-from torchfit._rng import preserved_random_state
-from torchfit._tree import map_leaves, map_tensors
+from torchfit._fast.device_cache import DeviceCache
 
 _BLOCK_BATCHES = 512  # each batch of a block is a live tensor object
 _SPOT_ROWS = 32
@@ -68,7 +68,7 @@ class IndexedSource(Source):
     size: int
     device: torch.device | None = None  # where blocks are gathered; None reads each batch by itself
     joined: bool = False
-    shuttle: Shuttle | None = None
+    cache: DeviceCache | None = None
     changes: Changes = Changes.NEVER
 
     def __post_init__(self) -> None:
@@ -122,7 +122,7 @@ class IndexedSource(Source):
         for first in range(start - start % count, len(edges) - 1, count):
             bounds = edges[first : first + count + 1]
             picked = rows[bounds[0] : bounds[-1]]
-            block = self.shuttle.take(table, picked) if self.shuttle else table.take(picked, self.device)
+            block = self.cache.take(table, picked) if self.cache else table.take(picked, self.device)
             batches = cut(block, [high - low for low, high in pairwise(bounds)])
             if self.device is not None and not abilities(self.device).reads_offsets:
                 batches = map(partial(map_tensors, Tensor.clone), batches)
@@ -176,9 +176,9 @@ class IndexedSource(Source):
     def users_code(self) -> list[Any] | None:
         return [] if isinstance(self.data, Table) else code_of(self.data)
 
-    def gathered(self, device: torch.device, shuttle: Shuttle | None = None) -> Source | str:
+    def gathered(self, device: torch.device, cache: DeviceCache | None = None) -> Source | str:
         table = self.table()
-        return table if isinstance(table, str) else replace(self, device=device, shuttle=shuttle)
+        return table if isinstance(table, str) else replace(self, device=device, cache=cache)
 
     def rebatched(self, rows: int) -> Source | str:
         return super().rebatched(rows) if self.device is None else replace(self, size=rows)

@@ -11,7 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from torchfit._contracts import Columns
+from torchfit._base.contracts import Columns
+from torchfit._base.devices import HOST
+from torchfit._base.rng import preserved_random_state
+from torchfit._base.tree import leaves
 from torchfit._data.arrays import GivenArrays, is_nesting, no_rows
 from torchfit._data.frames import ColumnNames, check_names
 from torchfit._data.held_out import held_out_rows
@@ -22,9 +25,6 @@ from torchfit._data.numeric import is_array, is_listed, wrong_type
 from torchfit._data.sequences import SequenceSource, is_sequence
 from torchfit._data.source import IterableSource, Source, StreamSource, generators_of, length
 from torchfit._data.tables import Table
-from torchfit._devices import HOST
-from torchfit._rng import preserved_random_state
-from torchfit._tree import leaves
 from torchfit.errors import check_count
 
 DEFAULT_BATCH_SIZE = 32

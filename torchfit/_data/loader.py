@@ -25,10 +25,10 @@ from torchfit._data.datasets import code_of, is_stock, read_table
 from torchfit._data.indexed import IndexedSource
 from torchfit._data.memory import Rows
 from torchfit._data.samplers import Loader
-from torchfit._data.shuttle import Shuttle
 from torchfit._data.source import Changes, ReadTarget, Source, is_one_shot, length, skip
 from torchfit._data.worker_pass import WorkerPass
 from torchfit._data.workers import RepeatedStream
+from torchfit._fast.device_cache import DeviceCache
 from torchfit.errors import warn
 
 # Loaders whose persistent workers would be running by now, had their batches not been gathered.
@@ -48,7 +48,7 @@ class LoaderSource(Source):
             loader = samplers.with_samplers(loader, persistent_workers=self.origin.persistent_workers)
         self.loader = loader
         self.device: torch.device | None = None  # where its rows are gathered; None iterates the loader
-        self.shuttle: Shuttle | None = None
+        self.cache: DeviceCache | None = None
         self._note_position(loader, is_one_shot(loader.dataset) and loader.num_workers == 0)
         if loader.persistent_workers:
             self.hidden_state = "the random state inside persistent workers"
@@ -135,7 +135,7 @@ class LoaderSource(Source):
         data = loader.dataset if inputs and self.changes is Changes.BETWEEN_BATCHES else table
         order = _LoaderOrder(loader, rule, self._training)
         return IndexedSource(
-            data, order, rule.batch_size, self.device, shuttle=self.shuttle, changes=self.changes
+            data, order, rule.batch_size, self.device, cache=self.cache, changes=self.changes
         )
 
     def sample(self, rows: int) -> Any | None:
@@ -159,14 +159,14 @@ class LoaderSource(Source):
         code = code_of(loader.dataset)
         return code if code is None or loader.collate_fn is default_collate else [*code, loader.collate_fn]
 
-    def gathered(self, device: torch.device, shuttle: Shuttle | None = None) -> Source | str:
+    def gathered(self, device: torch.device, cache: DeviceCache | None = None) -> Source | str:
         if isinstance(source := self.stand_in(), str):
             return source
         sampler = self.loader.batch_sampler.sampler  # type: ignore[union-attr]
         if isinstance(sampler, RandomSampler) and sampler.generator is torch.default_generator:
             return "the sampler draws from the global generator between steps"
         gathered = copy.copy(self)
-        gathered.device, gathered.shuttle, gathered.hidden_state = device, shuttle, None
+        gathered.device, gathered.cache, gathered.hidden_state = device, cache, None
         return gathered
 
     def stale_copies(self) -> str | None:

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchfit._base.devices import send
+from torchfit._base.tree import leaves
 from torchfit._data.sparse import SparseRows
-from torchfit._devices import send
-from torchfit._distributed.wire import bytes_of
-from torchfit._tree import leaves
+from torchfit._distributed.transport import bytes_of
 
 Array = np.ndarray | Tensor | SparseRows
 Rows = range | np.ndarray

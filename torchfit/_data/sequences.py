@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset, IterableDataset
 
+from torchfit._base.devices import HOST
+from torchfit._base.rng import preserved_random_state
 from torchfit._data.arrays import as_batch, is_nesting
 from torchfit._data.epochs import KERAS_HOOKS, KERAS_PACKAGES, hook_of
 from torchfit._data.frames import ColumnNames
 from torchfit._data.indexed import permutation
 from torchfit._data.numeric import is_array
 from torchfit._data.source import Source, generators_of, length
-from torchfit._devices import HOST
-from torchfit._rng import preserved_random_state
 
 
 class SequenceSource(Source):

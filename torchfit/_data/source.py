@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, Sampler, Subset
 
-from torchfit._contracts import Stateful
+from torchfit._base.contracts import Stateful
 from torchfit._data.arrays import as_batch
 from torchfit._data.frames import ColumnNames, library
 from torchfit._data.hugging_face import collate_for
 from torchfit._data.sparse import is_scipy
 
 if TYPE_CHECKING:
-    from torchfit._data.shuttle import Shuttle
+    from torchfit._fast.device_cache import DeviceCache
 
 ReadTarget = Callable[[Any], Any]
 
@@ -77,7 +77,7 @@ class Source:
         """The user's functions that reading a batch calls in this process, if they can be listed."""
         return None
 
-    def gathered(self, device: torch.device, shuttle: Shuttle | None = None) -> Source | str:
+    def gathered(self, device: torch.device, cache: DeviceCache | None = None) -> Source | str:
         """The same batches, gathered in bulk on `device`, or the reason why not."""
         return "the batches come from an iterable"
 
@@ -224,7 +224,7 @@ class StreamSource(Source):
             yield collate(held[:cut])
             held = self.read_ahead
 
-    def gathered(self, device: torch.device, shuttle: Shuttle | None = None) -> Source | str:
+    def gathered(self, device: torch.device, cache: DeviceCache | None = None) -> Source | str:
         return "an IterableDataset is read sample by sample"
 
     def without_lone_row(self) -> Source:

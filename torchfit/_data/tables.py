@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchfit._contracts import Columns
+from torchfit._base.contracts import Columns
+from torchfit._base.devices import is_host, send
+from torchfit._base.tree import map_leaves, map_tensors, tensors
 from torchfit._data.arrays import GivenArrays
 from torchfit._data.frames import ColumnNames
 from torchfit._data.memory import Rows, as_indices, take
 from torchfit._data.source import ReadTarget
-from torchfit._devices import is_host, send
-from torchfit._tree import map_leaves, map_tensors, tensors
 
 BLOCK_BYTES = 2 << 20
 

@@ -15,13 +15,13 @@ from typing import Any
 
 import torch
 
+from torchfit._base.contracts import Stateful
+from torchfit._base.devices import HOST
+from torchfit._base.rng import preserved_random_state, random_state, set_random_state
 from torchfit._checkpoint.signals import signal_is_pending, signals_are_deferred
-from torchfit._contracts import Stateful
 from torchfit._data.samplers import Loader, live_iterators
 from torchfit._data.source import skip
 from torchfit._data.spawning import spawning_out_of_reach
-from torchfit._devices import HOST
-from torchfit._rng import preserved_random_state, random_state, set_random_state
 
 
 class WorkerPass(Iterator[Any]):

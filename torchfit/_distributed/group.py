@@ -16,8 +16,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchfit._devices import abilities, accelerator, hardware_id, is_host
-from torchfit._distributed import wire
+from torchfit._base.devices import abilities, accelerator, hardware_id, is_host
+from torchfit._distributed import transport
 from torchfit.errors import NonFiniteError
 
 _T = TypeVar("_T")
@@ -105,12 +105,12 @@ class Processes(Replicas):
         # NCCL refuses two processes on one GPU. Their tensors go through the host.
         is_direct = all(everyone) and len(set().union(*everyone)) == sum(map(len, everyone))
         with self._connected():
-            wire.in_buckets(collective, tensors, self._group, is_direct=is_direct)
+            transport.in_buckets(collective, tensors, self._group, is_direct=is_direct)
 
     def _exchange(self, message: Any) -> list[Any]:
-        encoded = wire.encode(message)
+        encoded = transport.encode(message)
         with self._connected():
-            received = wire.exchange(encoded, self._group)
+            received = transport.exchange(encoded, self._group)
         return [message if rank == self.rank else pickle.loads(one) for rank, one in enumerate(received)]
 
     @contextmanager

@@ -10,23 +10,23 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torchfit._distributed.group import replicas
 
 if TYPE_CHECKING:
-    from torchfit._contracts import Logs, Sink, Step, StepOutput
-    from torchfit._predictions import Predictions
+    from torchfit._base.contracts import Logs, Sink, Step, StepOutput
+    from torchfit._engine.predictions import Predictions
     from torchfit.metrics._tracker import Tracker
 
 
-class Spare(NamedTuple):
+class FillerBatch(NamedTuple):
     """Another process's rows. One that has none runs these to stay in step, and they count for nothing."""
 
     batch: Any
 
 
-def with_spares(step: Step, rehearse: Step) -> Step:
+def with_fillers(step: Step, rehearse: Step) -> Step:
     return step if replicas().count == 1 else partial(_step_or_rehearse, step, rehearse)
 
 
 def _step_or_rehearse(step: Step, rehearse: Step, raw: Any) -> StepOutput:
-    if type(raw) is not Spare:
+    if type(raw) is not FillerBatch:
         return step(raw)
     return rehearse(raw.batch)._replace(rows=0, terms={}, scored={}, output=None)
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from torchfit._base.rng import random_state, set_random_state
+from torchfit._base.tree import tensors
 from torchfit._distributed.group import replicas
-from torchfit._rng import random_state, set_random_state
-from torchfit._tree import tensors
 
 _NONE, _SPARSE, _DENSE = range(3)
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torchfit._contracts import Logs
-from torchfit._modes import metric_states, set_metric_states
+from torchfit._base.contracts import Logs
+from torchfit._base.modes import metric_states, set_metric_states
 from torchfit.callbacks import Callback
 
 if TYPE_CHECKING:

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchfit._contracts import Logs, Term
+from torchfit._base.contracts import Logs, LossTerm
+from torchfit._base.tree import describe
 from torchfit._distributed import replicas
-from torchfit._tree import describe
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 _STAGES = ("train", "validation", "test", "predict")
@@ -128,15 +128,15 @@ class Journal:
         else:
             raise TypeError(f"`self.log({name!r})` needs a number or a Metric, but got {describe(value)}.")
 
-    def take_terms(self, rows: int) -> dict[str, Term]:
+    def take_terms(self, rows: int) -> dict[str, LossTerm]:
         """The numbers logged since the last call. One that was logged twice is averaged."""
-        terms: dict[str, Term] = {}
+        terms: dict[str, LossTerm] = {}
         for name, value, size in self.entries:
             size = rows if size is None else size
             if (earlier := terms.get(name)) and earlier.size:
                 total, size = earlier.value * earlier.size + value * size, earlier.size + size
                 value = total / size
-            terms[name] = Term(value, size, factor=0.0)
+            terms[name] = LossTerm(value, size, factor=0.0)
         self.entries = []
         return terms
 

@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from torchfit._contracts import Logs, StepOutput, Term
+from torchfit._base.contracts import Logs, LossTerm, StepOutput
+from torchfit._base.tree import describe, map_tensors
 from torchfit._lightning.hooks import Hooks, without_val
 from torchfit._lightning.module import Guest
 from torchfit._lightning.schedulers import Schedulers, read_configuration
 from torchfit._steps.custom import rows_of
-from torchfit._tree import describe, map_tensors
 from torchfit._update import Optimization
 
 if TYPE_CHECKING:
-    from torchfit._passes import Scorekeeping
+    from torchfit._engine.passes import ScoredPass
     from torchfit.model import Model
 
 
@@ -127,7 +127,7 @@ class Lightning:
                     "`training_step` must return a scalar tensor, a dict with one under 'loss', or None, but "
                     f"returned {describe(returned)}."
                 )
-            output = output._replace(terms={"loss": Term(loss.reshape(()), output.rows)})
+            output = output._replace(terms={"loss": LossTerm(loss.reshape(()), output.rows)})
             keeping.task.announce(output)
             return output
 
@@ -156,11 +156,11 @@ class Lightning:
         guest.call("on_predict_batch_end", output, batch, index)
         return output
 
-    def _keeping(self) -> Scorekeeping:
+    def _keeping(self) -> ScoredPass:
         assert self.model._scorekeeping is not None
         return self.model._scorekeeping
 
-    def _run(self, keeping: Scorekeeping, step: str, batch: Any, index: int) -> tuple[Any, StepOutput]:
+    def _run(self, keeping: ScoredPass, step: str, batch: Any, index: int) -> tuple[Any, StepOutput]:
         """What the step returns, and what the compiled metrics score: the output of its call of `self`."""
         outputs: list[Any] = []
         with ExitStack() as hooks:
@@ -182,12 +182,12 @@ class Lightning:
         )
 
     def _end_batch(
-        self, keeping: Scorekeeping, stage: str, output: StepOutput, returned: Any, batch: Any, index: int
+        self, keeping: ScoredPass, stage: str, output: StepOutput, returned: Any, batch: Any, index: int
     ) -> Logs:
         self.guest.call(f"on_{stage}_batch_end", returned, batch, index)
         named = returned if isinstance(returned, Mapping) else {"loss": returned}
         terms = {
-            name: Term(map_tensors(Tensor.detach, value), output.rows, factor=0.0)
+            name: LossTerm(map_tensors(Tensor.detach, value), output.rows, factor=0.0)
             for name, value in named.items()
             if isinstance(value, Real) or (isinstance(value, Tensor) and value.ndim == 0)
         }

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchfit._contracts import Columns, Logs, Step, StepOutput, Term
+from torchfit._base.contracts import Columns, Logs, LossTerm, Step, StepOutput
+from torchfit._base.tree import describe, map_tensors, tensors
+from torchfit._steps.batches import count_rows
 from torchfit._steps.forward import Forward, as_tensors, move
 from torchfit._steps.graphs import masks_of
-from torchfit._steps.layout import count_rows
 from torchfit._steps.supervised import Supervised, with_total
-from torchfit._tree import describe, map_tensors, tensors
 
 
 def as_data(raw: Any, forward: Forward) -> Any:
@@ -107,7 +107,7 @@ class CustomStep:
         with self.task.forward.outside_autocast():
             return self.task.score(outputs[0], batch.y, batch.weight, rows, with_loss=False, loss=loss)
 
-    def _terms(self, result: StepOutput, logs: Any) -> dict[str, Term]:
+    def _terms(self, result: StepOutput, logs: Any) -> dict[str, LossTerm]:
         logs = {"loss": logs} if isinstance(logs, Tensor) else logs
         if not isinstance(logs, Mapping):
             raise TypeError(f"A step must return a dict of numbers, but returned {describe(logs)}.")
@@ -127,7 +127,7 @@ class CustomStep:
                     f"A step must return numbers, but {key!r} is {describe(value)}. Take its mean."
                 )
             if key != "loss":
-                terms[key] = terms.get(key, Term(number, result.rows, factor=0.0))._replace(value=number)
+                terms[key] = terms.get(key, LossTerm(number, result.rows, factor=0.0))._replace(value=number)
             elif value is not self.default_loss:
-                terms = with_total(terms, Term(number, result.rows))
+                terms = with_total(terms, LossTerm(number, result.rows))
         return terms

@@ -9,23 +9,25 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from torchfit._contracts import KEPT_ELEMENTS, Criterion, Joining
-from torchfit._head import MAIN_KEYS, Head, Task, main_or_none, settle
-from torchfit._inspect import LossOperations, ScaleTrace, Tape, read_loss, trace_scales
-from torchfit._private import observe_operators
-from torchfit._readings import Readings
-from torchfit._steps.forward import move
-from torchfit._steps.mistakes import check_loss
-from torchfit._steps.next_token import Labels, has_tokens, next_tokens, read_labels
-from torchfit._steps.outputs import (
+from torchfit._base.contracts import KEPT_ELEMENTS, Criterion, Joining
+from torchfit._base.output_format import MAIN_KEYS, OutputFormat, Task, main_or_none, settle
+from torchfit._base.readings import Readings
+from torchfit._base.torch_internals import observe_operators
+from torchfit._base.tree import describe, map_tensors, tensors
+from torchfit._reading.evidence import Clues, read_output, still_holds
+from torchfit._reading.loss_ops import LossOperations, read_loss
+from torchfit._reading.next_token import Labels, has_tokens, next_tokens, read_labels
+from torchfit._reading.outputs import (
     part_names,
     pick_output,
     pick_target,
     with_row_axis,
     zero_where_weightless,
 )
-from torchfit._steps.reading import Clues, read_output, still_holds
-from torchfit._tree import describe, map_tensors, tensors
+from torchfit._reading.scales import ScaleTrace, trace_scales
+from torchfit._reading.tape import Tape
+from torchfit._steps.forward import move
+from torchfit._steps.mistakes import check_loss
 from torchfit.errors import unknown_name
 from torchfit.losses._function import FunctionCriterion
 
@@ -41,7 +43,7 @@ class Losses(Protocol):
 
     def fit_to(self, output: Any, target: Any) -> None: ...
 
-    def class_metrics(self, name: str) -> list[Head]: ...
+    def class_metrics(self, name: str) -> list[OutputFormat]: ...
 
 
 @dataclass(slots=True)
@@ -49,7 +51,7 @@ class Output:
     """What the first batch has settled about one output."""
 
     name: str
-    head: Head
+    format: OutputFormat
     ndim: int
     criterion: Criterion | None
     key: str  # of its loss in the logs
@@ -165,7 +167,7 @@ class FirstBatch:
                 f"(rows, steps), but got {describe(tensor)} and {describe(target)}."
             )
         if declared is None and tensor is not None and has_tokens(tensor, target):
-            ignore = (criterion.head if criterion else Head()).ignore
+            ignore = (criterion.format if criterion else OutputFormat()).ignore
             labels = read_labels(self.module, context.output, tensor, self._inputs, target, ignore)
         operations = self._operations(name, prediction, target, weight, labels == "unshifted", context)
         if operations is not None and operations.broadcasts_rows:
@@ -185,7 +187,7 @@ class FirstBatch:
             criterion,
             declared,
             still_holds(earlier, tensor) if self.training else earlier,
-            [*self.losses.class_metrics(name), *[Head("classes")] * context.weighs_classes],
+            [*self.losses.class_metrics(name), *[OutputFormat("classes")] * context.weighs_classes],
             None if tensor is None else self._scales.scale_of(tensor),
             None if tensor is None else self._scales.ending_of(tensor),
             target,
@@ -194,12 +196,12 @@ class FirstBatch:
             shift,
             weight is not None,
         )
-        head, reading = read_output(clues)
+        format, reading = read_output(clues)
         if criterion is not None and check_loss(
             criterion, clues.traced, prediction, name in self.losses.warned
         ):
             self.losses.warned.add(name)
-        head = settle(head, prediction if tensor is None else tensor, target)
+        format = settle(format, prediction if tensor is None else tensor, target)
         if prediction is not None:
             rank = self.order.index(name) if name in self.order else 0
             self.readings.note(name, reading._replace(rank=rank), training=self.training)
@@ -207,12 +209,12 @@ class FirstBatch:
             criterion.joining = operations.joining
         return Output(
             name,
-            head,
+            format,
             getattr(tensor, "ndim", 0),
             criterion,
             f"{name}_loss" if len(self.losses.criteria) > 1 else "loss",
             self.losses.loss_factors[name],
-            alternates=criterion is not None and criterion.head.encoding == "classes",
+            alternates=criterion is not None and criterion.format.encoding == "classes",
             stands_alone=stands_alone,
             shifts=shift is not None,
             loss_shifts=clues.loss.shifts_labels and name in self.loss_values,
@@ -240,7 +242,7 @@ class FirstBatch:
             return (
                 self._watch(name, criterion, prediction, target) if shifts and found.shifts_labels else found
             )
-        if criterion is not None and criterion.head.encoding is not None:
+        if criterion is not None and criterion.format.encoding is not None:
             return None
         if self._tape is None or (criterion is not None and context.with_loss):
             return LossOperations()

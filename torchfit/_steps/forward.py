@@ -15,20 +15,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from torchfit._devices import is_host, is_out_of_memory, send
-from torchfit._inspect import trace_scales
-from torchfit._late_checks import refuse_any
-from torchfit._modes import buffers_restored_on_error
-from torchfit._private import CONV_BASE, NORM_BASE, write_count
-from torchfit._rng import random_state, set_random_state
-from torchfit._steps import hugging_face
+from torchfit._base.devices import is_host, is_out_of_memory, send
+from torchfit._base.late_checks import refuse_any
+from torchfit._base.modes import buffers_restored_on_error
+from torchfit._base.rng import random_state, set_random_state
+from torchfit._base.torch_internals import CONV_BASE, NORM_BASE, write_count
+from torchfit._base.tree import describe, map_leaves, map_tensors, tensors
+from torchfit._reading import hugging_face
+from torchfit._reading.outputs import fits, without_own_loss
+from torchfit._reading.scales import trace_scales
+from torchfit._steps.batches import STEP_TO_WRITE, TARGET_KEYS, Batch, BatchReader
 from torchfit._steps.guards import Guards
-from torchfit._steps.layout import STEP_TO_WRITE, TARGET_KEYS, Batch, Layout
 from torchfit._steps.mistakes import EMBEDDINGS, explain_arguments, explain_layer, unclear_weights
-from torchfit._steps.outputs import fits, without_own_loss
 from torchfit._steps.time_axis import check_time_axis, sequence_layers, time_first_inputs
 from torchfit._steps.wide_ending import WideEndings
-from torchfit._tree import describe, map_leaves, map_tensors, tensors
 from torchfit.errors import warn
 
 AUTOCAST_DTYPES = {"mixed_bfloat16": torch.bfloat16, "mixed_float16": torch.float16}
@@ -126,7 +126,7 @@ class Forward:
     def __init__(
         self,
         module: nn.Module,
-        layout: Layout,
+        reader: BatchReader,
         device: torch.device,
         *,
         call: Callable[..., Any] | None = None,
@@ -136,7 +136,7 @@ class Forward:
         needs_target: bool = False,
         keeps_precision: bool = False,
     ) -> None:
-        self.module, self.layout, self.device = module, layout, device
+        self.module, self.reader, self.device = module, reader, device
         self.call = module if call is None else call
         self.own_loss, self.predicting, self.needs_target = own_loss, predicting, needs_target
         self.autocast_dtype = AUTOCAST_DTYPES.get(precision)
@@ -157,10 +157,10 @@ class Forward:
 
     def read(self, raw: Any) -> Batch:
         """Split a raw batch. Its target stays where it is, so that labels are checked on the host."""
-        x, y, weight, *_ = batch = self.layout.split(raw, self.own_loss, self.predicting)
+        x, y, weight, *_ = batch = self.reader.split(raw, self.own_loss, self.predicting)
         if self.is_fresh and not self.predicting and type(x) is tuple:
             parts = batch._replace(x=as_tensors(x), y=as_tensors(y))
-            self._may_be_weighted = self.layout.may_end_in_weights(raw, parts)
+            self._may_be_weighted = self.reader.may_end_in_weights(raw, parts)
         moved = move(x if type(x) is Tensor else as_tensors(x), self.device, self._input_dtype)
         if moved is x and weight is None and (type(y) is Tensor or self.predicting):
             return batch
@@ -179,8 +179,8 @@ class Forward:
         if self.writes_inputs:
             batch = self._copied(batch)
         target = move(as_tensors(batch.y), self.device, self.dtype) if self.passes_target else None
-        args, kwargs = self.layout.arguments(batch, target)
-        if self.layout.takes_mode:
+        args, kwargs = self.reader.arguments(batch, target)
+        if self.reader.takes_mode:
             kwargs = {**kwargs, "training": self.module.training}
         try:
             if not (self.integer_layers or self.autocast_dtype or self.passes_target):
@@ -236,7 +236,7 @@ class Forward:
 
     def _first_call(self, batch: Batch) -> Any:
         """Settle how the module is called, and refuse a call that cannot be meant."""
-        self.layout.remember(batch)
+        self.reader.remember(batch)
         watched = sequence_layers(self.module) if self.stacks_rows and tensors(batch.x) else {}
         # Compiled code would keep the hooks that watch those layers.
         call, self.call = self.call, self.module if watched else self.call
@@ -248,7 +248,7 @@ class Forward:
                     self.module, seen, batch[:2], lambda xy: self(batch._replace(x=xy[0], y=xy[1]))
                 )
             if self._may_be_weighted and fits(output, batch.x[1]):
-                raise unclear_weights(self.layout, batch)
+                raise unclear_weights(self.reader, batch)
         except BaseException:
             self.is_fresh = True
             raise
@@ -274,17 +274,17 @@ class Forward:
         """Whether `forward` needs the target although a compiled loss scores its output."""
         if self.own_loss or batch.y is None:
             return False
-        layout, key = self.layout, batch.target_key
-        accepts = "labels" in layout.names or (layout.any_keyword and batch.spread == "keywords")
+        reader, key = self.reader, batch.target_key
+        accepts = "labels" in reader.names or (reader.any_keyword and batch.spread == "keywords")
         if accepts and hugging_face.is_encoder_decoder(self.module):
             return True
-        is_named = key in layout.names and batch.spread == "keywords" and not self.predicting
+        is_named = key in reader.names and batch.spread == "keywords" and not self.predicting
         # Hugging Face's other models use the labels for their own loss alone.
         return is_named and not hugging_face.has_stock_forward(self.module)
 
     def _call_with_labels(self, batch: Batch) -> Any:
         """Pass the labels, unless they only make the module compute a loss that it cannot or need not."""
-        is_optional = batch.target_key not in self.layout.required_names
+        is_optional = batch.target_key not in self.reader.required_names
         self.passes_target = True
         try:
             with _undone_on_error(self.module, self.device):
@@ -336,9 +336,9 @@ class Forward:
             self.is_fresh = True
             if self._may_be_weighted and isinstance(error, Exception):
                 raise unclear_weights(
-                    self.layout, batch, f" Read as the first, it failed: {error}"
+                    self.reader, batch, f" Read as the first, it failed: {error}"
                 ) from error
-            explain_arguments(error, self.layout, batch)
+            explain_arguments(error, self.reader, batch)
             raise
         self.integer_layers = [layer for layer in layers if layer in self._were_cast]
         self.writes_inputs = None in writes or writes != list(map(write_count, given))

@@ -8,8 +8,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from torchfit._devices import send
-from torchfit._tree import describe, map_tensors, tensors
+from torchfit._base.devices import send
+from torchfit._base.tree import describe, map_tensors, tensors
 
 Stage = Literal["train", "validation", "test"]
 

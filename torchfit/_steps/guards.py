@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from torchfit._late_checks import check_later
-from torchfit._private import is_compiled, is_transformed
+from torchfit._base.late_checks import check_later
+from torchfit._base.torch_internals import is_compiled, is_transformed
 from torchfit._steps.mistakes import EMBEDDINGS, explain_devices, table_rows, unknown_id
 
 _T = TypeVar("_T")

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchfit._contracts import Criterion
-from torchfit._devices import is_device_mismatch
-from torchfit._head import Scale
-from torchfit._private import CONV_BASE
-from torchfit._steps.layout import STEP_TO_WRITE, Batch, Layout
-from torchfit._tree import describe
+from torchfit._base.contracts import Criterion
+from torchfit._base.devices import is_device_mismatch
+from torchfit._base.output_format import Scale
+from torchfit._base.torch_internals import CONV_BASE
+from torchfit._base.tree import describe
+from torchfit._steps.batches import STEP_TO_WRITE, Batch, BatchReader
 from torchfit.errors import warn
 
 EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
@@ -99,9 +99,9 @@ def _fix(error: Exception, layer: Any, x: Any) -> str | None:
     return None
 
 
-def explain_arguments(error: BaseException, layout: Layout, batch: Batch) -> None:
+def explain_arguments(error: BaseException, reader: BatchReader, batch: Batch) -> None:
     """Raise a clearer error if `error` may come from how the first batch was handed to `forward`."""
-    call = f"`forward({', '.join(layout.names)})`"
+    call = f"`forward({', '.join(reader.names)})`"
     if batch.spread == "positional" and batch.y is not None:
         note = f"{call} got {describe(batch.x)}, beside the target {describe(batch.y)}, which must come last."
         vars(error).setdefault("__notes__", []).append(note)  # add_note needs Python 3.11
@@ -112,16 +112,16 @@ def explain_arguments(error: BaseException, layout: Layout, batch: Batch) -> Non
             f"{call} failed on the input {describe(batch.x)}, which it got as one argument: {error}\n"
             f"If it was meant to get the parts, name or order them as its parameters are. {STEP_TO_WRITE}"
         ) from error
-    if layout.required > 1 and "required positional" in str(error):
-        columns = ", ".join(f"frame[{name!r}]" for name in layout.names[: layout.required])
+    if reader.required > 1 and "required positional" in str(error):
+        columns = ", ".join(f"frame[{name!r}]" for name in reader.names[: reader.required])
         raise TypeError(
-            f"{call} takes {layout.required} inputs, but `x` is one array, here {describe(batch.x)}. "
+            f"{call} takes {reader.required} inputs, but `x` is one array, here {describe(batch.x)}. "
             f"Pass a list with an array for each input, as in [{columns}], or a dict by name."
         ) from error
 
 
-def unclear_weights(layout: Layout, batch: Batch, failure: str = "") -> ValueError:
-    first, second = layout.names[:2]
+def unclear_weights(reader: BatchReader, batch: Batch, failure: str = "") -> ValueError:
+    first, second = reader.names[:2]
     return ValueError(
         f"The batch {describe((*batch.x, batch.y))} could be ({first}, {second}, target), since `forward` "
         f"has an optional {second!r}, or ({first}, target, sample_weight). Say which by yielding the inputs "
@@ -149,7 +149,7 @@ def check_loss(criterion: Criterion, traced: Scale | None, output: Any, has_warn
     """Refuse an output that a torch loss cannot be meant to read. Returns whether it has given a warning."""
     name = type(criterion.module).__name__
     # A subclass with a `forward` of its own may do anything to the output first.
-    reads = criterion.expects if criterion.head.encoding and isinstance(output, Tensor) else None
+    reads = criterion.expects if criterion.format.encoding and isinstance(output, Tensor) else None
     if reads == "probabilities" and ((output < 0) | (output > 1)).any():
         raise ValueError(
             f"{name} needs probabilities, but the module returns values outside [0, 1]. End it in a sigmoid, "

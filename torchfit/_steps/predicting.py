@@ -7,17 +7,17 @@ from typing import Any
 
 from torch import Tensor
 
-from torchfit._contracts import StepOutput
-from torchfit._head import ONE_OF_SEVERAL, Head, main_tensor, probabilities
-from torchfit._inspect import ScaleTrace, trace_scales
-from torchfit._readings import Readings
+from torchfit._base.contracts import StepOutput
+from torchfit._base.output_format import ONE_OF_SEVERAL, OutputFormat, main_tensor, probabilities
+from torchfit._base.readings import Readings
+from torchfit._base.tree import describe, tensors
+from torchfit._reading.evidence import Clues, read_output
+from torchfit._reading.outputs import part_names, pick_output, unwrap_logits
+from torchfit._reading.scales import ScaleTrace, trace_scales
+from torchfit._steps.batches import count_rows
 from torchfit._steps.custom import as_data, rows_of
 from torchfit._steps.first_batch import Losses, present_outputs
 from torchfit._steps.forward import Forward
-from torchfit._steps.layout import count_rows
-from torchfit._steps.outputs import part_names, pick_output, unwrap_logits
-from torchfit._steps.reading import Clues, read_output
-from torchfit._tree import describe, tensors
 
 
 class Predicting:
@@ -48,30 +48,34 @@ class Probabilities(Predicting):
     def __init__(self, plain: Predicting, losses: Losses, readings: Readings) -> None:
         super().__init__(plain.forward, plain.user_step)
         self.losses, self.readings = losses, readings
-        self.heads: dict[str, Head | None] = {}
+        self.formats: dict[str, OutputFormat | None] = {}
         self.keeps_whole = True
 
     def __call__(self, raw: Any) -> StepOutput:
-        if self.heads:
+        if self.formats:
             result = super().__call__(raw)
         else:
             with trace_scales() as trace:
                 result = super().__call__(raw)
-            self.heads = {name: self._head(name, result.output, trace) for name in self._names(result.output)}
+            self.formats = {
+                name: self._format(name, result.output, trace) for name in self._names(result.output)
+            }
             self.whole, self.keeps_whole = None, False
-            if not any(self.heads.values()):
+            if not any(self.formats.values()):
                 raise ValueError(
                     "`predict_proba` needs a classifier, but the loss is for regression. Use `predict`, or "
                     "declare the `task` in `compile`."
                 )
         output = result.output
-        if isinstance(output, Tensor) or "" in self.heads:
-            [head] = self.heads.values()
-            return result._replace(output=probabilities(head or Head(), main_tensor(unwrap_logits(output))))
+        if isinstance(output, Tensor) or "" in self.formats:
+            [format] = self.formats.values()
+            return result._replace(
+                output=probabilities(format or OutputFormat(), main_tensor(unwrap_logits(output)))
+            )
         parts = {
-            name: probabilities(head, main_tensor(pick_output(output, name)))
-            for name, head in self.heads.items()
-            if head
+            name: probabilities(format, main_tensor(pick_output(output, name)))
+            for name, format in self.formats.items()
+            if format
         }
         if isinstance(output, Mapping):
             return result._replace(output={**output, **parts})
@@ -83,7 +87,7 @@ class Probabilities(Predicting):
         self.losses.fit_to(output, dict.fromkeys(self.readings.by_output))
         return present_outputs(output, list(self.losses.criteria), self.readings)
 
-    def _head(self, name: str, output: Any, trace: ScaleTrace) -> Head | None:
+    def _format(self, name: str, output: Any, trace: ScaleTrace) -> OutputFormat | None:
         prediction = main_tensor(output if isinstance(output, Tensor) else pick_output(output, name))
         traced, losses = trace.scale_of(prediction), self.losses
         clues = Clues(
@@ -97,22 +101,22 @@ class Probabilities(Predicting):
             traced,
             trace.ending_of(prediction),
         )
-        head, _ = read_output(clues)
-        if head.task == "regression" and traced is None:
+        format, _ = read_output(clues)
+        if format.task == "regression" and traced is None:
             return None
-        if head.scale != "logits" or head.encoding == "binary":
-            return head._replace(encoding="binary")  # these are converted element by element
-        if head.task is None:
+        if format.scale != "logits" or format.encoding == "binary":
+            return format._replace(encoding="binary")  # these are converted element by element
+        if format.task is None:
             raise ValueError(
                 f"The output {describe(prediction)} holds logits, and nothing tells whether a softmax or a "
                 "sigmoid turns them into probabilities. Say which, with compile(task='multiclass') or "
                 "compile(task='multilabel')."
             )
-        if head.task not in ONE_OF_SEVERAL or prediction.shape[1:].numel() == 1:
-            return head._replace(encoding="binary")
-        if prediction.ndim > 2 and head.axis is None:
+        if format.task not in ONE_OF_SEVERAL or prediction.shape[1:].numel() == 1:
+            return format._replace(encoding="binary")
+        if prediction.ndim > 2 and format.axis is None:
             raise ValueError(
                 f"The class axis of the output {describe(prediction)} is not known yet. Call `fit` or "
                 "`evaluate` first, or name it, as in torchfit.losses.SparseCategoricalCrossentropy(axis=1)."
             )
-        return head._replace(encoding="one_hot")
+        return format._replace(encoding="one_hot")

@@ -8,17 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
-from torchfit._contracts import KEPT_ELEMENTS, Joining, Scored, StepOutput, Term
-from torchfit._devices import HOST
-from torchfit._head import ONE_OF_SEVERAL, Head, spread_weight
-from torchfit._labels import check_labels, guard_labels
-from torchfit._steps.class_weights import ClassWeights
-from torchfit._steps.first_batch import FirstBatch, Output
-from torchfit._steps.forward import move
-from torchfit._steps.graphs import Stage, only_chosen
-from torchfit._steps.layout import count_rows
-from torchfit._steps.next_token import next_tokens
-from torchfit._steps.outputs import (
+from torchfit._base.contracts import KEPT_ELEMENTS, Joining, LossTerm, ScoredOutput, StepOutput
+from torchfit._base.devices import HOST
+from torchfit._base.labels import check_labels, guard_labels
+from torchfit._base.output_format import ONE_OF_SEVERAL, OutputFormat, spread_weight
+from torchfit._base.tree import describe, map_tensors, tensors
+from torchfit._reading.next_token import next_tokens
+from torchfit._reading.outputs import (
     own_losses,
     pick_output,
     pick_target,
@@ -26,7 +22,11 @@ from torchfit._steps.outputs import (
     without_own_loss,
     zero_where_weightless,
 )
-from torchfit._tree import describe, map_tensors, tensors
+from torchfit._steps.batches import count_rows
+from torchfit._steps.class_weights import ClassWeights
+from torchfit._steps.first_batch import FirstBatch, Output
+from torchfit._steps.forward import move
+from torchfit._steps.graphs import Stage, only_chosen
 from torchfit.losses._criterion import for_loss
 
 
@@ -52,8 +52,8 @@ class Scoring:
         self.node_masks: Mapping[str, Tensor] | None = None  # of the graph in the present batch
 
     @property
-    def heads(self) -> dict[str, Head]:
-        return {output.name: output.head for output in self.outputs}
+    def formats(self) -> dict[str, OutputFormat]:
+        return {output.name: output.format for output in self.outputs}
 
     def _settle(self, output: Any, target: Any, weight: Any, **evidence: Any) -> None:
         self.is_weighted = weight is not None
@@ -67,21 +67,23 @@ class Scoring:
             with suppress(TypeError, ValueError):  # no result depends on it yet
                 self._settle(output, target, None, with_loss=False, loss=loss)
 
-    def check_labels(self, targets: Iterable[Any], heads: list[tuple[str, Head]]) -> dict[str, bool]:
+    def check_labels(
+        self, targets: Iterable[Any], formats: list[tuple[str, OutputFormat]]
+    ) -> dict[str, bool]:
         """Check labels ahead of `score`, and return the value of `padding` that holds for them.
 
         `heads` are the metrics', which take class indices and class probabilities alike.
         """
         outputs = {one.name: one for one in self.outputs}
-        checks = {(one.name, one.head, one.alternates) for one in self.outputs}
-        checks |= {(name, head, head.task in ONE_OF_SEVERAL) for name, head in heads}
+        checks = {(one.name, one.format, one.alternates) for one in self.outputs}
+        checks |= {(name, format, format.task in ONE_OF_SEVERAL) for name, format in formats}
         checks = {one for one in checks if one[1].encoding != "values" or one[1].has_masks or one[1].rule}
         padding = {one.name: one.shifts for one in self.outputs}
         for target in targets if checks or self.is_weighted else ():  # reading them checks the weights
-            for name, head, alternates in checks:
+            for name, format, alternates in checks:
                 labels = pick_target(target, name, self.first.order)
-                head = head.for_target(outputs[name].ndim, labels) if alternates else head
-                padding[name] |= check_labels(head, labels)
+                format = format.for_target(outputs[name].ndim, labels) if alternates else format
+                padding[name] |= check_labels(format, labels)
         return padding
 
     def score(
@@ -93,13 +95,13 @@ class Scoring:
             rows = rows if target is None else count_rows(None, target)
         if not self.outputs:
             self._settle(output, target, weight, with_loss=with_loss, loss=loss)
-        terms: dict[str, Term] = {}
-        kept: dict[str, Scored] = {}
+        terms: dict[str, LossTerm] = {}
+        kept: dict[str, ScoredOutput] = {}
         for one in self.outputs:
             pair = self._pair(one, output, target, weight)
             if self.keep_pairs:
-                kept[one.name] = Scored(
-                    pair.head, _kept(pair.output), _kept(pair.target), _kept(pair.weight), pair.padded
+                kept[one.name] = ScoredOutput(
+                    pair.format, _kept(pair.output), _kept(pair.target), _kept(pair.weight), pair.padded
                 )
             if one.criterion is not None and with_loss:
                 term = self._term(one, pair, target)
@@ -108,9 +110,9 @@ class Scoring:
                 terms[one.key] = term if factor == 1 else term._replace(factor=factor)
         return StepOutput(rows, terms, kept)
 
-    def _term(self, one: Output, pair: Scored, target: Any) -> Term:
+    def _term(self, one: Output, pair: ScoredOutput, target: Any) -> LossTerm:
         criterion: Any = one.criterion
-        if pair.weight is not None and pair.padded and pair.head.masks_nan:
+        if pair.weight is not None and pair.padded and pair.format.masks_nan:
             pair = _without_weightless_nan(pair)
         if not (one.loss_shifts or self.first.loss_values):
             return criterion.term(for_loss(pair, exact=not self.training))
@@ -150,21 +152,21 @@ class Scoring:
             rest = rest["logits"]
         return self.score(rest, target, None, rows, with_loss=False)._replace(terms=terms)
 
-    def own_term(self, value: Any, target: Any, rows: int) -> Term:
+    def own_term(self, value: Any, target: Any, rows: int) -> LossTerm:
         """A loss that the user's code has reduced to a scalar, with what it stands for."""
         one = next((one for one in self.outputs if not one.name), None)
         if one is not None and one.joining.summed:
-            return Term(value, rows, summed=True)
+            return LossTerm(value, rows, summed=True)
         if not isinstance(target, Tensor):
-            return Term(value, rows)
+            return LossTerm(value, rows)
         if self.node_masks is not None:
             [target] = only_chosen(self.node_masks, self.stage, target)
-        head, ndim, joining = (one.head, one.ndim, one.joining) if one else (Head(), 0, Joining())
+        format, ndim, joining = (one.format, one.ndim, one.joining) if one else (OutputFormat(), 0, Joining())
         target = target[:, 1:] if one and one.shifts else target
-        return Term(value, joining.size(head, ndim, target, padded=self.padding.get("") is not False))
+        return LossTerm(value, joining.size(format, ndim, target, padded=self.padding.get("") is not False))
 
-    def _pair(self, one: Output, output: Any, target: Any, weight: Any) -> Scored:
-        name, head = one.name, one.head
+    def _pair(self, one: Output, output: Any, target: Any, weight: Any) -> ScoredOutput:
+        name, format = one.name, one.format
         if name or type(output) is not Tensor:
             output = output if one.stands_alone else pick_output(output, name)
             order = self.first.order
@@ -172,10 +174,10 @@ class Scoring:
         if one.shifts and isinstance(target, Tensor):
             target = next_tokens(target, output)
         if one.alternates:
-            head = head.for_target(one.ndim, target)
+            format = format.for_target(one.ndim, target)
         padded = self.padding.get(name)
         if padded is None:
-            target, padded = guard_labels(head, target)
+            target, padded = guard_labels(format, target)
         if type(output) is Tensor:
             device = output.device
             if output.ndim < one.ndim and type(target) is Tensor:
@@ -186,14 +188,14 @@ class Scoring:
         if weight is not None:
             weight = move(weight, device)
         if self.class_weights:
-            by_class = self.class_weights.weigh(head, output, target)
+            by_class = self.class_weights.weigh(format, output, target)
             weight = by_class if weight is None else by_class * spread_weight(weight, by_class.shape)
-        return Scored(head, output, target, weight, padded)
+        return ScoredOutput(format, output, target, weight, padded)
 
 
-def _without_weightless_nan(pair: Scored) -> Scored:
+def _without_weightless_nan(pair: ScoredOutput) -> ScoredOutput:
     """`pair` for its loss, in which NaN times a weight of 0 would be NaN. Any other NaN must show there."""
-    head, output, target, weight, padded = pair
+    format, output, target, weight, padded = pair
     assert weight is not None
-    head = head._replace(masks_nan=head.encoding is None)
-    return Scored(head, output, zero_where_weightless(target, weight), weight, padded)
+    format = format._replace(masks_nan=format.encoding is None)
+    return ScoredOutput(format, output, zero_where_weightless(target, weight), weight, padded)

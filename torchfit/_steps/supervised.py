@@ -10,22 +10,22 @@ from typing import Any
 
 from torch import Tensor
 
-from torchfit._contracts import Columns, StepOutput, Term
-from torchfit._head import spread_weight
-from torchfit._modes import buffers_restored_on_error, loss_mode
-from torchfit._steps import hugging_face
+from torchfit._base.contracts import Columns, LossTerm, StepOutput
+from torchfit._base.modes import buffers_restored_on_error, loss_mode
+from torchfit._base.output_format import spread_weight
+from torchfit._base.tree import describe, map_tensors
+from torchfit._reading import hugging_face
+from torchfit._reading.evidence import stated_format
+from torchfit._reading.outputs import own_losses
+from torchfit._steps.batches import Batch, check_weights, count_rows
 from torchfit._steps.forward import Forward, move
-from torchfit._steps.layout import Batch, check_weights, count_rows
 from torchfit._steps.mistakes import explaining_samples
-from torchfit._steps.outputs import own_losses
-from torchfit._steps.reading import stated_head
 from torchfit._steps.scoring import Scoring
-from torchfit._tree import describe, map_tensors
 
 ComputeLoss = Callable[..., Tensor]
 
 
-def with_total(terms: Mapping[str, Term], own: Term) -> dict[str, Term]:
+def with_total(terms: Mapping[str, LossTerm], own: LossTerm) -> dict[str, LossTerm]:
     """The user's own total in place of the compiled one, which lends it its size if it is a lone term."""
     total = terms.get("loss", own)._replace(value=own.value, factor=1.0)
     return {key: term._replace(factor=0.0) for key, term in terms.items()} | {"loss": total}
@@ -94,7 +94,9 @@ class Supervised:
         """A mixture of experts adds this to its own loss, and its experts collapse without it."""
         if not hugging_face.is_model_output(output) or output.get("aux_loss") is None:
             return result
-        term = Term(output["aux_loss"], result.rows, factor=hugging_face.router_weight(self.forward.module))
+        term = LossTerm(
+            output["aux_loss"], result.rows, factor=hugging_face.router_weight(self.forward.module)
+        )
         return result._replace(terms={**result.terms, "aux_loss": term})
 
     def _score_with_override(
@@ -121,8 +123,8 @@ class Supervised:
         scoring, class_weights = self.scoring, self.scoring.class_weights
         if class_weights is not None:
             criterion = next(iter(scoring.losses.criteria.values()))
-            head = stated_head(criterion)._replace(task=next(iter(scoring.losses.tasks.values())))
-            by_class = class_weights.weigh(head, None, target)
+            format = stated_format(criterion)._replace(task=next(iter(scoring.losses.tasks.values())))
+            by_class = class_weights.weigh(format, None, target)
             if by_class.ndim == 2:
                 by_class = by_class.squeeze(1)  # one weight per row has Keras's shape
             by_class = by_class.to(self.forward.dtype)

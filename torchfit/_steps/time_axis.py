@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchfit._modes import eval_mode, no_trace
-from torchfit._tree import describe, map_tensors, tensors
+from torchfit._base.modes import eval_mode, no_trace
+from torchfit._base.tree import describe, map_tensors, tensors
 
 _SEQUENCE_LAYERS = (nn.RNNBase, nn.MultiheadAttention)
 

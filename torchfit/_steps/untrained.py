@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from torchfit._base.contracts import Step, StepOutput
 from torchfit._checkpoint import held_networks
-from torchfit._contracts import Step, StepOutput
 
 
 class WatchingUntrained:

@@ -2,7 +2,6 @@
 
 from torchfit._update.average import WeightAverage
 from torchfit._update.optimization import EarlierEpochs, Optimization
-from torchfit._update.shared import SharedUpdater
 from torchfit._update.updater import Updater
 
-__all__ = ["EarlierEpochs", "Optimization", "SharedUpdater", "Updater", "WeightAverage"]
+__all__ = ["EarlierEpochs", "Optimization", "Updater", "WeightAverage"]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchfit._private import PowerIteration, foreach, power_iterations
+from torchfit._base.torch_internals import PowerIteration, foreach, power_iterations
 from torchfit._update.checksums import checksums
 
 # The names under which normalisation layers, also those of other libraries, keep their statistics.

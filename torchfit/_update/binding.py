@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchfit import optimizers
-from torchfit._tree import map_tensors
+from torchfit._base.tree import map_tensors
 from torchfit._update.rates import checked_rate, reconcile_rate, set_rate
 from torchfit.errors import unknown_name, warn
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchfit._private import foreach
+from torchfit._base.torch_internals import foreach
 
 
 class Clipping:

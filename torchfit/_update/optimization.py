@@ -18,18 +18,17 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchfit import optimizers
-from torchfit._contracts import Logs
+from torchfit._base.contracts import Logs
+from torchfit._base.tree import map_leaves, map_tensors
 from torchfit._distributed import replicas
-from torchfit._tree import map_leaves, map_tensors
+from torchfit._fast.fused import FusedStep, obstacle
 from torchfit._update.average import WeightAverage
 from torchfit._update.binding import Binding, parameters_of, reload_state, settings_of
 from torchfit._update.clipping import Clipping
-from torchfit._update.fused import FusedStep, obstacle
 from torchfit._update.modes import OptimizerModes
 from torchfit._update.precision import check_precision, scaler_on
 from torchfit._update.rates import reconcile_rate
 from torchfit._update.schedule import FitSchedule, Schedule, checked_interval, undo_schedule
-from torchfit._update.shared import SharedUpdater
 from torchfit._update.updater import Options, Updater
 from torchfit.errors import check_count
 
@@ -190,6 +189,8 @@ class Optimization:
             if replicas().count == 1:
                 updater = Updater(*parts)
             else:
+                from torchfit._distributed.updater import SharedUpdater
+
                 updater = SharedUpdater(*parts, module=self._module, divided=epochs is not None)
             if epochs is not None:
                 self._updater = updater

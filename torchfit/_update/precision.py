@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import nn
 
-from torchfit._devices import has_bfloat16
+from torchfit._base.devices import has_bfloat16
 from torchfit.errors import unknown_name
 
 _PRECISIONS = ("float32", "tensorfloat32", "mixed_bfloat16", "mixed_float16")

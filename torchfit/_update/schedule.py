@@ -10,8 +10,8 @@ from typing import Any
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from torchfit._contracts import Logs
-from torchfit._tree import leaves
+from torchfit._base.contracts import Logs
+from torchfit._base.tree import leaves
 from torchfit._update.binding import settings_of
 from torchfit._update.rates import reconcile_rate, set_group_rate
 from torchfit.errors import ignored_warnings, unknown_name

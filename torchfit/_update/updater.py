@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.optim import SGD, Adagrad, Optimizer, SparseAdam
 from torch.utils.hooks import RemovableHandle
 
-from torchfit._contracts import Logs, StepOutput
-from torchfit._private import foreach
+from torchfit._base.contracts import Logs, StepOutput
+from torchfit._base.torch_internals import foreach
+from torchfit._fast.fused import FusedStep, is_customised
 from torchfit._update.average import WeightAverage
 from torchfit._update.binding import is_stock, needs_closure, parameters_of
 from torchfit._update.clipping import Clipping
-from torchfit._update.fused import FusedStep, is_customised
 from torchfit._update.modes import OptimizerModes
 from torchfit._update.precision import unscale
 from torchfit._update.rates import reconcile_rate

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchfit._contracts import Term
+from torchfit._base.contracts import LossTerm
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Window:
 
     def add(
         self,
-        terms: Mapping[str, Term],
+        terms: Mapping[str, LossTerm],
         parameters: list[Tensor],
         scale: Callable[[Tensor], Tensor],
         last: bool,
@@ -57,7 +57,7 @@ class Window:
             parameter.grad = None  # out of reach of a `zero_grad` between batches
         self.batches += 1
 
-    def _weigh(self, name: str, term: Term, last: bool) -> Any:
+    def _weigh(self, name: str, term: LossTerm, last: bool) -> Any:
         """Count a batch into its mean, and give its weight, which is final only for the last."""
         size = term.size.detach() if isinstance(term.size, Tensor) else term.size
         mean = self._sums.setdefault(name, _Sum(unit=_nonzero(size)))

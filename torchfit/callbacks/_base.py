@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from types import BuiltinFunctionType, FunctionType, MethodType, NoneType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from torchfit._contracts import Direction, Logs, Phase, Run
+from torchfit._base.contracts import Direction, Logs, Phase, Run
 from torchfit.errors import NonFiniteError
 
 if TYPE_CHECKING:

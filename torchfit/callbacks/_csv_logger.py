@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchfit._base.contracts import Direction, Logs
 from torchfit._checkpoint import as_path, check_writable
 from torchfit._checkpoint.atomic import replacing
 from torchfit._checkpoint.sharing import once_free
-from torchfit._contracts import Direction, Logs
 from torchfit._distributed import replicas
 from torchfit.callbacks._base import Callback
 from torchfit.callbacks._values import on_host

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
-from torchfit._contracts import Direction, Logs, Phase
+from torchfit._base.contracts import Direction, Logs, Phase
 from torchfit.callbacks._base import Callback
 from torchfit.callbacks._history import History
 from torchfit.callbacks._lazy_logs import call_lazily

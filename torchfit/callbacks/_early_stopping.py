@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchfit._base.contracts import Logs
+from torchfit._base.weights import get_weights, set_weights, state_tensors
 from torchfit._checkpoint.fingerprint import digest
-from torchfit._contracts import Logs
-from torchfit._weights import get_weights, set_weights, state_tensors
 from torchfit.callbacks._base import Callback
 from torchfit.callbacks._monitor import MonitorCallback
 from torchfit.callbacks._progress import announce

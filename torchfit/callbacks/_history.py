@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from torchfit._contracts import Direction, Logs
+from torchfit._base.contracts import Direction, Logs
 from torchfit.callbacks._base import Callback
 from torchfit.callbacks._monitor import direction_of, improves
 from torchfit.callbacks._values import as_number, from_state, on_host, to_state

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchfit._contracts import Logs
+from torchfit._base.contracts import Logs
 
 
 class LazyLogs(dict[str, Any]):

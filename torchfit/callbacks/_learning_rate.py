@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from torchfit._contracts import Logs
+from torchfit._base.contracts import Logs
 from torchfit.callbacks._base import Callback
 from torchfit.callbacks._monitor import LEARNING_RATE, MonitorCallback
 from torchfit.callbacks._progress import announce

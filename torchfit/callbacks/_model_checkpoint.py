@@ -11,6 +11,7 @@ import zipfile
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
+from torchfit._base.contracts import Direction, Logs, Phase
 from torchfit._checkpoint import as_path, check_writable
 from torchfit._checkpoint.archive import read_comment
 from torchfit._checkpoint.atomic import check_name
@@ -18,7 +19,6 @@ from torchfit._checkpoint.model import check_model_suffix
 from torchfit._checkpoint.notes import noting
 from torchfit._checkpoint.safetensors import is_safetensors, read_safetensors_metadata
 from torchfit._checkpoint.sharing import move
-from torchfit._contracts import Direction, Logs, Phase
 from torchfit._distributed import replicas
 from torchfit.callbacks._monitor import LEARNING_RATE, MonitorCallback
 from torchfit.callbacks._progress import announce

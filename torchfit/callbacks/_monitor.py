@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from torchfit._contracts import Direction, Logs
+from torchfit._base.contracts import Direction, Logs
 from torchfit.callbacks._base import Callback
 from torchfit.callbacks._values import as_number, from_state, to_state
 from torchfit.errors import unknown_name

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from torchfit._contracts import Logs, Phase
+from torchfit._base.contracts import Logs, Phase
 from torchfit._distributed import alone, replicas
 from torchfit.callbacks._base import Callback
 from torchfit.callbacks._values import on_host

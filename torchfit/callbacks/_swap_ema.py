@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from torchfit._contracts import Logs
+from torchfit._base.contracts import Logs
 from torchfit.callbacks._base import Callback
 
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from torchfit._base.contracts import Logs, Phase
 from torchfit._checkpoint import as_path
-from torchfit._contracts import Logs, Phase
 from torchfit._distributed import replicas
 from torchfit.callbacks._base import Callback
 from torchfit.callbacks._learning_rate import learning_rates

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchfit._tree import map_leaves, map_tensors, to_numpy
+from torchfit._base.tree import map_leaves, map_tensors, to_numpy
 from torchfit.errors import check_count, unknown_name
 
 

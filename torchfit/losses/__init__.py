@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from torchfit._head import Encoding
+from torchfit._base.output_format import Encoding
 from torchfit.errors import unknown_name
 from torchfit.losses import _formulas
 from torchfit.losses._arguments import define, snake_case, spelling

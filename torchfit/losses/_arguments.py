@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchfit._contracts import Scored
-from torchfit._devices import send
-from torchfit._head import PADDING, Head, settle
-from torchfit._labels import guard_labels
-from torchfit._late_checks import refuse_any
+from torchfit._base.contracts import ScoredOutput
+from torchfit._base.devices import send
+from torchfit._base.labels import guard_labels
+from torchfit._base.late_checks import refuse_any
+from torchfit._base.output_format import PADDING, OutputFormat, settle
 
 REQUIRED = Parameter.empty
 
@@ -97,10 +97,10 @@ def define(title: str, base: type, module: str, arguments: dict[str, Any], **att
     return type(title, (base,), {"__init__": __init__, "__module__": module, **attributes})
 
 
-def stated_head(owner: Any, encoding: Any) -> Head:
+def stated_format(owner: Any, encoding: Any) -> OutputFormat:
     """What the arguments of a loss or metric say about its output."""
     ignore, from_logits = getattr(owner, "ignore_class", None), getattr(owner, "from_logits", None)
-    return Head(
+    return OutputFormat(
         encoding,
         None if from_logits is None else "logits" if from_logits else "probabilities",
         getattr(owner, "axis", None) if encoding not in (None, "values") else None,
@@ -113,19 +113,21 @@ def as_tensor(value: Any, device: torch.device | None = None) -> Tensor:
     return tensor if device is None else send(tensor, device)
 
 
-def read_alone(head: Head, y_true: Any, y_pred: Any, sample_weight: Any, scaled: bool) -> Scored:
+def read_alone(
+    format: OutputFormat, y_true: Any, y_pred: Any, sample_weight: Any, scaled: bool
+) -> ScoredOutput:
     """Read a call made outside a Model. Nothing tells how `y_pred` was made, so Keras's default holds."""
     prediction = as_tensor(y_pred)
     target = as_tensor(y_true, prediction.device)
     weight = None if sample_weight is None else as_tensor(sample_weight, prediction.device)
-    if scaled and head.scale is None:
+    if scaled and format.scale is None:
         message = (
             "`y_pred` holds values outside [0, 1], but a loss or metric that is called on its own reads "
             "probabilities. Pass `from_logits=True` where it is offered, or apply sigmoid or softmax first."
         )
         refuse_any((prediction < 0) | (prediction > 1 + 1e-4), prediction, message)
-    head = head._replace(scale=head.scale or ("probabilities" if scaled else "logits"))
-    if not head.classes:
-        head = settle(head, prediction, target)
-    target, padded = guard_labels(head, target)
-    return Scored(head, prediction, target, weight, padded)
+    format = format._replace(scale=format.scale or ("probabilities" if scaled else "logits"))
+    if not format.classes:
+        format = settle(format, prediction, target)
+    target, padded = guard_labels(format, target)
+    return ScoredOutput(format, prediction, target, weight, padded)

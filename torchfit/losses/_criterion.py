@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from torchfit._contracts import Scored, Term
-from torchfit._devices import widest_float
-from torchfit._head import Head, Scale, align, is_counted, may_leave_out, spread_weight
-from torchfit._tree import tensors
+from torchfit._base.contracts import LossTerm, ScoredOutput
+from torchfit._base.devices import widest_float
+from torchfit._base.output_format import OutputFormat, Scale, align, is_counted, may_leave_out, spread_weight
+from torchfit._base.tree import tensors
 
 
 class Unreduced(NamedTuple):
@@ -21,24 +21,24 @@ class Unreduced(NamedTuple):
     size: Any = None  # the denominator of the mean, where it is not the number of counted values
 
 
-def for_loss(scored: Scored, exact: bool = False) -> Scored:
+def for_loss(scored: ScoredOutput, exact: bool = False) -> ScoredOutput:
     """`scored` as a criterion reads it. With `exact`, a float64 target is not rounded to float32."""
-    head, output, given, weight, padded = scored
-    if head.encoding is None:
+    format, output, given, weight, padded = scored
+    if format.encoding is None:
         return scored
-    prediction, target = align(head, output, given)
-    if head.encoding == "values" and target.dtype != prediction.dtype:
+    prediction, target = align(format, output, given)
+    if format.encoding == "values" and target.dtype != prediction.dtype:
         prediction = prediction.to(widest_float(prediction)) if exact else prediction
         target = target.to(prediction.dtype)
     is_same = prediction is output and target is given
-    return scored if is_same else Scored(head, prediction, target, weight, padded)
+    return scored if is_same else ScoredOutput(format, prediction, target, weight, padded)
 
 
-def without_padding(scored: Scored) -> tuple[Tensor, Tensor | None]:
+def without_padding(scored: ScoredOutput) -> tuple[Tensor, Tensor | None]:
     """The target with 0 for each padded label, and where it counts."""
-    if not scored.padded or not may_leave_out(scored.head):
+    if not scored.padded or not may_leave_out(scored.format):
         return scored.target, None
-    counted = is_counted(scored.head, scored.target)
+    counted = is_counted(scored.format, scored.target)
     return scored.target.where(counted, 0), counted
 
 
@@ -51,7 +51,7 @@ class BaseCriterion(ABC):
     """A loss for one output."""
 
     name: str
-    head: Head = Head()
+    format: OutputFormat = OutputFormat()
     rowwise: bool = False
     reduction: str | None = "mean"
     module: nn.Module | None = None  # moves to the device, and its parameters are trained
@@ -59,18 +59,18 @@ class BaseCriterion(ABC):
     expects: Scale | None = None  # what the type of a torch loss implies
 
     @abstractmethod
-    def unreduced(self, scored: Scored) -> Unreduced:
+    def unreduced(self, scored: ScoredOutput) -> Unreduced:
         """Values with the rows first, or one value for the whole batch."""
 
-    def count_rows(self, scored: Scored) -> int:
+    def count_rows(self, scored: ScoredOutput) -> int:
         if isinstance(scored.target, Tensor) and scored.target.ndim:
             return len(scored.target)
         return next((len(tensor) for tensor in tensors((scored.output, scored.target)) if tensor.ndim), 1)
 
-    def term(self, scored: Scored) -> Term:
+    def term(self, scored: ScoredOutput) -> LossTerm:
         return self.reduced(self.unreduced(scored), scored)
 
-    def reduced(self, unreduced: Unreduced, scored: Scored) -> Term:
+    def reduced(self, unreduced: Unreduced, scored: ScoredOutput) -> LossTerm:
         values, counted, size = unreduced
         if counted is not None:
             values = values.where(counted, 0)
@@ -80,13 +80,13 @@ class BaseCriterion(ABC):
             if self.reduction == "mean_with_sample_weight":
                 size = (weight.expand_as(values) if counted is None else weight * counted).sum()
         if self.reduction == "sum":
-            return Term(values.sum(), self.count_rows(scored), summed=True)
+            return LossTerm(values.sum(), self.count_rows(scored), summed=True)
         if values.ndim == 0:
-            return Term(values, self.count_rows(scored) if size is None else size)
+            return LossTerm(values, self.count_rows(scored) if size is None else size)
         if size is None and counted is None:
-            return Term(values.mean(), values.numel())
+            return LossTerm(values.mean(), values.numel())
         size = counted.sum() if size is None and counted is not None else size
-        return Term(_divide(values.sum(), size), size)
+        return LossTerm(_divide(values.sum(), size), size)
 
     def weight_for(self, values: Tensor, weight: Tensor) -> Tensor:
         if values.ndim == 0:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchfit._contracts import Joining, Scored, Term
-from torchfit._head import PADDING, Head, align_for_function, is_counted, same_rows
-from torchfit._tree import describe, map_tensors
+from torchfit._base.contracts import Joining, LossTerm, ScoredOutput
+from torchfit._base.output_format import PADDING, OutputFormat, align_for_function, is_counted, same_rows
+from torchfit._base.tree import describe, map_tensors
 from torchfit.losses._arguments import snake_case
 from torchfit.losses._criterion import BaseCriterion, Unreduced
 from torchfit.losses._order import names_target, parameter_names, takes_target_first
@@ -43,7 +43,7 @@ class FunctionCriterion(BaseCriterion):
         self.module = owner if isinstance(owner, nn.Module) else None
         self.reduction = settings.get("reduction", "mean")
         ignore = settings.get("ignore_index")
-        self.head = Head(ignore=ignore if isinstance(ignore, int) else PADDING)
+        self.format = OutputFormat(ignore=ignore if isinstance(ignore, int) else PADDING)
         self.parameters = ["y_true", "y_pred"] if target_first else parameter_names(function)
         if not self.parameters:
             raise TypeError(
@@ -70,12 +70,12 @@ class FunctionCriterion(BaseCriterion):
             )
         return [(targets if i in slots else outputs).pop(0) for i in range(len(names))]
 
-    def unreduced(self, scored: Scored) -> Unreduced:
+    def unreduced(self, scored: ScoredOutput) -> Unreduced:
         return self.by_position(self.call(self.function, scored.output, scored.target), scored)
 
-    def reduced(self, unreduced: Unreduced, scored: Scored) -> Term:
+    def reduced(self, unreduced: Unreduced, scored: ScoredOutput) -> LossTerm:
         term = super().reduced(unreduced, scored)
-        return Term(term.value, self.count_rows(scored), summed=True) if self.joining.summed else term
+        return LossTerm(term.value, self.count_rows(scored), summed=True) if self.joining.summed else term
 
     def call(self, function: Callable[..., Any], output: Any, target: Any) -> Tensor:
         target = align_for_function(output, target)
@@ -93,19 +93,19 @@ class FunctionCriterion(BaseCriterion):
             )
         return values.float() if values.itemsize < 4 else values
 
-    def by_position(self, values: Tensor, scored: Scored) -> Unreduced:
+    def by_position(self, values: Tensor, scored: ScoredOutput) -> Unreduced:
         """What the function has returned, with the targets that it stands for."""
-        head, output, target, _, padded = scored
+        format, output, target, _, padded = scored
         if values.shape == (1,) and self.count_rows(scored) > 1:
             values = values[0]
         if not isinstance(target, Tensor) or len(self.parameters) == 1:
             return Unreduced(values)
         if values.ndim == 0:
             return Unreduced(
-                values, size=self.joining.size(head, getattr(output, "ndim", 0), target, padded=padded)
+                values, size=self.joining.size(format, getattr(output, "ndim", 0), target, padded=padded)
             )
-        may_skip = padded and (head.has_masks or not target.is_floating_point())
-        counted = is_counted(head, target) if may_skip else None
+        may_skip = padded and (format.has_masks or not target.is_floating_point())
+        counted = is_counted(format, target) if may_skip else None
         if values.shape == (target.numel(),) and target.ndim > 1:  # positions that the function flattened
             values = values.reshape(target.shape if target.shape[1:].numel() > 1 else -1)
         if counted is not None and same_rows(values.shape, target.shape):

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from torchfit._contracts import Scored, Term
-from torchfit._head import Encoding, Head, is_counted, main_tensor, may_leave_out
-from torchfit.losses._arguments import as_tensor, check_argument, read_alone, snake_case, stated_head
+from torchfit._base.contracts import LossTerm, ScoredOutput
+from torchfit._base.output_format import Encoding, OutputFormat, is_counted, main_tensor, may_leave_out
+from torchfit.losses._arguments import as_tensor, check_argument, read_alone, snake_case, stated_format
 from torchfit.losses._criterion import BaseCriterion, Unreduced, for_loss, without_padding
 from torchfit.losses._function import FunctionCriterion
 
@@ -41,17 +41,17 @@ class Loss:
     def _criterion(self) -> BaseCriterion:
         return FunctionCriterion(self.call, owner=self, target_first=True)
 
-    def _read(self, criterion: BaseCriterion, y_true: Any, y_pred: Any, sample_weight: Any) -> Scored:
+    def _read(self, criterion: BaseCriterion, y_true: Any, y_pred: Any, sample_weight: Any) -> ScoredOutput:
         if not isinstance(criterion, FormulaCriterion):
             y_true, y_pred = (
                 as_tensor(y) if isinstance(y, (list, np.ndarray)) else y for y in (y_true, y_pred)
             )
             weight = None if sample_weight is None else as_tensor(sample_weight, main_tensor(y_pred).device)
-            return Scored(criterion.head, y_pred, y_true, weight)
-        return for_loss(read_alone(criterion.head, y_true, y_pred, sample_weight, criterion.formula.scaled))
+            return ScoredOutput(criterion.format, y_pred, y_true, weight)
+        return for_loss(read_alone(criterion.format, y_true, y_pred, sample_weight, criterion.formula.scaled))
 
 
-def _per_sample(criterion: BaseCriterion, scored: Scored) -> Tensor:
+def _per_sample(criterion: BaseCriterion, scored: ScoredOutput) -> Tensor:
     values, counted, _ = criterion.unreduced(scored)
     values = values if counted is None else values.where(counted, 0)
     if isinstance(criterion, FormulaCriterion) and criterion.averages_last_axis(scored):
@@ -111,52 +111,54 @@ class FormulaCriterion(BaseCriterion):
         self.name = loss.name
         self.reduction = reduction
         self.formula = formula = loss.formula
-        self.head = stated_head(loss, formula.encoding)
+        self.format = stated_format(loss, formula.encoding)
         self.expects = "logits" if formula.signed else None  # a margin decides at 0, as a logit does
         self.rowwise = formula.unit != "anchor"
         if "axis" in formula.options:  # an axis to sum over, which does not hold the classes
-            self.head = self.head._replace(axis=None)
+            self.format = self.format._replace(axis=None)
             self.rowwise = loss.axis is not None and 0 not in np.ravel(loss.axis)  # type: ignore[attr-defined]
         self._fused = formula.fused and reduction != "sum"
 
-    def _apply(self, head: Head, prediction: Tensor, target: Tensor, **reduction: str) -> Tensor:
-        if head.axis not in (None, -1) and head.classifies:
-            prediction = prediction.movedim(head.axis, -1)
-            target = target if head.encoding == "sparse" else target.movedim(head.axis, -1)
+    def _apply(self, format: OutputFormat, prediction: Tensor, target: Tensor, **reduction: str) -> Tensor:
+        if format.axis not in (None, -1) and format.classifies:
+            prediction = prediction.movedim(format.axis, -1)
+            target = target if format.encoding == "sparse" else target.movedim(format.axis, -1)
         options = {option: getattr(self.loss, option) for option in self.formula.options}
-        return self.formula.function(prediction, target, head, **options, **reduction)
+        return self.formula.function(prediction, target, format, **options, **reduction)
 
-    def averages_last_axis(self, scored: Scored) -> bool:
+    def averages_last_axis(self, scored: ScoredOutput) -> bool:
         """Whether Keras's value for one sample is the mean over the last axis of the formula's values."""
-        by_element = self.formula.unit == "element" and scored.head.encoding in ("values", "binary")
+        by_element = self.formula.unit == "element" and scored.format.encoding in ("values", "binary")
         return by_element and scored.output.ndim > 1
 
-    def term(self, scored: Scored) -> Term:
-        head, prediction, target, weight, padded = scored
-        if self._fused and weight is None and not (padded and may_leave_out(head)):
-            size = target.numel() // (head.classes if head.encoding == "one_hot" else 1)
-            return Term(self._apply(head, prediction, target, reduction="mean"), size)
+    def term(self, scored: ScoredOutput) -> LossTerm:
+        format, prediction, target, weight, padded = scored
+        if self._fused and weight is None and not (padded and may_leave_out(format)):
+            size = target.numel() // (format.classes if format.encoding == "one_hot" else 1)
+            return LossTerm(self._apply(format, prediction, target, reduction="mean"), size)
         return super().term(scored)
 
-    def unreduced(self, scored: Scored) -> Unreduced:
-        head, unit = scored.head, self.formula.unit
-        if head.encoding is None:
+    def unreduced(self, scored: ScoredOutput) -> Unreduced:
+        format, unit = scored.format, self.formula.unit
+        if format.encoding is None:
             prediction, target = main_tensor(scored.output), scored.target
             if not isinstance(target, Tensor):
                 raise TypeError(f"The loss {self.name!r} needs a tensor of labels as its target.")
-            values = self._apply(head, prediction.float() if prediction.itemsize < 4 else prediction, target)
+            values = self._apply(
+                format, prediction.float() if prediction.itemsize < 4 else prediction, target
+            )
             return Unreduced(values, values > 0 if unit == "anchor" else None)
         prediction, (target, counted) = scored.output, without_padding(scored)
         if self.formula.signed:
-            counted = is_counted(head._replace(signed=True), scored.target)
+            counted = is_counted(format._replace(signed=True), scored.target)
         if unit == "vector" and counted is not None:  # a vector counts if any of its values does
             prediction, counted = prediction.where(counted, 0), counted.any(self.loss.axis)  # type: ignore[attr-defined]
         if unit == "region" and counted is not None:
-            absent = 0 if head.scale == "probabilities" else -math.inf
+            absent = 0 if format.scale == "probabilities" else -math.inf
             prediction, counted = prediction.where(counted, absent), None
-        values = self._apply(head, prediction, target)
-        if counted is not None and head.encoding == "binary" and head.axis is not None:
-            counted = counted.movedim(head.axis, -1)
+        values = self._apply(format, prediction, target)
+        if counted is not None and format.encoding == "binary" and format.axis is not None:
+            counted = counted.movedim(format.axis, -1)
         if self.reduction == "sum" and self.averages_last_axis(scored):
             values = values / values.shape[-1]
         return Unreduced(values, counted)

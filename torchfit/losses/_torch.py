@@ -10,9 +10,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchfit._contracts import Scored, Term
-from torchfit._head import PADDING, Encoding, Head, Scale, is_counted
-from torchfit._tree import describe
+from torchfit._base.contracts import LossTerm, ScoredOutput
+from torchfit._base.output_format import PADDING, Encoding, OutputFormat, Scale, is_counted
+from torchfit._base.tree import describe
 from torchfit.losses._criterion import BaseCriterion, Unreduced, without_padding
 from torchfit.losses._function import FunctionCriterion, name_of
 from torchfit.losses._order import has_own_call
@@ -62,10 +62,10 @@ def criterion_for(loss: Any) -> BaseCriterion:
         criterion = FunctionCriterion(loss)
     else:
         criterion = SpreadCriterion(loss) if encoding is None else TorchCriterion(loss, encoding)
-        criterion.head = criterion.head._replace(**_STATED.get(kind, {}))
+        criterion.format = criterion.format._replace(**_STATED.get(kind, {}))
     criterion.name, criterion.expects = name, expects
     # A divergence is nearly always taken over the last axis; the other losses put channels first.
-    criterion.head = criterion.head._replace(channels_first=kind is not nn.KLDivLoss)
+    criterion.format = criterion.format._replace(channels_first=kind is not nn.KLDivLoss)
     return criterion
 
 
@@ -91,7 +91,7 @@ def _unreducing(loss: Any) -> Any:
 class SpreadCriterion(FunctionCriterion):
     """A torch loss that reads the raw output, which is mostly a tuple."""
 
-    def unreduced(self, scored: Scored) -> Unreduced:
+    def unreduced(self, scored: ScoredOutput) -> Unreduced:
         loss = self.function if scored.weight is None else _unreducing(self.function)
         return self.by_position(self.call(loss, scored.output, scored.target), scored)
 
@@ -99,7 +99,7 @@ class SpreadCriterion(FunctionCriterion):
 class TimeFirstCriterion(FunctionCriterion):
     """CTCLoss, whose output has time on axis 0 and ends with each row's length."""
 
-    def count_rows(self, scored: Scored) -> int:
+    def count_rows(self, scored: ScoredOutput) -> int:
         return len(scored.output[-1])
 
 
@@ -110,54 +110,54 @@ class TorchCriterion(BaseCriterion):
         self.module = self.loss = loss
         self.reduction = loss.reduction
         self._skips_padding = hasattr(loss, "ignore_index")
-        self.head = Head(encoding, ignore=loss.ignore_index if self._skips_padding else PADDING)
+        self.format = OutputFormat(encoding, ignore=loss.ignore_index if self._skips_padding else PADDING)
 
     @property
     def _class_weighted(self) -> bool:
         """Asked for each batch, since a callback may give the loss its class weights midway."""
         return self._skips_padding and self.reduction == "mean" and self.loss.weight is not None
 
-    def _call(self, loss: Any, head: Head, prediction: Tensor, target: Tensor) -> Tensor:
-        if head.encoding == "binary" and self.head.encoding == "classes":
+    def _call(self, loss: Any, format: OutputFormat, prediction: Tensor, target: Tensor) -> Tensor:
+        if format.encoding == "binary" and self.format.encoding == "classes":
             raise ValueError(
                 "CrossEntropyLoss needs two or more classes on axis 1, with class indices or with "
                 f"probabilities that sum to 1, but got the output {describe(prediction)} and the target "
                 f"{describe(target)}. For one unit or several labels per row use BCEWithLogitsLoss."
             )
-        if head.encoding != "sparse" or head.axis == 1 or prediction.ndim == 2:
+        if format.encoding != "sparse" or format.axis == 1 or prediction.ndim == 2:
             return loss(prediction, target)
         values = loss(prediction.flatten(0, -2), target.flatten())
         return values.view(target.shape) if values.ndim else values
 
-    def _size(self, head: Head, target: Tensor, counted: Tensor | None) -> Any:
+    def _size(self, format: OutputFormat, target: Tensor, counted: Tensor | None) -> Any:
         """What torch divides the sum by."""
         if self.reduction == "batchmean":
             return len(target)
-        if self._class_weighted and head.encoding == "sparse":
+        if self._class_weighted and format.encoding == "sparse":
             weight = self.loss.weight
             return (weight[target] if counted is None else weight[target * counted] * counted).sum()
         if counted is not None:
             return counted.sum()
-        return target.numel() // (head.classes if head.encoding == "one_hot" else 1)
+        return target.numel() // (format.classes if format.encoding == "one_hot" else 1)
 
-    def term(self, scored: Scored) -> Term:
-        head, prediction, target, weight, padded = scored
-        padded = padded and head.encoding in ("sparse", "binary")
+    def term(self, scored: ScoredOutput) -> LossTerm:
+        format, prediction, target, weight, padded = scored
+        padded = padded and format.encoding in ("sparse", "binary")
         if weight is not None or (padded and (self.reduction == "none" or not self._skips_padding)):
             return super().term(scored)
-        counted = is_counted(head, target) if padded else None
-        if counted is not None and head.ignore != PADDING:
-            target = target.where(counted, head.ignore)
-        size = self._size(head, target, counted)
+        counted = is_counted(format, target) if padded else None
+        if counted is not None and format.ignore != PADDING:
+            target = target.where(counted, format.ignore)
+        size = self._size(format, target, counted)
         if self._class_weighted and isinstance(size, Tensor):  # 0 / 0 must not reach the gradient
             prediction = prediction.where(size != 0, prediction.detach())
-        value = self._call(self.loss, head, prediction, target)
+        value = self._call(self.loss, format, prediction, target)
         if self.reduction == "sum":
-            return Term(value, len(target), summed=True)
-        return Term(value.mean() if value.ndim else value, size)
+            return LossTerm(value, len(target), summed=True)
+        return LossTerm(value.mean() if value.ndim else value, size)
 
-    def unreduced(self, scored: Scored) -> Unreduced:
-        head, prediction, (target, counted) = scored.head, scored.output, without_padding(scored)
+    def unreduced(self, scored: ScoredOutput) -> Unreduced:
+        format, prediction, (target, counted) = scored.format, scored.output, without_padding(scored)
         if isinstance(
             self.loss, nn.MultiLabelSoftMarginLoss
         ):  # its own "none" has already averaged the labels
@@ -166,5 +166,5 @@ class TorchCriterion(BaseCriterion):
             )
             values = values / values.shape[-1] if self.reduction == "sum" else values
         else:
-            values = self._call(_unreducing(self.loss), head, prediction, target)
-        return Unreduced(values, counted, self._size(head, target, counted))
+            values = self._call(_unreducing(self.loss), format, prediction, target)
+        return Unreduced(values, counted, self._size(format, target, counted))

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchfit._contracts import Direction
-from torchfit._devices import HOST, is_host, send, too_wide_for, widest_float
-from torchfit._head import PADDING, Head, align_for_function, probabilities
-from torchfit._tree import map_tensors
+from torchfit._base.contracts import Direction
+from torchfit._base.devices import HOST, is_host, send, too_wide_for, widest_float
+from torchfit._base.output_format import PADDING, OutputFormat, align_for_function, probabilities
+from torchfit._base.tree import map_tensors
 from torchfit.losses._function import name_of
 from torchfit.metrics._base import Rows, Scorer, Tally
 from torchfit.metrics._counts import _decide, labels_of
@@ -72,13 +72,13 @@ class TorchmetricsScorer(Scorer):
         self.task, self.ignore_index = _task(metric)
         if self.task:
             ignore = PADDING if self.ignore_index is None else self.ignore_index
-            self.head = Head("binary" if self.task == "Multilabel" else "classes", ignore=ignore)
+            self.format = OutputFormat("binary" if self.task == "Multilabel" else "classes", ignore=ignore)
         elif family == "regression":
-            self.head = Head("values", "probabilities")  # the output as it is
+            self.format = OutputFormat("values", "probabilities")  # the output as it is
         elif family == "segmentation" and metric.input_format in ("one-hot", "index"):
-            self.head = Head("classes")
+            self.format = OutputFormat("classes")
 
-    def start(self, head: Head, device: torch.device) -> Tally:
+    def start(self, format: OutputFormat, device: torch.device) -> Tally:
         metric = copy.deepcopy(self.metric)
         metric.to(HOST if too_wide_for(device, metric) else device)
         metric.reset()
@@ -119,14 +119,14 @@ class _TorchmetricsTally(Tally):
             prediction, target = self._probabilities_and_labels(rows)
             if target.numel() == 0:
                 return
-        elif rows.head.encoding == "values":
+        elif rows.format.encoding == "values":
             prediction, target = rows.prediction, rows.target.to(rows.prediction.dtype)
             if rows.counted is not None:
                 prediction, target = self._counted_values(prediction, target, rows.counted)
-        elif rows.head.encoding == "binary":  # segmentation metrics would take the argmax of a lone mask
-            [guess] = _decide(rows.head, rows.prediction, None)
+        elif rows.format.encoding == "binary":  # segmentation metrics would take the argmax of a lone mask
+            [guess] = _decide(rows.format, rows.prediction, None)
             prediction, target = guess.long(), (rows.target > 0.5).long()
-        elif getattr(self.metric, "input_format", None) == "index" and rows.head.classifies:
+        elif getattr(self.metric, "input_format", None) == "index" and rows.format.classifies:
             prediction, target = rows.prediction.argmax(-1), labels_of(rows)
         else:
             output = rows.scored.output
@@ -157,17 +157,17 @@ class _TorchmetricsTally(Tally):
         return (prediction, target) if is_by_column else (prediction[counted], target[counted])
 
     def _probabilities_and_labels(self, rows: Rows) -> tuple[Tensor, Tensor]:
-        task, encoding, scores = self.scorer.task, rows.head.encoding, rows.prediction
+        task, encoding, scores = self.scorer.task, rows.format.encoding, rows.prediction
         if task in ("Binary", "Multilabel"):
             scores = scores.to(widest_float(scores))  # a float32 sigmoid ties all logits above 17
         ranks_alone = re.search("AUROC|AveragePrecision", type(self.metric).__name__)
         if (
             ranks_alone
             and getattr(self.metric, "thresholds", 0) is None
-            and (encoding, rows.head.scale) == ("binary", "logits")
+            and (encoding, rows.format.scale) == ("binary", "logits")
         ):
             scores = scores.atan()  # it keeps their order, and even a float64 sigmoid ties all above 37
-        scores = probabilities(rows.head._replace(axis=-1), scores).clamp(0, 1)
+        scores = probabilities(rows.format._replace(axis=-1), scores).clamp(0, 1)
         labels = rows.target.argmax(-1) if encoding == "one_hot" else rows.target.round().long()
         counted = rows.counted
         if encoding == "one_hot" and rows.scored.weight is not None:  # padding among hard labels
@@ -175,9 +175,9 @@ class _TorchmetricsTally(Tally):
         if encoding == "binary" and task == "Multiclass":
             scores, labels = torch.stack([1 - scores, scores], -1).reshape(-1, 2), labels.flatten()
         elif encoding != "binary" and task == "Binary":
-            if rows.head.classes != 2:
+            if rows.format.classes != 2:
                 raise ValueError(
-                    f"The metric {self.scorer.name!r} is binary, but the output has {rows.head.classes} "
+                    f"The metric {self.scorer.name!r} is binary, but the output has {rows.format.classes} "
                     "classes. Use its multiclass form."
                 )
             scores = scores[..., 1]
@@ -186,9 +186,9 @@ class _TorchmetricsTally(Tally):
             if self.scorer.ignore_index is None and task != "Multilabel":
                 scores, labels = scores[counted], labels[counted]
             else:
-                labels = labels.where(counted, self.scorer.head.ignore)
+                labels = labels.where(counted, self.scorer.format.ignore)
         if task == "Perplexity":  # it takes the logits of sequences
-            return scores.log().reshape(1, -1, rows.head.classes), labels.reshape(1, -1)
+            return scores.log().reshape(1, -1, rows.format.classes), labels.reshape(1, -1)
         return scores.movedim(-1, 1) if task == "Multiclass" else scores, labels
 
     def result(self) -> Any:

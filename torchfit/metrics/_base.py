@@ -10,11 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchfit._contracts import Direction, Scored
-from torchfit._devices import widest_float
-from torchfit._head import (
+from torchfit._base.contracts import Direction, ScoredOutput
+from torchfit._base.devices import widest_float
+from torchfit._base.labels import guard_labels
+from torchfit._base.output_format import (
     ONE_OF_SEVERAL,
-    Head,
+    OutputFormat,
     align,
     is_counted,
     main_tensor,
@@ -23,7 +24,6 @@ from torchfit._head import (
     settle,
     spread_weight,
 )
-from torchfit._labels import guard_labels
 
 
 class Rows:
@@ -33,17 +33,17 @@ class Rows:
     target: Tensor  # labels, or in the prediction's shape; padding reads as 0 and weighs nothing
     counted: Tensor | None = None  # False at each padded position
 
-    def __init__(self, scored: Scored) -> None:
+    def __init__(self, scored: ScoredOutput) -> None:
         self.scored = scored
-        self.head = head = scored.head
-        if head.encoding is None:
+        self.format = format = scored.format
+        if format.encoding is None:
             return
-        prediction, target = align(head, scored.output, scored.target)
-        if head.axis not in (None, -1) and head.encoding in ("sparse", "one_hot"):
-            prediction = prediction.movedim(head.axis, -1)
-            target = target if head.encoding == "sparse" else target.movedim(head.axis, -1)
-        if scored.padded and may_leave_out(head):
-            self.counted = is_counted(head, target)
+        prediction, target = align(format, scored.output, scored.target)
+        if format.axis not in (None, -1) and format.encoding in ("sparse", "one_hot"):
+            prediction = prediction.movedim(format.axis, -1)
+            target = target if format.encoding == "sparse" else target.movedim(format.axis, -1)
+        if scored.padded and may_leave_out(format):
+            self.counted = is_counted(format, target)
             target = target.where(self.counted, 0)
         self.prediction, self.target = prediction, target
 
@@ -51,7 +51,7 @@ class Rows:
     def weight(self) -> Tensor:
         """One weight per position: the prediction's shape without any class axis."""
         prediction = self.prediction
-        shape = prediction.shape[:-1] if self.head.encoding in ("sparse", "one_hot") else prediction.shape
+        shape = prediction.shape[:-1] if self.format.encoding in ("sparse", "one_hot") else prediction.shape
         dtype = widest_float(prediction)
         if self.scored.weight is not None:
             weight = spread_weight(self.scored.weight, shape).to(dtype)
@@ -60,55 +60,57 @@ class Rows:
         return weight.expand(shape) if self.counted is None else weight * self.counted
 
 
-def settle_metric(scorer: Scorer, scored: Scored) -> Head:
+def settle_metric(scorer: Scorer, scored: ScoredOutput) -> OutputFormat:
     """How `scorer` reads the output of which `scored` is the first batch."""
     base, output, target, _, _ = scored
-    head = scorer.head.over(base)
-    if base.task in ONE_OF_SEVERAL and scorer.head.encoding in ("sparse", "one_hot"):
+    format = scorer.format.over(base)
+    if base.task in ONE_OF_SEVERAL and scorer.format.encoding in ("sparse", "one_hot"):
         # It may get its targets in either form, since `read_as` converts them.
-        return settle(head._replace(encoding="classes"), output, target)._replace(encoding=head.encoding)
-    return settle(head, output, target)
+        return settle(format._replace(encoding="classes"), output, target)._replace(encoding=format.encoding)
+    return settle(format, output, target)
 
 
-def _in_form(head: Head, output: Any, target: Any) -> tuple[Any, Tensor | None]:
+def _in_form(format: OutputFormat, output: Any, target: Any) -> tuple[Any, Tensor | None]:
     """Class indices as one-hot rows or the reverse, if `head` reads the other form, and where they count."""
-    given = head.for_target(main_tensor(output).ndim, target)
-    if given is head:
+    given = format.for_target(main_tensor(output).ndim, target)
+    if given is format:
         return target, None
     target = align(given, output, guard_labels(given, target)[0])[1]
     if given.encoding == "one_hot":
-        return target.argmax(head.axis), None
+        return target.argmax(format.axis), None
     counted = is_counted(given, target)
-    return F.one_hot(target * counted, head.classes).movedim(-1, head.axis or -1), counted
+    return F.one_hot(target * counted, format.classes).movedim(-1, format.axis or -1), counted
 
 
-def read_as(head: Head, scored: Scored, weighted: bool) -> Rows:
+def read_as(format: OutputFormat, scored: ScoredOutput, weighted: bool) -> Rows:
     """`scored`, which has the loss's head, for the metrics that read it by `head`."""
     base, output, target, weight, padded = scored
-    if head == base and (weighted or weight is None):
+    if format == base and (weighted or weight is None):
         return Rows(scored)
     weight, counted = weight if weighted else None, None
-    if head.task in ONE_OF_SEVERAL and head.encoding in ("sparse", "one_hot"):
-        target, counted = _in_form(head, output, target)
-    if head.classifies and head != base:  # the loss has not checked these labels
-        target, padded = guard_labels(head, target)
+    if format.task in ONE_OF_SEVERAL and format.encoding in ("sparse", "one_hot"):
+        target, counted = _in_form(format, output, target)
+    if format.classifies and format != base:  # the loss has not checked these labels
+        target, padded = guard_labels(format, target)
     # Element by element, a classifier's target can be compared with its probabilities alone.
-    reads_elements = head.encoding == "values" or (head.encoding == "binary" and base.encoding == "one_hot")
+    reads_elements = format.encoding == "values" or (
+        format.encoding == "binary" and base.encoding == "one_hot"
+    )
     if reads_elements and (classes := _as_classifier(base, output, target)) is not None:
         output, target = align(classes, output, target)
-        if "probabilities" not in (base.scale, head.scale):
+        if "probabilities" not in (base.scale, format.scale):
             output = probabilities(classes, output.to(widest_float(output)))
-            head = head._replace(scale="probabilities")
+            format = format._replace(scale="probabilities")
         if padded and classes.encoding == "binary":
             counted = is_counted(classes, target)
-    elif padded and head.encoding == "values" and head.has_masks:
-        counted = is_counted(head, align(head, output, target)[1])
+    elif padded and format.encoding == "values" and format.has_masks:
+        counted = is_counted(format, align(format, output, target)[1])
     if counted is not None:
         weight = counted if weight is None else counted * spread_weight(weight, counted.shape)
-    return Rows(Scored(head, output, target, weight, padded))
+    return Rows(ScoredOutput(format, output, target, weight, padded))
 
 
-def _as_classifier(base: Head, output: Any, target: Any) -> Head | None:
+def _as_classifier(base: OutputFormat, output: Any, target: Any) -> OutputFormat | None:
     """How the loss turns the output into probabilities of the target's shape, if it is known to do so."""
     if base.encoding is None and base.squashed and getattr(target, "shape", ()) == main_tensor(output).shape:
         return settle(base._replace(encoding="classes"), output, target)
@@ -142,10 +144,10 @@ class Scorer(ABC):
 
     name: str
     direction: Direction | None = None
-    head: Head = Head()
+    format: OutputFormat = OutputFormat()
     # Whether the result is the same however the rows are batched.
     rowwise: bool = True
 
     @abstractmethod
-    def start(self, head: Head, device: torch.device) -> Tally:
+    def start(self, format: OutputFormat, device: torch.device) -> Tally:
         """An empty tally for an output that is read as `head`."""

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchfit._devices import widest_float
-from torchfit._head import PADDING, Head, probabilities
+from torchfit._base.devices import widest_float
+from torchfit._base.output_format import PADDING, OutputFormat, probabilities
 from torchfit.metrics._base import Rows
 from torchfit.metrics._sums import Average, Sums
 
@@ -21,54 +21,60 @@ def _top(scores: Tensor) -> Tensor:
 
 
 def labels_of(rows: Rows) -> Tensor:
-    return rows.target if rows.head.encoding == "sparse" else _top(rows.target)
+    return rows.target if rows.format.encoding == "sparse" else _top(rows.target)
 
 
-def _above(head: Head, scores: Tensor, threshold: float) -> Tensor:
+def _above(format: OutputFormat, scores: Tensor, threshold: float) -> Tensor:
     """Where the probability exceeds `threshold`, judged on the output's own scale so that nothing rounds."""
-    if head.scale == "probabilities":
+    if format.scale == "probabilities":
         return scores > threshold
-    if head.encoding != "binary":
-        return probabilities(head._replace(axis=-1), scores.to(widest_float(scores))) > threshold
+    if format.encoding != "binary":
+        return probabilities(format._replace(axis=-1), scores.to(widest_float(scores))) > threshold
     if threshold in (0, 1):
         return scores > (math.inf if threshold else -math.inf)
-    return scores > math.log(threshold if head.scale == "log_probabilities" else threshold / (1 - threshold))
+    return scores > math.log(
+        threshold if format.scale == "log_probabilities" else threshold / (1 - threshold)
+    )
 
 
-def _decide(head: Head, scores: Tensor, thresholds: Any) -> list[Tensor]:
+def _decide(format: OutputFormat, scores: Tensor, thresholds: Any) -> list[Tensor]:
     cuts = [0.5] if thresholds is None else np.ravel(thresholds).tolist()
-    if cuts == [0] and head.scale == "logits":  # Keras's way to say that the output holds logits
+    if cuts == [0] and format.scale == "logits":  # Keras's way to say that the output holds logits
         return [scores > 0]
-    return [_above(head, scores, cut) for cut in cuts]
+    return [_above(format, scores, cut) for cut in cuts]
 
 
 def as_table(rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
     """Scores with a column for each class or label, their truth (one column if sparse) and weights."""
-    head, scores, weight = rows.head, rows.prediction, rows.weight
-    if head.encoding != "binary":
+    format, scores, weight = rows.format, rows.prediction, rows.weight
+    if format.encoding != "binary":
         target = rows.target.reshape(weight.numel(), -1)
-        if head.encoding == "one_hot":
+        if format.encoding == "one_hot":
             target = (target == target.amax(1, keepdim=True)) & (target > 0)
-        return scores.reshape(-1, head.classes), target, weight.reshape(-1, 1)
+        return scores.reshape(-1, format.classes), target, weight.reshape(-1, 1)
     # Further axes may be pixels or time steps, so they hold labels only if the loss names one.
-    axis = -1 if head.axis is None else head.axis
-    width = scores.shape[axis] if scores.ndim == 2 or (scores.ndim > 2 and head.axis is not None) else 1
+    axis = -1 if format.axis is None else format.axis
+    width = scores.shape[axis] if scores.ndim == 2 or (scores.ndim > 2 and format.axis is not None) else 1
     scores, truth, weight = (
         t.movedim(axis, -1).reshape(-1, width) for t in (scores, rows.target > 0.5, weight)
     )
     return scores, truth, weight
 
 
-def truth_of(head: Head, labels: Tensor) -> Tensor:
+def truth_of(format: OutputFormat, labels: Tensor) -> Tensor:
     """The second item of `as_table` as True or False in each column."""
-    return labels if head.encoding != "sparse" else labels == torch.arange(head.classes, device=labels.device)
+    return (
+        labels
+        if format.encoding != "sparse"
+        else labels == torch.arange(format.classes, device=labels.device)
+    )
 
 
-def chosen_column(metric: Any, head: Head, width: int) -> slice:
+def chosen_column(metric: Any, format: OutputFormat, width: int) -> slice:
     """The column that `class_id` names, the positive one of two classes, or else all."""
     class_id = getattr(metric, "class_id", None)
     if class_id is None:
-        positive = head.encoding != "binary" and width == 2 and getattr(metric, "top_k", None) is None
+        positive = format.encoding != "binary" and width == 2 and getattr(metric, "top_k", None) is None
         return slice(1, 2) if positive else slice(None)
     if class_id >= width:
         raise ValueError(f"`class_id` must be below the output's {width} columns, but is {class_id}.")
@@ -86,10 +92,10 @@ class Hits(Average):
     """Accuracy, for any encoding."""
 
     def hits(self, rows: Rows) -> Tensor:
-        if rows.head.encoding == "values":
+        if rows.format.encoding == "values":
             return rows.prediction == rows.target.to(rows.prediction.dtype)
-        if rows.head.encoding == "binary":
-            [guess] = _decide(rows.head, rows.prediction, getattr(self.metric, "threshold", None))
+        if rows.format.encoding == "binary":
+            [guess] = _decide(rows.format, rows.prediction, getattr(self.metric, "threshold", None))
             return guess == (rows.target > 0.5)
         return _top(rows.prediction).eq(labels_of(rows))
 
@@ -106,26 +112,26 @@ class TopHits(Hits):
         scores, labels = rows.prediction, labels_of(rows).unsqueeze(-1)
         own = scores.gather(-1, labels)
         # Ties go to the first class, as in accuracy: a constant output is not always right.
-        earlier = torch.arange(self.head.classes, device=scores.device) < labels
+        earlier = torch.arange(self.format.classes, device=scores.device) < labels
         behind = torch.where(earlier, scores < own, scores <= own).sum(-1)
-        return self.head.classes - behind < self.metric.k
+        return self.format.classes - behind < self.metric.k
 
 
 class Decisions(Sums):
     """For each class or label: the weight of the hits, the predicted, the actual and all rows."""
 
     def measure(self, rows: Rows) -> Sequence[Any]:
-        head, threshold = rows.head, getattr(self.metric, "threshold", None)
-        if head.encoding == "binary" or threshold is not None:
+        format, threshold = rows.format, getattr(self.metric, "threshold", None)
+        if format.encoding == "binary" or threshold is not None:
             scores, labels, weight = as_table(rows)
-            [guess] = _decide(head, scores, threshold)
-            return [_count(guess, truth_of(head, labels), weight)]
+            [guess] = _decide(format, scores, threshold)
+            return [_count(guess, truth_of(format, labels), weight)]
         guess, labels, weight = (t.flatten() for t in (_top(rows.prediction), labels_of(rows), rows.weight))
-        if head.encoding == "one_hot" and head.ignore != PADDING:
-            weight = weight * (labels != head.ignore)
+        if format.encoding == "one_hot" and format.ignore != PADDING:
+            weight = weight * (labels != format.ignore)
         if weight.dtype is torch.float32:  # on a device without float64, where these sums would drift
             guess, labels, weight = guess.cpu(), labels.cpu(), weight.cpu().double()
-        counts = weight.new_zeros(4, head.classes)
+        counts = weight.new_zeros(4, format.classes)
         hits, predicted, actual, total = counts.unbind()
         hits.index_add_(0, labels, weight * (guess == labels))
         predicted.index_add_(0, guess, weight)
@@ -195,20 +201,20 @@ class NamedScores(ClassScores):
     def finish(self, *sums: Any) -> Tensor:
         counts, average = sums[0], self.metric.average
         if average is None:
-            return self.combine(counts[:, chosen_column(self.metric, self.head, counts.shape[1])], "macro")
+            return self.combine(counts[:, chosen_column(self.metric, self.format, counts.shape[1])], "macro")
         return self.combine(_with_negative_class(counts) if counts.shape[1] == 1 else counts, average)
 
 
 class Overlap(Decisions):
     """Intersection over union."""
 
-    def __init__(self, metric: Any, head: Head, device: torch.device) -> None:
-        super().__init__(metric, head, device)
+    def __init__(self, metric: Any, format: OutputFormat, device: torch.device) -> None:
+        super().__init__(metric, format, device)
         classes = getattr(metric, "num_classes", 2)
         self.ids = list(getattr(metric, "target_class_ids", range(classes)))
-        if classes != head.classes:
+        if classes != format.classes:
             raise ValueError(
-                f"`num_classes` of {metric.name!r} is {classes}, but the output has {head.classes}."
+                f"`num_classes` of {metric.name!r} is {classes}, but the output has {format.classes}."
             )
         if not self.ids or not all(0 <= class_id < classes for class_id in self.ids):
             raise ValueError(
@@ -217,10 +223,10 @@ class Overlap(Decisions):
 
     def measure(self, rows: Rows) -> Sequence[Any]:
         [counts] = super().measure(rows)
-        return [counts.sum(1, keepdim=True) if self.head.encoding == "binary" else counts]
+        return [counts.sum(1, keepdim=True) if self.format.encoding == "binary" else counts]
 
     def finish(self, *sums: Any) -> Tensor:
-        counts = _with_negative_class(sums[0]) if self.head.encoding == "binary" else sums[0]
+        counts = _with_negative_class(sums[0]) if self.format.encoding == "binary" else sums[0]
         return (counts[0] / (counts[1] + counts[2] - counts[0]))[self.ids].nanmean()
 
 
@@ -230,7 +236,7 @@ class Pooled(Sums):
     def measure(self, rows: Rows) -> Sequence[Any]:
         scores, labels, weight = as_table(rows)
         thresholds, top_k = self.metric.thresholds, getattr(self.metric, "top_k", None)
-        guesses = _decide(rows.head, scores, thresholds)
+        guesses = _decide(rows.format, scores, thresholds)
         if top_k is not None:
             if top_k > scores.shape[1]:
                 raise ValueError(
@@ -238,7 +244,10 @@ class Pooled(Sums):
                 )
             best = torch.zeros_like(guesses[0]).scatter_(1, scores.topk(top_k).indices, True)
             guesses = [best] if thresholds is None else [guess & best for guess in guesses]
-        truth, column = truth_of(self.head, labels), chosen_column(self.metric, self.head, scores.shape[1])
+        truth, column = (
+            truth_of(self.format, labels),
+            chosen_column(self.metric, self.format, scores.shape[1]),
+        )
         return [torch.stack([_count(guess, truth, weight)[:, column].sum(1) for guess in guesses], 1)]
 
     def finish(self, *sums: Any) -> Tensor:

@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchfit._devices import fetch
-from torchfit._head import Head
+from torchfit._base.devices import fetch
+from torchfit._base.output_format import OutputFormat
 from torchfit.metrics._base import Rows, Tally
 from torchfit.metrics._counts import as_table, average_classes, chosen_column, truth_of
 from torchfit.metrics._sums import check_columns
@@ -58,9 +58,9 @@ def joined_weights(parts: Sequence[Tensor]) -> Tensor:
     return torch.cat([part[:, :1] if by_row else part for part in parts]).cpu().expand(shape)
 
 
-def joined_ranks(head: Head, parts: Sequence[Tensor]) -> Tensor:
+def joined_ranks(format: OutputFormat, parts: Sequence[Tensor]) -> Tensor:
     """The batches' scores on the host, on a scale that ranks each column as its probabilities do."""
-    if head.encoding == "binary" or head.scale == "probabilities":
+    if format.encoding == "binary" or format.scale == "probabilities":
         return torch.cat([*parts]).cpu()
     sizes, width = [len(part) for part in parts], parts[0].shape[1]
     ranks = torch.empty(sum(sizes), width, dtype=torch.float64, device="cpu")
@@ -124,8 +124,8 @@ class Tables(Tally):
 
     running = False
 
-    def __init__(self, metric: Any, head: Head, device: torch.device) -> None:
-        self.metric, self.head, self.device = metric, head, device
+    def __init__(self, metric: Any, format: OutputFormat, device: torch.device) -> None:
+        self.metric, self.format, self.device = metric, format, device
         self.tables: list[list[Tensor]] = []
 
     @abstractmethod
@@ -162,8 +162,8 @@ class Tables(Tally):
 
 
 class Curves(Tables):
-    def __init__(self, metric: Any, head: Head, device: torch.device) -> None:
-        super().__init__(metric, head, device)
+    def __init__(self, metric: Any, format: OutputFormat, device: torch.device) -> None:
+        super().__init__(metric, format, device)
         self.by_column = getattr(metric, "multi_label", False)
         self.label_weights = getattr(metric, "label_weights", None)
 
@@ -171,25 +171,25 @@ class Curves(Tables):
     def score(self, curve: Curve) -> float: ...
 
     def join_scores(self, parts: Sequence[Tensor]) -> Tensor:
-        return joined_ranks(self.head, parts)
+        return joined_ranks(self.format, parts)
 
     def table_of(self, rows: Rows) -> Sequence[Tensor]:
         table = as_table(rows)
         width = table[0].shape[1]
-        chosen_column(self.metric, self.head, width)  # refuses a wrong `class_id` now, not after the pass
+        chosen_column(self.metric, self.format, width)  # refuses a wrong `class_id` now, not after the pass
         if self.label_weights is not None and len(self.label_weights) != width:
             raise ValueError(f"`label_weights` must hold {width} numbers, but is {self.label_weights}.")
         names_labels = self.label_weights is not None or getattr(self.metric, "class_id", None) is not None
-        pooled = self.head.encoding == "binary" and not (self.by_column or names_labels)
+        pooled = self.format.encoding == "binary" and not (self.by_column or names_labels)
         return [part.reshape(-1, 1) for part in table] if pooled else table
 
     def finish(self, scores: Tensor, labels: Tensor, weight: Tensor) -> float:
         # The largest score is NaN if any is, and finding it takes no memory.
         if scores.max().isnan() and (scores.isnan() & (weight != 0)).any():
             return math.nan
-        width, column = scores.shape[1], chosen_column(self.metric, self.head, scores.shape[1])
+        width, column = scores.shape[1], chosen_column(self.metric, self.format, scores.shape[1])
         shares = np.ones(width) if self.label_weights is None else np.array(self.label_weights, float)
-        table = scores, truth_of(self.head, labels), weight.double().expand(scores.shape)
+        table = scores, truth_of(self.format, labels), weight.double().expand(scores.shape)
         (ranks, truth, weights), shares = (part.numpy()[:, column] for part in table), shares[column]
         with np.errstate(divide="ignore", invalid="ignore"):
             if not self.by_column:

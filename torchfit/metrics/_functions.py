@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchfit._contracts import Scored
-from torchfit._devices import HOST, fetch, is_device_mismatch, is_host, place, send, widest_float
-from torchfit._head import PADDING, Head, align_for_function, is_counted, spread_weight
-from torchfit._tree import concatenate, describe, map_tensors, tensors
+from torchfit._base.contracts import ScoredOutput
+from torchfit._base.devices import HOST, fetch, is_device_mismatch, is_host, place, send, widest_float
+from torchfit._base.output_format import PADDING, OutputFormat, align_for_function, is_counted, spread_weight
+from torchfit._base.tree import concatenate, describe, map_tensors, tensors
 from torchfit.losses._function import name_of
 from torchfit.losses._order import parameter_names, takes_target_first
 from torchfit.metrics._base import Rows, Scorer, Tally
@@ -45,7 +45,7 @@ class FunctionScorer(Scorer):
             output, target = map_tensors(Tensor.cpu, (output, target))
         return self.function(target, output) if self.target_first else self.function(output, target)
 
-    def start(self, head: Head, device: torch.device) -> Tally:
+    def start(self, format: OutputFormat, device: torch.device) -> Tally:
         if is_host(device) != self._learnt_on_host:  # another device may show something else
             self.streams, self.on_host, self._learnt_on_host = None, False, is_host(device)
         self.place(device)
@@ -55,10 +55,10 @@ class FunctionScorer(Scorer):
         if isinstance(self.function, nn.Module):
             place(self.function, HOST if self.on_host else device, may_round=True)
 
-    def probe(self, head: Head, output: Any, target: Any) -> Any:
+    def probe(self, format: OutputFormat, output: Any, target: Any) -> Any:
         """Call the function for the first time, and learn what it gives."""
         try:
-            value = self._first_value(head, output, target)
+            value = self._first_value(format, output, target)
         except ValueError as error:
             raise ValueError(
                 f"The metric {self.name!r} failed on the raw output {describe(output)} and the target "
@@ -80,7 +80,7 @@ class FunctionScorer(Scorer):
         # With as many rows as classes, only a longer batch tells a value per row from one per class.
         return len(self.call(*concatenate([(output, target)] * 2))) == 2 * count
 
-    def _first_value(self, head: Head, output: Any, target: Any) -> Any:
+    def _first_value(self, format: OutputFormat, output: Any, target: Any) -> Any:
         try:
             return self.call(output, target)
         except (TypeError, RuntimeError) as error:
@@ -88,15 +88,15 @@ class FunctionScorer(Scorer):
                 raise
             self.on_host = True
             self.place(HOST)
-            return self._first_value(head, output, target)
+            return self._first_value(format, output, target)
         except ValueError:
             # A score such as ROC AUC is undefined on a batch that lacks a class, but not on the whole pass.
-            classes = max(head.classes, 2)
+            classes = max(format.classes, 2)
             if not isinstance(target, Tensor) or len(target.unique()) >= classes:
                 raise
             if isinstance(output, Tensor) and target.numel() == len(target) >= classes:
                 every_class = torch.arange(len(target)).remainder(classes).to(target).view_as(target)
-                self._first_value(head, output, every_class)
+                self._first_value(format, output, every_class)
             return math.nan
 
 
@@ -131,7 +131,7 @@ class FunctionTally(Tally):
         scorer, output = self.scorer, rows.scored.output
         target = align_for_function(output, rows.scored.target)
         if scorer.streams is None:
-            value = scorer.probe(rows.head, output, target)
+            value = scorer.probe(rows.format, output, target)
         elif scorer.streams:
             value = scorer.call(output, target)
         if scorer.streams:
@@ -153,14 +153,14 @@ class FunctionTally(Tally):
         self.kept[self._fetched :] = fetch(self.kept[self._fetched :])
         self._fetched, self._fetched_bytes = len(self.kept), self.kept_bytes
 
-    def _stream(self, values: Tensor, scored: Scored, target: Any) -> None:
+    def _stream(self, values: Tensor, scored: ScoredOutput, target: Any) -> None:
         values = values if widest_float(values) is torch.float64 else values.cpu()
         values = values if values.ndim else values.expand(_count(scored.output, target))
         weight = scored.weight
         if weight is not None:
             weight = spread_weight(weight.to(values.device), values.shape)
         if scored.padded and isinstance(target, Tensor) and target.shape == values.shape:
-            counted = is_counted(scored.head, target).to(values.device)
+            counted = is_counted(scored.format, target).to(values.device)
             values, weight = values.where(counted, 0), counted if weight is None else weight * counted
         weighed = values if weight is None else values * weight.double()
         self.total = weighed.sum(dtype=torch.float64) + self.total

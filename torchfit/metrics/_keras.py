@@ -9,10 +9,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchfit._contracts import Scored
-from torchfit._devices import widest_float
-from torchfit._head import Encoding, Head, align_for_function, is_counted, same_rows, settle, spread_weight
-from torchfit.losses._arguments import as_tensor, read_alone, snake_case, stated_head
+from torchfit._base.contracts import ScoredOutput
+from torchfit._base.devices import widest_float
+from torchfit._base.output_format import (
+    Encoding,
+    OutputFormat,
+    align_for_function,
+    is_counted,
+    same_rows,
+    settle,
+    spread_weight,
+)
+from torchfit.losses._arguments import as_tensor, read_alone, snake_case, stated_format
 from torchfit.metrics._base import Rows, Scorer, Tally
 from torchfit.metrics._counts import ClassScores
 from torchfit.metrics._keras_style import KerasStyleScorer
@@ -40,8 +48,8 @@ class Metric(Scorer):
         self.update_state(*args, **kwargs)
         return self.result()
 
-    def start(self, head: Head, device: torch.device) -> Tally:
-        return KerasStyleScorer(self).start(head, device)
+    def start(self, format: OutputFormat, device: torch.device) -> Tally:
+        return KerasStyleScorer(self).start(format, device)
 
 
 def _compensated_sum(total: Any, addend: Any, lost: Any) -> tuple[Any, Any]:
@@ -78,13 +86,13 @@ class Sum(Metric):
     def reset_state(self) -> None:
         self.total, self.count, self._lost = 0.0, 0, Sum._lost
 
-    def start(self, head: Head, device: torch.device) -> Tally:
+    def start(self, format: OutputFormat, device: torch.device) -> Tally:
         if type(self).update_state is Sum.update_state:
             raise TypeError(
                 f"{type(self).__name__} adds up the values that a custom step gives it, so `metrics` cannot "
                 "hold it. Pass a function of (y_true, y_pred) instead."
             )
-        return super().start(head, device)
+        return super().start(format, device)
 
     def state_dict(self) -> dict[str, Any]:
         return {"total": float(self.total), "count": float(self.count), "lost": [*map(float, self._lost)]}
@@ -135,30 +143,34 @@ class TallyMetric(Metric):
         return (type(self).update_state, type(self).result) == (TallyMetric.update_state, TallyMetric.result)
 
     @property
-    def head(self) -> Head:  # type: ignore[override]
-        head = stated_head(self, self.encoding) if self.rowwise else Head()
-        return head._replace(scale="probabilities") if self.margins else head
+    def format(self) -> OutputFormat:  # type: ignore[override]
+        format = stated_format(self, self.encoding) if self.rowwise else OutputFormat()
+        return format._replace(scale="probabilities") if self.margins else format
 
-    def start(self, head: Head, device: torch.device) -> Tally:
-        return self.tally(self, head, device) if self.rowwise else super().start(head, device)
+    def start(self, format: OutputFormat, device: torch.device) -> Tally:
+        return self.tally(self, format, device) if self.rowwise else super().start(format, device)
 
-    def _read(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Scored:
+    def _read(self, y_true: Any, y_pred: Any, sample_weight: Any) -> ScoredOutput:
         y_true, y_pred = as_tensor(y_true), as_tensor(y_pred)
-        stated = stated_head(self, self.encoding)
-        head = self._own.head._replace(scale=stated.scale) if self._own else settle(stated, y_pred, y_true)
+        stated = stated_format(self, self.encoding)
+        format = (
+            self._own.format._replace(scale=stated.scale) if self._own else settle(stated, y_pred, y_true)
+        )
         cut = getattr(self, "thresholds", getattr(self, "threshold", None))
         on_logits = isinstance(cut, (int, float)) and cut == 0
-        by_argmax = issubclass(self.tally, ClassScores) and head.encoding != "binary"
+        by_argmax = issubclass(self.tally, ClassScores) and format.encoding != "binary"
         if not by_argmax:  # the others score each element, so several labels in a later row do no harm
-            head = head._replace(rule=None)
+            format = format._replace(rule=None)
         by_rank = cut is None and (by_argmax or getattr(self, "top_k", None))
-        return read_alone(head, y_true, y_pred, sample_weight, self.scaled and not on_logits and not by_rank)
+        return read_alone(
+            format, y_true, y_pred, sample_weight, self.scaled and not on_logits and not by_rank
+        )
 
     @torch.no_grad()
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         scored = self._read(y_true, y_pred, sample_weight)
         if self._own is None:
-            self._own = self.tally(self, scored.head, scored.output.device)
+            self._own = self.tally(self, scored.format, scored.output.device)
         elif self._own.device != scored.output.device:
             self.load_state_dict(self.state_dict(), scored.output.device)
         self._own.add(Rows(scored))
@@ -170,12 +182,12 @@ class TallyMetric(Metric):
         self._own = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {} if self._own is None else {"head": tuple(self._own.head), "tally": self._own.state_dict()}
+        return {} if self._own is None else {"head": tuple(self._own.format), "tally": self._own.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any], device: torch.device | str = "cpu") -> None:
         self._own = None
         if state:
-            self._own = self.tally(self, Head(*state["head"]), torch.device(device))
+            self._own = self.tally(self, OutputFormat(*state["head"]), torch.device(device))
             self._own.absorb(state["tally"])
 
     def merge_state(self, metrics: Iterable[TallyMetric]) -> None:
@@ -190,8 +202,8 @@ class TallyMetric(Metric):
 class EqualityMetric(TallyMetric):
     """On its own it compares labels, as in Keras. A Model hands it scores, where equality would give 0."""
 
-    def _read(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Scored:
-        return read_alone(Head("values"), y_true, y_pred, sample_weight, scaled=False)
+    def _read(self, y_true: Any, y_pred: Any, sample_weight: Any) -> ScoredOutput:
+        return read_alone(OutputFormat("values"), y_true, y_pred, sample_weight, scaled=False)
 
 
 class OverlapMetric(TallyMetric):
@@ -200,19 +212,22 @@ class OverlapMetric(TallyMetric):
     num_classes: int
     sparse_y_pred: bool
 
-    def _read(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Scored:
-        target, prediction, head = as_tensor(y_true), as_tensor(y_pred), stated_head(self, self.encoding)
+    def _read(self, y_true: Any, y_pred: Any, sample_weight: Any) -> ScoredOutput:
+        target, prediction, format = as_tensor(y_true), as_tensor(y_pred), stated_format(self, self.encoding)
         sparse = getattr(self, "sparse_y_true", False)
         if self.sparse_y_pred and (not sparse or same_rows(target.shape, prediction.shape)):
             labels = prediction.long()
             if sparse:  # what is predicted for an ignored position need not be a class
-                labels = labels * is_counted(head, target.to(labels.device)).reshape(labels.shape)
+                labels = labels * is_counted(format, target.to(labels.device)).reshape(labels.shape)
             if (prediction != prediction.long()).any() or ((labels < 0) | (labels >= self.num_classes)).any():
                 raise ValueError(
                     f"With `sparse_y_pred=True`, `y_pred` must hold labels from 0 to {self.num_classes - 1}. "
                     "Pass one score per class instead, or use BinaryIoU for probabilities."
                 )
-            axis = -1 if sparse or head.axis is None else head.axis
-            prediction, head = F.one_hot(labels, self.num_classes).movedim(-1, axis), head._replace(axis=axis)
-        head = head._replace(encoding="sparse" if sparse else "one_hot")
-        return read_alone(head, target, prediction, sample_weight, scaled=False)
+            axis = -1 if sparse or format.axis is None else format.axis
+            prediction, format = (
+                F.one_hot(labels, self.num_classes).movedim(-1, axis),
+                format._replace(axis=axis),
+            )
+        format = format._replace(encoding="sparse" if sparse else "one_hot")
+        return read_alone(format, target, prediction, sample_weight, scaled=False)

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchfit._devices import HOST, has_float64, is_host, place
-from torchfit._head import Head, align_for_function
-from torchfit._tree import leaves, map_tensors
+from torchfit._base.devices import HOST, has_float64, is_host, place
+from torchfit._base.output_format import OutputFormat, align_for_function
+from torchfit._base.tree import leaves, map_tensors
 from torchfit.losses._function import name_of
 from torchfit.metrics._base import Rows, Scorer, Tally
 
@@ -108,7 +108,7 @@ class KerasStyleScorer(Scorer):
         self.name = name_of(metric)
         self.direction = getattr(metric, "direction", None)
 
-    def start(self, head: Head, device: torch.device) -> Tally:
+    def start(self, format: OutputFormat, device: torch.device) -> Tally:
         return _KerasStyleTally(copy.deepcopy(self.metric), device)
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-from torchfit._contracts import Direction
-from torchfit._head import Encoding
+from torchfit._base.contracts import Direction
+from torchfit._base.output_format import Encoding
 from torchfit.errors import unknown_name
 from torchfit.losses._arguments import REQUIRED, define, snake_case, spelling
 from torchfit.metrics import _counts, _curves

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchfit._contracts import Direction
-from torchfit._head import Head, probabilities
+from torchfit._base.contracts import Direction
+from torchfit._base.output_format import OutputFormat, probabilities
 from torchfit.losses._function import name_of
 from torchfit.metrics._base import Rows, Scorer, Tally
 from torchfit.metrics._counts import _decide
@@ -34,22 +34,22 @@ def scores_classes(function: Any) -> bool:
 
 
 class SklearnScorer(Scorer):
-    head = Head("classes")
+    format = OutputFormat("classes")
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function, self.name = function, name_of(function)
         self.title = _unwrapped(function).__name__
         self.direction = _DIRECTIONS.get(self.title.rpartition("_")[2])
 
-    def start(self, head: Head, device: torch.device) -> Tally:
-        return _SklearnTally(self, head, device)
+    def start(self, format: OutputFormat, device: torch.device) -> Tally:
+        return _SklearnTally(self, format, device)
 
-    def check_several_columns(self, head: Head) -> None:
+    def check_several_columns(self, format: OutputFormat) -> None:
         """Its own refusal would come only as the first pass ends."""
         defaults = {name: one.default for name, one in inspect.signature(self.function).parameters.items()}
         if defaults.get("average") == "binary":
             fix = 'average="macro"'
-        elif defaults.get("multi_class") == "raise" and head.encoding != "binary":
+        elif defaults.get("multi_class") == "raise" and format.encoding != "binary":
             fix = 'multi_class="ovr"'
         else:
             return
@@ -62,23 +62,23 @@ class SklearnScorer(Scorer):
 class _SklearnTally(Tables):
     def table_of(self, rows: Rows) -> Sequence[Tensor]:
         table = super().table_of(rows)
-        if not self.tables and table[0].shape[1] > (1 if self.head.encoding == "binary" else 2):
-            self.metric.check_several_columns(self.head)
+        if not self.tables and table[0].shape[1] > (1 if self.format.encoding == "binary" else 2):
+            self.metric.check_several_columns(self.format)
         return table
 
     def finish(self, scores: Tensor, labels: Tensor, weight: Tensor) -> Any:
-        head, title, binary = self.head, self.metric.title, self.head.encoding == "binary"
+        format, title, binary = self.format, self.metric.title, self.format.encoding == "binary"
         if weight.shape[1] > 1 and (weight != weight[:, :1]).any():
             raise ValueError(f"{title} cannot leave out or weigh single labels of a row. Use a named metric.")
-        if head.encoding == "one_hot":
+        if format.encoding == "one_hot":
             labels = labels.max(1, keepdim=True).indices
         if title in _RANKINGS and binary:
             given = scores  # they rank as their probabilities do, which could saturate
         elif title in _RANKINGS or "log_loss" in title or "brier" in title:
-            given = probabilities(head._replace(axis=-1), scores.double())
-            given = given[:, 1:] if not binary and head.classes == 2 else given
+            given = probabilities(format._replace(axis=-1), scores.double())
+            given = given[:, 1:] if not binary and format.classes == 2 else given
         else:
-            given = _decide(head, scores, None)[0].long() if binary else scores.argmax(1, keepdim=True)
+            given = _decide(format, scores, None)[0].long() if binary else scores.argmax(1, keepdim=True)
         counted = weight[:, 0] != 0
         columns = labels.long(), given, weight[:, :1]
         y_true, y_pred, weights = (part[counted].squeeze(1).numpy() for part in columns)

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchfit._devices import HOST, fetch, has_float64, widest_float
-from torchfit._head import Head, align, spread_weight
-from torchfit._tree import describe, map_tensors
+from torchfit._base.devices import HOST, fetch, has_float64, widest_float
+from torchfit._base.output_format import OutputFormat, align, spread_weight
+from torchfit._base.tree import describe, map_tensors
 from torchfit.losses import as_criterion
 from torchfit.metrics._base import Rows, Tally
 
@@ -33,8 +33,8 @@ class Sums(Tally):
     A device without float64 sums each batch alone, and the host adds those sums up, many at a time.
     """
 
-    def __init__(self, metric: Any, head: Head, device: torch.device) -> None:
-        self.metric, self.head, self.device = metric, head, device
+    def __init__(self, metric: Any, format: OutputFormat, device: torch.device) -> None:
+        self.metric, self.format, self.device = metric, format, device
         self.sums: Sequence[Any] = ()
         self._adds_on_host = not has_float64(device)
         self._waiting: list[Sequence[Any]] = []
@@ -101,7 +101,7 @@ def _weighs_elements(rows: Rows) -> bool:
     """Whether single values may be padding, which a weight of 0 then marks."""
     weight, prediction = rows.scored.weight, rows.prediction
     return (
-        rows.head.encoding == "values"
+        rows.format.encoding == "values"
         and getattr(weight, "shape", None) == prediction.shape != prediction.shape[:1]
     )
 
@@ -109,17 +109,17 @@ def _weighs_elements(rows: Rows) -> bool:
 class LossAverage(Average):
     """The mean of a loss's formula."""
 
-    def __init__(self, metric: Any, head: Head, device: torch.device) -> None:
-        super().__init__(metric, head, device)
+    def __init__(self, metric: Any, format: OutputFormat, device: torch.device) -> None:
+        super().__init__(metric, format, device)
         options = {
             name: getattr(metric, name) for name in metric.loss.formula.options if hasattr(metric, name)
         }
         self.criterion = as_criterion(metric.loss(reduction="mean_with_sample_weight", **options))
 
     def measure(self, rows: Rows) -> Sequence[Any]:
-        prediction, target = align(rows.head, rows.scored.output, rows.scored.target)
+        prediction, target = align(rows.format, rows.scored.output, rows.scored.target)
         dtype = widest_float(prediction)
-        target = target if rows.head.encoding == "sparse" else target.to(dtype)
+        target = target if rows.format.encoding == "sparse" else target.to(dtype)
         scored = rows.scored._replace(output=prediction.to(dtype), target=target)
         if self.metric.loss.formula.unit != "element" and _weighs_elements(rows):
             # It scores whole vectors, each of which counts if any of its values does.

@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from torchfit._contracts import Logs, Term
-from torchfit._devices import fetch
-from torchfit._late_checks import run_late_checks
-from torchfit._private import is_view
+from torchfit._base.contracts import Logs, LossTerm
+from torchfit._base.devices import fetch
+from torchfit._base.late_checks import run_late_checks
+from torchfit._base.torch_internals import is_view
 from torchfit.errors import NonFiniteError
 
 # Values on an accelerator are fetched together once this many wait, since each fetch stalls it.
@@ -31,9 +31,9 @@ class TermMeans:
         self.steps = 0
         self.sums: dict[str, list[float]] = {}  # total, size and first factor by key
         self.drifts: dict[str, float] = {}  # what a factor that changes during the pass has added to the loss
-        self.pending: list[tuple[int, str, Term]] = []
+        self.pending: list[tuple[int, str, LossTerm]] = []
 
-    def add(self, terms: Mapping[str, Term]) -> None:
+    def add(self, terms: Mapping[str, LossTerm]) -> None:
         self.steps += 1
         for key, term in terms.items():
             value = term.value
@@ -43,11 +43,11 @@ class TermMeans:
                 self._add(self.steps, key, term, value.item(), float(term.size))
             else:
                 self.sums.setdefault(key, [0.0, 0.0, term.factor])
-                self.pending.append((self.steps, key, Term(_lasting(value), *term[1:])))
+                self.pending.append((self.steps, key, LossTerm(_lasting(value), *term[1:])))
         if self.pending and (self.steps == 1 or len(self.pending) >= _PENDING_TERMS):
             self._fetch()
 
-    def _add(self, step: int, key: str, term: Term, value: float, size: float) -> None:
+    def _add(self, step: int, key: str, term: LossTerm, value: float, size: float) -> None:
         sums = self.sums.setdefault(key, [0.0, 0.0, term.factor])
         if size:  # a batch of padding alone has no mean
             total = value if term.summed else value * size

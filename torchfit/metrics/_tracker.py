@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchfit._contracts import Direction, Logs, Scored, StepOutput, Term
-from torchfit._devices import is_host
-from torchfit._head import Head
-from torchfit._late_checks import check_later
-from torchfit._tree import map_tensors, tensors, to_numpy
+from torchfit._base.contracts import Direction, Logs, LossTerm, ScoredOutput, StepOutput
+from torchfit._base.devices import is_host
+from torchfit._base.late_checks import check_later
+from torchfit._base.output_format import OutputFormat
+from torchfit._base.tree import map_tensors, tensors, to_numpy
 from torchfit.errors import ignored_warnings
 from torchfit.metrics._base import Scorer, Tally, read_as, settle_metric
 from torchfit.metrics._functions import FunctionTally
@@ -53,8 +53,8 @@ class Tracker:
         own: Mapping[str, Any],
     ) -> None:
         self.declared, self.device, self.training, self.own = declared, device, training, own
-        self.heads: dict[str, Head] = {}
-        self.readers: dict[tuple[str, Head, bool], list[str]] = {}  # the keys that share each reading
+        self.formats: dict[str, OutputFormat] = {}
+        self.readers: dict[tuple[str, OutputFormat, bool], list[str]] = {}  # the keys that share each reading
         self.terms = TermMeans(training)
         self.tallies: dict[str, Tally] = {}
         self.echoes: dict[str, list[str]] = {}  # by returned key, the `own` whose result it has always been
@@ -74,10 +74,10 @@ class Tracker:
         if output.scored:
             self._take(output.scored)
 
-    def _take(self, scored: Mapping[str, Scored]) -> None:
+    def _take(self, scored: Mapping[str, ScoredOutput]) -> None:
         self.score(scored, self.tallies)
 
-    def _find_echoes(self, terms: Mapping[str, Term]) -> None:
+    def _find_echoes(self, terms: Mapping[str, LossTerm]) -> None:
         """A Keras step returns its trackers' running results, which must not be averaged again."""
         for key in terms.keys() - self.own.keys():
             value = terms[key].value
@@ -91,30 +91,30 @@ class Tracker:
     def _note_echo(self, key: str, name: str, is_equal: bool) -> None:
         self.echoes[key] = [one for one in self.echoes.get(key, ()) if is_equal or one != name]
 
-    def score(self, scored: Mapping[str, Scored], tallies: dict[str, Tally]) -> None:
+    def score(self, scored: Mapping[str, ScoredOutput], tallies: dict[str, Tally]) -> None:
         if not (tallies and self.readers):
             self._start(scored, tallies)
-        for (name, head, weighted), keys in self.readers.items():
+        for (name, format, weighted), keys in self.readers.items():
             try:
-                rows = read_as(head, scored[name], weighted)
+                rows = read_as(format, scored[name], weighted)
             except ValueError as error:
                 raise _misfit(keys[0], error) from error
             for key in keys:
                 tallies[key].add(rows)
 
-    def _start(self, scored: Mapping[str, Scored], tallies: dict[str, Tally]) -> None:
+    def _start(self, scored: Mapping[str, ScoredOutput], tallies: dict[str, Tally]) -> None:
         self.readers = {}
         for key, (name, scorer, weighted) in self.declared().items():
             if name not in scored:  # such as an auxiliary head, which eval mode leaves out
                 continue
-            if key not in self.heads:
+            if key not in self.formats:
                 try:
-                    self.heads[key] = settle_metric(scorer, scored[name])
+                    self.formats[key] = settle_metric(scorer, scored[name])
                 except ValueError as error:
                     raise _misfit(key, error) from error
             if key not in tallies:
-                tallies[key] = scorer.start(self.heads[key], self.device)
-            self.readers.setdefault((name, self.heads[key], weighted), []).append(key)
+                tallies[key] = scorer.start(self.formats[key], self.device)
+            self.readers.setdefault((name, self.formats[key], weighted), []).append(key)
 
     def probe(self, output: StepOutput, num_batches: int | None) -> None:
         """Try the metrics on the first batch, so that a mistake shows before the first update."""
@@ -126,9 +126,9 @@ class Tracker:
             if isinstance(tally, FunctionTally):
                 tally.check_memory(num_batches or 1)
 
-    def label_heads(self) -> list[tuple[str, Head]]:
+    def label_formats(self) -> list[tuple[str, OutputFormat]]:
         """Each output with each head that its metrics read it by."""
-        return [(self.declared()[key].output, head) for key, head in self.heads.items()]
+        return [(self.declared()[key].output, format) for key, format in self.formats.items()]
 
     def directions(self) -> dict[str, Direction | None]:
         return {key: metric.scorer.direction for key, metric in self.declared().items()}
@@ -162,7 +162,7 @@ class Tracker:
     def state_dict(self) -> dict[str, Any]:
         return {
             "terms": self.terms.state_dict(),
-            "heads": {key: tuple(head) for key, head in self.heads.items()},
+            "heads": {key: tuple(format) for key, format in self.formats.items()},
             "tallies": {key: tally.state_dict() for key, tally in self.tallies.items()},
             "echoes": dict(self.echoes),
             "own": (own := {key: keras_style_state(metric) for key, metric in self.own.items()}),
@@ -173,9 +173,9 @@ class Tracker:
         self.reset()
         self.terms.load_state_dict(state["terms"])
         self.echoes = dict(state["echoes"])
-        self.heads = {key: Head(*fields) for key, fields in state["heads"].items()}
+        self.formats = {key: OutputFormat(*fields) for key, fields in state["heads"].items()}
         for key, saved in state["tallies"].items():
-            self.tallies[key] = self.declared()[key].scorer.start(self.heads[key], self.device)
+            self.tallies[key] = self.declared()[key].scorer.start(self.formats[key], self.device)
             self.tallies[key].absorb(saved)
         # A backup's tensors come back on the host, and the user's step updates them where they were.
         places = iter(state.get("own on the device", ()))
@@ -203,7 +203,10 @@ class Tracker:
         whole = Tracker(self.declared, self.device, training=self.training, own=copy.deepcopy(self.own))
         whole.load_state_dict(summaries[0])
         for summary in summaries[1:]:
-            if any(Head(*head).task != whole.heads[key].task for key, head in summary["heads"].items()):
+            if any(
+                OutputFormat(*format).task != whole.formats[key].task
+                for key, format in summary["heads"].items()
+            ):
                 raise ValueError(
                     "The targets of one process hold one class per row, and those of another do not. Say "
                     "which is meant, as in compile(task='multilabel')."

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from torchfit._contracts import StepOutput
+from torchfit._base.contracts import StepOutput
 from torchfit._data.held_out import for_scoring
-from torchfit._predictions import Predictions
+from torchfit._engine.predictions import Predictions
 from torchfit.callbacks import History
 from torchfit.errors import check_count, require, unknown_name
 from torchfit.model import Model

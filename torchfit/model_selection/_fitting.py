@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchfit._base.devices import HOST, accelerator
+from torchfit._base.rng import preserved_random_state, set_random_seed
 from torchfit._data.held_out import for_scoring
-from torchfit._devices import HOST, accelerator
-from torchfit._rng import preserved_random_state, set_random_seed
 from torchfit.callbacks import History
 from torchfit.model import Model
 from torchfit.model_selection._rows import part_of

@@ -10,16 +10,16 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from torchfit._contracts import Columns
+from torchfit._base.contracts import Columns
+from torchfit._base.devices import HOST
+from torchfit._base.rng import preserved_random_state
+from torchfit._base.tree import map_tensors
 from torchfit._data import open_source
 from torchfit._data.datasets import is_stock, read_table
 from torchfit._data.indexed import IndexedSource
 from torchfit._data.source import length
 from torchfit._data.tables import Table
-from torchfit._devices import HOST
-from torchfit._rng import preserved_random_state
-from torchfit._steps.layout import TARGET_KEYS
-from torchfit._tree import map_tensors
+from torchfit._steps.batches import TARGET_KEYS
 
 _FEW_CLASSES = 20
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from torchfit._base.rng import preserved_random_state
 from torchfit._data.source import is_one_shot
-from torchfit._rng import preserved_random_state
 from torchfit.reports._design import Design
 from torchfit.reports._evidence import Evidence
 from torchfit.reports._intervals import difference
@@ -66,9 +66,9 @@ def compare(
 
 def _task(evidence: Evidence) -> tuple[str, Any]:
     """The task in words, and a digest of each row's target."""
-    if evidence.head is None:
+    if evidence.format is None:
         return "neither classes nor values", 0
-    if not evidence.head.classifies:
+    if not evidence.format.classifies:
         return f"values of width {evidence.spread.width}", np.concatenate(evidence.spread.targets)
     counts = evidence.counts
     task = f"{counts.width} labels" if counts.multi_label else f"{counts.classes} classes"

@@ -47,7 +47,7 @@ class Counts:
 
     def __init__(self, first: Rows) -> None:
         self.width = as_table(first)[0].shape[1]
-        binary = first.head.encoding == "binary"
+        binary = first.format.encoding == "binary"
         self.multi_label = binary and self.width > 1
         self.answers, self.classes = (2, 2 * self.width) if binary else (self.width, self.width)
         self.named = POSITIVE if self.multi_label else slice(None)  # the classes that the user knows of
@@ -63,9 +63,9 @@ class Counts:
                 f"A report scores each column of the output, but one batch has {self.width} and another has "
                 f"{scores.shape[1]}. For one value per time step, give the output a last axis of length 1."
             )
-        if rows.head.encoding == "binary":
+        if rows.format.encoding == "binary":
             true = labels.cpu().numpy() + 2 * np.arange(self.width)
-            [guess] = _decide(rows.head, scores, None)
+            [guess] = _decide(rows.format, scores, None)
         else:
             true, guess = labels_of(rows).cpu().numpy().ravel(), scores.max(1).indices
         cells = (true * self.answers + guess.cpu().numpy()).ravel()

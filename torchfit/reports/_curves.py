@@ -10,8 +10,8 @@ import torch
 from scipy import special
 from torch import Tensor
 
-from torchfit._devices import widest_float
-from torchfit._head import Head, probabilities
+from torchfit._base.devices import widest_float
+from torchfit._base.output_format import OutputFormat, probabilities
 from torchfit.metrics._base import Rows
 from torchfit.metrics._counts import as_table, chosen_column, truth_of
 from torchfit.metrics._curves import compact_copy, joined_ranks, joined_weights
@@ -57,7 +57,7 @@ class Rankings:
     """Every score, for the exact ROC curve of each column and DeLong's variance of the area under it."""
 
     def __init__(self, first: Rows, pooled: bool) -> None:
-        self.head, self.pooled = first.head, pooled
+        self.format, self.pooled = first.format, pooled
         self._parts: list[list[Tensor]] = []
         self._owners: list[Array] = []
         self._whole: Areas | None = None
@@ -71,12 +71,12 @@ class Rankings:
     def _table(self) -> list[Array]:
         """The scores, truth and weights with a line for each curve, and the row that owns each place."""
         scores, labels, weights = zip(*self._parts, strict=True)
-        ranks, self._parts = joined_ranks(self.head, scores), []
+        ranks, self._parts = joined_ranks(self.format, scores), []
         del scores  # The ranks replace them.
-        columns = chosen_column(None, self.head, ranks.shape[1])
+        columns = chosen_column(None, self.format, ranks.shape[1])
         parts = (
             ranks.float() if ranks.dtype is torch.bfloat16 else ranks,  # NumPy has no bfloat16.
-            truth_of(self.head, torch.cat(labels).cpu()),
+            truth_of(self.format, torch.cat(labels).cpu()),
             joined_weights(weights).expand(ranks.shape),
         )
         table, owners = [part.numpy()[:, columns] for part in parts], np.concatenate(self._owners)
@@ -100,7 +100,7 @@ class Rankings:
                 continue
             positive, negative = weight * truth, weight * ~truth
             placements, curve = _placements(all_scores[column][lines], positive, negative)
-            curves[column] = curve._replace(threshold=_as_probability(self.head, curve.threshold))
+            curves[column] = curve._replace(threshold=_as_probability(self.format, curve.threshold))
             positive, negative = positive / positive.sum(), negative / negative.sum()
             area = np.clip((positive * placements).sum(), 0, 1)
             influence = np.bincount(unit, (positive + negative) * (placements - area), sample.units)
@@ -123,10 +123,10 @@ class Rankings:
         return self.areas(sample).mean
 
 
-def _as_probability(head: Head, ranks: Array) -> Array:
-    if head.scale == "probabilities":
+def _as_probability(format: OutputFormat, ranks: Array) -> Array:
+    if format.scale == "probabilities":
         return ranks.astype(float)
-    is_log = head.encoding == "binary" and head.scale == "log_probabilities"
+    is_log = format.encoding == "binary" and format.scale == "log_probabilities"
     return (np.exp if is_log else special.expit)(ranks.astype(float))
 
 
@@ -135,7 +135,7 @@ class Histograms:
 
     def __init__(self, first: Rows, with_curves: bool) -> None:
         width = as_table(first)[0].shape[1]
-        self.columns = chosen_column(None, first.head, width)
+        self.columns = chosen_column(None, first.format, width)
         self.pooled = width > _MOST_BINNED_CLASSES  # the classes of a large vocabulary share a single curve
         self._calibration = np.zeros((3, _CALIBRATION_BINS))
         curves = 0 if not with_curves else 1 if self.pooled else len(range(width)[self.columns])
@@ -145,12 +145,12 @@ class Histograms:
         table = as_table(rows)
         # A slice at a time, since several copies of a batch of vocabulary scores might not fit.
         for part in zip(*(t.split(max(1, 2**20 // table[0].shape[1])) for t in table), strict=True):
-            self._add(rows.head, *part)
+            self._add(rows.format, *part)
 
-    def _add(self, head: Head, scores: Tensor, labels: Tensor, weight: Tensor) -> None:
-        chances = probabilities(head._replace(axis=-1), scores.to(widest_float(scores)))[:, self.columns]
-        claimed, right = chances, (truth := truth_of(head, labels)[:, self.columns])
-        if head.classes > 2:
+    def _add(self, format: OutputFormat, scores: Tensor, labels: Tensor, weight: Tensor) -> None:
+        chances = probabilities(format._replace(axis=-1), scores.to(widest_float(scores)))[:, self.columns]
+        claimed, right = chances, (truth := truth_of(format, labels)[:, self.columns])
+        if format.classes > 2:
             claimed, top = chances.max(1, keepdim=True)
             right = truth.gather(1, top)
         claim, hit, size = (on_host(t).ravel() for t in (claimed, right, weight))

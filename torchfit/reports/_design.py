@@ -8,11 +8,11 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
+from torchfit._base.devices import HOST
+from torchfit._base.rng import preserved_random_state
 from torchfit._data import open_source, samplers
 from torchfit._data.source import length
-from torchfit._devices import HOST
 from torchfit._distributed import replicas
-from torchfit._rng import preserved_random_state
 from torchfit.errors import check_count
 from torchfit.reports._intervals import Sample
 from torchfit.reports._results import Array

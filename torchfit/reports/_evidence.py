@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchfit._contracts import KEPT_ELEMENTS, Scored, StepOutput, joined
-from torchfit._head import PADDING, Head, main_tensor, same_rows, settle
-from torchfit._labels import check_labels
-from torchfit._tree import tensors
+from torchfit._base.contracts import KEPT_ELEMENTS, ScoredOutput, StepOutput, joined
+from torchfit._base.labels import check_labels
+from torchfit._base.output_format import PADDING, OutputFormat, main_tensor, same_rows, settle
+from torchfit._base.tree import tensors
 from torchfit.errors import unknown_name
 from torchfit.metrics import _counts, _curves, _sums
 from torchfit.metrics._base import Rows, Scorer, read_as
@@ -44,29 +44,29 @@ class Metric(NamedTuple):
     statistics: Callable[[Sample], dict[str | None, Statistic]]
 
 
-def _inferred_head(base: Head, output: Any, target: Any) -> Head | None:
+def _inferred_head(base: OutputFormat, output: Any, target: Any) -> OutputFormat | None:
     """The task behind a loss of the user's own, if the tensors show one."""
     try:
         same_shape = same_rows(main_tensor(output).shape, target.shape)
         only_flags = bool(((target == 0) | (target == 1) | (target == PADDING)).all())
-        head = settle(
+        format = settle(
             base._replace(encoding="values" if same_shape and not only_flags else "classes"), output, target
         )
-        check_labels(head, target)
-        Rows(Scored(head, output, target))
+        check_labels(format, target)
+        Rows(ScoredOutput(format, output, target))
     except (AttributeError, TypeError, ValueError):
         return None
-    return head
+    return format
 
 
 def _as_score(tally: Any, first: Rows) -> Score | None:
     """A built-in metric as a ratio of the counts of the model's own decisions, if it is one."""
     if not isinstance(tally, (_counts.Decisions, _counts.Pooled)):
         return None
-    options, head = vars(tally.metric), first.head
-    binary, multi_label = head.encoding == "binary", Counts(first).multi_label
+    options, format = vars(tally.metric), first.format
+    binary, multi_label = format.encoding == "binary", Counts(first).multi_label
     at_one_half = options.get("threshold") in ((None, 0.5) if binary else (None,))
-    if not at_one_half or (head.encoding == "one_hot" and head.ignore != PADDING):
+    if not at_one_half or (format.encoding == "one_hot" and format.ignore != PADDING):
         return None
     if isinstance(tally, _counts.Overlap):
         return None if multi_label else Score(1, 1, tally.ids)
@@ -78,7 +78,7 @@ def _as_score(tally: Any, first: Rows) -> Score | None:
         plain = all(options.get(name) is None for name in ("thresholds", "top_k", "class_id"))
         return Score(*errors, POSITIVE, "micro") if plain and binary else None
     if isinstance(tally, _counts.NamedScores):
-        positive = multi_label or (average is None and head.classes == 2)
+        positive = multi_label or (average is None and format.classes == 2)
         return Score(*errors, POSITIVE if positive else slice(None), average)
     return Score(*errors, POSITIVE if binary else slice(None), average) if average else None
 
@@ -110,13 +110,15 @@ class Evidence:
     def __init__(self, model: Model, design: Design, output: str | None, batch_size: int | None) -> None:
         self.model, self.design, self.output = model, design, output
         self.rows = 0
-        self.head: Head | None = None  # None for a task that is neither classification nor regression
+        self.format: OutputFormat | None = (
+            None  # None for a task that is neither classification nor regression
+        )
         self.positional = False  # whether each row has tokens or pixels
         self.usual: dict[str, Metric] = {}
         self.compiled: dict[str, Metric] = {}  # with the loss
         self.losses: RowLosses | None = None
         self._recorders: dict[tuple[Any, ...], Any] = {}
-        self._held: list[Scored] = []
+        self._held: list[ScoredOutput] = []
         self._held_rows = self._held_elements = 0
         logs = model._observe(design.x, design.y, self._observe, batch_size)
         self._release()
@@ -155,38 +157,40 @@ class Evidence:
         if not span:
             return
         scored = joined(held)
-        view = cache(lambda head, weighted: read_as(head, scored, weighted))
+        view = cache(lambda format, weighted: read_as(format, scored, weighted))
         self.losses = self.losses or self._start(scored)
-        for (head, weighted, _), recorder in self._recorders.items():
-            recorder.add(view(head, weighted), span)
-        self.losses.add(view(scored.head, True), self.head and view(self.head, False), span, images)
+        for (format, weighted, _), recorder in self._recorders.items():
+            recorder.add(view(format, weighted), span)
+        self.losses.add(view(scored.format, True), self.format and view(self.format, False), span, images)
         self.rows = span.stop
 
-    def _start(self, scored: Scored) -> RowLosses:
+    def _start(self, scored: ScoredOutput) -> RowLosses:
         """Settle the task on the first chunk, and choose how to record each metric."""
         base, output, target = scored[:3]
-        recipe = self.model._compiled().recipe
-        declared = {key: one for key, one in recipe.declared().items() if one.output == self.output}
-        heads = {key: settle(one.scorer.head.over(base), output, target) for key, one in declared.items()}
-        stated = [base, *heads.values()]
-        known = [head for head in stated if head.classifies] or [head for head in stated if head.encoding]
-        self.head = head = known[0] if known else _inferred_head(base, output, target)
+        objectives = self.model._compiled().objectives
+        declared = {key: one for key, one in objectives.declared().items() if one.output == self.output}
+        formats = {key: settle(one.scorer.format.over(base), output, target) for key, one in declared.items()}
+        stated = [base, *formats.values()]
+        known = [format for format in stated if format.classifies] or [
+            format for format in stated if format.encoding
+        ]
+        self.format = format = known[0] if known else _inferred_head(base, output, target)
         main = output[0] if isinstance(output, tuple) and output else output
         self.positional = not isinstance(main, Tensor) or main.ndim > 2
-        first = head and read_as(head, scored, False)
-        losses = RowLosses(recipe.criteria[self.output or ""], Rows(scored), first)
-        self.loss_key = "loss" if len(recipe.criteria) == 1 else f"{self.output}_loss"
+        first = format and read_as(format, scored, False)
+        losses = RowLosses(objectives.criteria[self.output or ""], Rows(scored), first)
+        self.loss_key = "loss" if len(objectives.criteria) == 1 else f"{self.output}_loss"
         if losses.criterion is not None:
             loss = Metric(losses.criterion.name, lambda sample: {None: losses.means.statistic(sample)})
             self.compiled[self.loss_key] = loss
         for key, (_, scorer, weighted) in declared.items():
             self.compiled[key] = self._metric(
-                scorer, scored, heads[key], weighted and scored.weight is not None
+                scorer, scored, formats[key], weighted and scored.weight is not None
             )
-        if head is None or first is None:
+        if format is None or first is None:
             return losses
-        record = partial(self._record, head, False)
-        if head.classifies:
+        record = partial(self._record, format, False)
+        if format.classifies:
             names = ["accuracy", "precision", "recall", "f1"]
             self.counts: Counts = record(Counts, Counts(first))
             self.histograms: Histograms = record(Histograms, Histograms(first, self.positional))
@@ -197,16 +201,16 @@ class Evidence:
             names = ["mae", "rmse", "r2"]
             self.spread: Spread = record(Spread, Spread(first))
             self.residuals: ResidualSample = record(ResidualSample, ResidualSample(self.design.seed))
-        self.usual = {name: self._metric(lookup(name), scored, head, False) for name in names}
+        self.usual = {name: self._metric(lookup(name), scored, format, False) for name in names}
         return losses
 
-    def _record(self, head: Head, weighted: bool, key: Any, recorder: Recorder) -> Any:
+    def _record(self, format: OutputFormat, weighted: bool, key: Any, recorder: Recorder) -> Any:
         """Have `recorder` see the pass, unless another metric has asked for the same record."""
-        return self._recorders.setdefault((head, weighted, key), recorder)
+        return self._recorders.setdefault((format, weighted, key), recorder)
 
-    def _metric(self, scorer: Scorer, scored: Scored, head: Head, weighted: bool) -> Metric:
-        first, record = read_as(head, scored, weighted), partial(self._record, head, weighted)
-        start = partial(scorer.start, head, self.model.device)
+    def _metric(self, scorer: Scorer, scored: ScoredOutput, format: OutputFormat, weighted: bool) -> Metric:
+        first, record = read_as(format, scored, weighted), partial(self._record, format, weighted)
+        start = partial(scorer.start, format, self.model.device)
         kind = type(scorer), type(getattr(scorer, "metric", None)), weighted
         if (statistic := _closed_form(start(), first, record)) is not None:
             return Metric(kind, lambda sample: {None: statistic(sample)})

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchfit._devices import widest_float
-from torchfit._tree import to_numpy
+from torchfit._base.devices import widest_float
+from torchfit._base.tree import to_numpy
 from torchfit.losses._criterion import for_loss, without_padding
 from torchfit.metrics._base import Rows
 from torchfit.reports._intervals import Linearised, Range, Sample, ratio
@@ -47,7 +47,7 @@ def loss_terms(criterion: Any, rows: Rows) -> tuple[Array, Array]:
     if criterion.reduction in ("sum", "batchmean"):
         return row_sums(values), np.ones(count)
     class_weights = getattr(criterion.module, "weight", None)
-    has_labels = size is not None and scored.head.encoding == "sparse"
+    has_labels = size is not None and scored.format.encoding == "sparse"
     if has_labels and class_weights is not None and criterion.reduction == "mean":
         # torch's weighted cross-entropy divides by the weights of the labels.
         shares = shares * class_weights[without_padding(scored)[0]]

@@ -79,14 +79,14 @@ def _estimates(statistics: dict[str, Statistic], sample: Sample) -> dict[str, Es
 
 
 def _details(evidence: Evidence, whole: Sample, names: list[str] | None) -> dict[str, Any]:
-    if evidence.head is not None and evidence.head.classifies:
+    if evidence.format is not None and evidence.format.classifies:
         return _classification(evidence, whole, names)
     if names is not None:
         raise ValueError(
             "`class_names` was given, but the model is not compiled as a classifier. Leave it out, or "
             "compile a classification loss or metric."
         )
-    if evidence.head is None:
+    if evidence.format is None:
         return {"task": "other"}
     return {
         "task": "regression",

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchfit._contracts import Scored, joined
-from torchfit._tree import map_tensors
+from torchfit._base.contracts import ScoredOutput, joined
+from torchfit._base.tree import map_tensors
 from torchfit.errors import ignored_warnings
 from torchfit.metrics._base import Rows, Tally
 from torchfit.reports._design import Design
@@ -28,14 +28,14 @@ _MOST_BOOTSTRAPPED = 1_000_000  # rows times classes
 Values = dict[str | None, Array]
 
 
-def form_of(scored: Scored) -> object:
+def form_of(scored: ScoredOutput) -> object:
     """Equal for batches that can be joined."""
     if not (isinstance(scored.output, Tensor) and isinstance(scored.target, Tensor)):
         return object()
     return [None if part is None else part.shape[1:] for part in scored[1:4]]
 
 
-def take(scored: Scored, rows: int, chosen: Array) -> Scored:
+def take(scored: ScoredOutput, rows: int, chosen: Array) -> ScoredOutput:
     """Some of a chunk's `rows`. A list may have one item for each, as a detector's output has."""
     index = torch.from_numpy(chosen)
 
@@ -47,7 +47,9 @@ def take(scored: Scored, rows: int, chosen: Array) -> Scored:
             lambda t: t.index_select(0, index.to(t.device)) if t.shape[:1] == (rows,) else t, tree
         )
 
-    return Scored(scored.head, pick(scored.output), pick(scored.target), pick(scored.weight), scored.padded)
+    return ScoredOutput(
+        scored.format, pick(scored.output), pick(scored.target), pick(scored.weight), scored.padded
+    )
 
 
 def _array(value: Any) -> Array:
@@ -56,7 +58,7 @@ def _array(value: Any) -> Array:
     return array.reshape(()) if array.size == 1 else array
 
 
-def _values(tally: Tally, chunks: Iterable[Scored] = ()) -> Values:
+def _values(tally: Tally, chunks: Iterable[ScoredOutput] = ()) -> Values:
     """Nothing where the metric is undefined, as an AUC is on a choice that lacks a class."""
     with ignored_warnings(), torch.no_grad():
         try:
@@ -90,7 +92,7 @@ class Resampler:
         # Tokens and pixels are not kept: they go at once to a tally for each subgroup and block to leave out.
         self._streams = positional and start().running
         self._tallies: dict[tuple[int | None, int | None], Tally] = defaultdict(start)
-        self._kept: list[tuple[Scored, int]] = []
+        self._kept: list[tuple[ScoredOutput, int]] = []
         generator = np.random.default_rng(design.seed)
         draws = chain(range(BLOCKS), iter(lambda: int(generator.integers(BLOCKS)), None))
         self._block_of_unit: dict[int, int] = defaultdict(draws.__next__)
@@ -110,7 +112,7 @@ class Resampler:
                     self._tallies[subgroup, block].add(Rows(take(rows.scored, len(span), others)))
 
     @cached_property
-    def _chunks(self) -> list[tuple[Scored, int]]:
+    def _chunks(self) -> list[tuple[ScoredOutput, int]]:
         """As few as their shapes allow, since each costs a call for every resample."""
         kept, self._kept = self._kept, []
         runs = (list(run) for _, run in groupby(kept, lambda chunk: form_of(chunk[0])))
@@ -127,7 +129,10 @@ class Resampler:
     def statistics(self, sample: Sample) -> dict[str | None, Statistic]:
         jackknifed = self._jackknife(sample)
         statistics: dict[str | None, Statistic] = {**jackknifed}
-        if self.positional or len(sample.rows) * max(self._chunks[0][0].head.classes, 1) > _MOST_BOOTSTRAPPED:
+        if (
+            self.positional
+            or len(sample.rows) * max(self._chunks[0][0].format.classes, 1) > _MOST_BOOTSTRAPPED
+        ):
             return statistics
         generator, units = np.random.default_rng(self.design.seed), sample.units
         if not (keys := self._indifferent_to_copies(jackknifed, sample)):

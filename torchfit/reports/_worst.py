@@ -9,8 +9,8 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchfit._devices import widest_float
-from torchfit._tree import tensors, to_numpy
+from torchfit._base.devices import widest_float
+from torchfit._base.tree import tensors, to_numpy
 from torchfit.losses import as_criterion
 from torchfit.metrics._base import Rows
 from torchfit.metrics._counts import _decide, labels_of
@@ -74,11 +74,11 @@ def _tells_rows_apart(criterion: Any, rows: Rows) -> bool:
 
 
 def _answers(rows: Rows) -> list[Tensor]:
-    if rows.head.encoding == "values":
+    if rows.format.encoding == "values":
         return [rows.target.to(widest_float(rows.prediction)), rows.prediction]
-    if rows.head.encoding != "binary":
+    if rows.format.encoding != "binary":
         return [labels_of(rows), rows.prediction.max(-1).indices]
-    pair = rows.target > 0.5, _decide(rows.head, rows.prediction, None)[0]
+    pair = rows.target > 0.5, _decide(rows.format, rows.prediction, None)[0]
     return [part.squeeze(1) if part.ndim == 2 else part for part in pair]
 
 
@@ -89,7 +89,7 @@ class RowLosses:
         self.compiled = criterion is not None and _tells_rows_apart(criterion, first)
         self.criterion: Any = criterion if self.compiled else None
         if not self.compiled and task is not None:
-            self.criterion = as_criterion(_USUAL_LOSSES[str(task.head.encoding)])
+            self.criterion = as_criterion(_USUAL_LOSSES[str(task.format.encoding)])
         self.means = Means(partial(loss_terms, self.criterion))
         self._losses: list[Array] = []
         self._answers: list[list[Array]] = []

@@ -1,0 +1,40 @@
+"""Rows that stay on the device, or travel through pinned memory, are the rows that were asked for."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Subset
+from torchvision.datasets import MNIST
+from torchvision.transforms import ToTensor
+
+from torchfit._base.devices import accelerator
+from torchfit._data import open_source
+from torchfit._fast.device_cache import DeviceCache
+
+
+def digits():
+    data = MNIST.__new__(MNIST)
+    data.data, data.targets = torch.randint(256, (3000, 28, 28), dtype=torch.uint8), torch.arange(3000)
+    data.transform, data.target_transform = ToTensor(), None
+    return data
+
+
+@pytest.mark.parametrize("device", dict.fromkeys(["cpu", str(accelerator() or "cpu")]))
+@pytest.mark.parametrize("room", [0, 1 << 30])
+def test_batches_are_the_loaders_own(device, room):
+    device, loader = torch.device(device), DataLoader(Subset(digits(), range(5, 3000, 7)), 50, shuffle=True)
+    source = open_source(loader, training=True).gathered(device, DeviceCache(device, room))
+    for seed in range(2):
+        torch.manual_seed(seed)
+        expected = [[part.to(device) for part in batch] for batch in loader]
+        torch.manual_seed(seed)
+        torch.testing.assert_close(list(source.batches()), expected)
+
+
+@pytest.mark.parametrize(("room", "kept"), [(79, False), (80, True)])
+def test_only_what_fits_is_kept(room, kept):
+    x, cpu = np.arange(10.0)[::-1], torch.device("cpu")
+    source = open_source(x, training=False).gathered(cpu, DeviceCache(cpu, room))
+    next(source.batches()).x.zero_()
+    x[0] = -1
+    assert next(source.batches()).x.tolist() == [9 if kept else -1, *range(8, -1, -1)]

@@ -1,0 +1,393 @@
+"""The captured step trains as the reference step does, and steps aside for the user's code."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.optim.lr_scheduler import ChainedScheduler, LambdaLR, StepLR
+from torch.utils.data import DataLoader, Dataset, Subset
+
+import torchfit
+from tests.model.kit import compiled, mlp, snapshot, table
+from torchfit.callbacks import BackupAndRestore, LambdaCallback, SwapEMAWeights
+
+SPARSE = "sparse_categorical_crossentropy"
+ROWS = 406  # 101 batches of 4, and a short one
+
+
+pytestmark = pytest.mark.usefixtures("unproven_paths")
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.outer, self.idle = nn.Linear(4, 4), nn.Linear(4, 3), nn.Linear(1, 1)
+        self.first, self.second = nn.Parameter(torch.zeros(4, 3)), nn.Parameter(torch.ones(4, 3))
+        self.scale = 0.5
+        self.register_buffer("expanded", torch.ones(1).expand(3))
+
+    def forward(self, x):
+        hidden = F.gelu(self.inner(x.mul_(2))) * self.scale
+        hidden += x
+        return self.outer(F.dropout(hidden, 0.2, self.training)) + x @ (self.first + self.second)
+
+
+class Convolutional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(1, 4, 3, padding=2, bias=False), nn.Conv2d(4, 4, 3, padding=1)
+        self.norm, self.out = nn.BatchNorm2d(4), nn.Linear(16, 3)
+
+    def forward(self, x):
+        x = F.dropout(self.norm(self.first(x.view(-1, 1, 2, 2))).tanh(), 0.2, self.training)
+        x = F.max_pool2d(F.dropout2d(self.second(x), 0.2, self.training), 2)
+        return self.out(x.view(-1, 16))
+
+
+class Recurrent(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.embed, self.cell = nn.Embedding(2, 4), kind(4, 3, batch_first=True)
+        self.looks_up = not torch.accelerator.is_available()  # there an Embedding rules a graph out
+        self.embed = self.embed if self.looks_up else nn.Linear(1, 4)
+
+    def forward(self, x):
+        return self.cell(self.embed((x > 0).long() if self.looks_up else x[..., None]))[0][:, -1]
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.out = nn.Linear(1, 8), nn.Linear(8, 3)
+        self.layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+
+    def forward(self, x):
+        return self.out(self.layer(self.up(x.unsqueeze(-1))).mean(1))
+
+
+def train_both(build, settings=None, arguments=None, prepare=lambda model: []):
+    """The plan's verdict, after checking the default run against the reference run."""
+    runs = []
+    for eagerly in (True, False):
+        torch.manual_seed(0)
+        options = {"optimizer": "sgd", "loss": SPARSE, "metrics": ["accuracy"], **(settings or {})}
+        model = compiled(build(), run_eagerly=eagerly, **options)
+        data = dict(zip("xy", table(ROWS), strict=True), batch_size=4, epochs=2, verbose=0)
+        history = model.fit(**data | (arguments or {}), callbacks=prepare(model)).history
+        runs.append((snapshot(model.module), history, torch.rand(1, device=model.device)))
+    tolerance = 1e-4 if model.device.type == "cpu" else 5e-3  # cuDNN multiplies with 10 bits
+    torch.testing.assert_close(*runs, rtol=tolerance, atol=tolerance)
+    return model.plan.calls["fit"]["captured step"]
+
+
+@pytest.mark.parametrize(
+    "build",
+    [lambda: mlp(dropout=0.3, norm=True), Residual, Convolutional, Attending]
+    + [partial(Recurrent, kind) for kind in (nn.LSTM, nn.GRU, nn.RNN)],
+)
+def test_modules_train_as_in_the_reference(build):
+    assert train_both(build) == (True, "")
+
+
+@pytest.mark.parametrize(
+    ("settings", "arguments"),
+    [
+        ({"optimizer": "adam", "lr_schedule": "cosine", "use_ema": True}, {}),
+        ({"optimizer": "rmsprop", "global_clipnorm": 0.1}, {"validation_split": 0.1}),
+        ({"clipnorm": 0.1, "weighted_metrics": ["f1"]}, {"sample_weight": torch.linspace(0, 2, ROWS)}),
+        ({}, {"class_weight": "balanced"}),
+        ({"loss": nn.CrossEntropyLoss()}, {"y": torch.arange(ROWS) // 8 % 2 * -100, "shuffle": False}),
+        ({"loss": "mse", "metrics": ["mae"]}, {"y": torch.ones(ROWS, 3).double()}),
+        ({"precision": "mixed_bfloat16"}, {}),
+        ({}, {"x": table(6)[0], "y": table(6)[1], "epochs": 100}),
+    ],
+)
+def test_settings_apply_as_in_the_reference(settings, arguments):
+    assert train_both(Residual, settings, arguments) == (True, "")
+
+
+class Counting(Residual):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) / self.calls
+
+
+class Branching(Residual):
+    def forward(self, x):
+        return super().forward(x if x.sum() > 0 else -x)
+
+
+class Masking(Residual):
+    def forward(self, x):
+        return super().forward(x) + x[x > 0].sum()
+
+
+class Windows(Residual):
+    def forward(self, x):
+        return self.outer(x.as_strided(x.shape, (1, len(x)), x.storage_offset()))
+
+
+@pytest.mark.parametrize("build", [Counting, Branching, Masking, Windows])
+def test_state_and_branches_in_forward_still_run(build):
+    assert not train_both(build).used
+
+
+def hook_module(model):
+    calls = iter(range(1, 10**6))
+    model.module.outer.register_forward_hook(lambda module, args, output: output / next(calls))
+
+
+def hook_parameter(model):
+    calls = iter(range(1, 10**6))
+    model.module.outer.weight.register_hook(lambda gradient: gradient / next(calls))
+
+
+def change_between_batches(model):
+    return LambdaCallback(on_train_batch_end=lambda batch, logs: setattr(model.module, "scale", batch % 3))
+
+
+@pytest.mark.parametrize("prepare", [hook_module, hook_parameter, change_between_batches])
+def test_hooks_still_run(prepare):
+    assert not train_both(Residual, prepare=prepare).used
+
+
+def test_a_loss_with_state_still_runs():
+    calls = []
+
+    def loss(prediction, target):
+        calls.append(None)
+        return F.cross_entropy(prediction, target) * (len(calls) % 2)
+
+    assert not train_both(Residual, {"loss": loss}).used
+    assert len(calls) == 2 * 2 * 102
+
+
+def test_changes_between_epochs_are_obeyed():
+    def prepare(model):
+        def change(epoch, logs):
+            model.module.scale = 2.0
+            model.module.inner.requires_grad_(False)
+            model.optimizer.learning_rate = 0.03
+
+        return LambdaCallback(on_epoch_end=change)
+
+    assert train_both(Residual, prepare=prepare).used
+
+
+def anneal(model):
+    model.module.scale *= 0.99
+
+
+def by_an_optimizer_hook(model):
+    model.optimizer.register_step_post_hook(lambda *_: anneal(model))
+
+
+def test_an_optimizer_hook_may_change_the_module():
+    assert not train_both(Residual, prepare=by_an_optimizer_hook).used
+
+
+class Annealing(StepLR):
+    def step(self):
+        anneal(self.owner())
+        super().step()
+
+
+@pytest.mark.parametrize("interval", ["step", "epoch"])
+@pytest.mark.parametrize("kind", ["class", "function", "chained"])
+def test_a_schedule_may_change_the_module(kind, interval):
+    models = []
+
+    def schedule(optimizer, total):
+        if kind == "class":
+            return type("Owned", (Annealing,), {"owner": lambda _: models[-1]})(optimizer, 50)
+        scheduler = LambdaLR(optimizer, lambda step: anneal(models[-1]) or 1.0)
+        return ChainedScheduler([scheduler]) if kind == "chained" else scheduler
+
+    choice = train_both(Residual, {"lr_schedule": schedule, "lr_interval": interval}, prepare=models.append)
+    assert choice.used == (interval == "epoch")
+
+
+@pytest.mark.parametrize(
+    "schedule", ["onecycle", lambda one, total: LambdaLR(one, lambda step: 1 - step / total)]
+)
+def test_a_pure_schedule_keeps_the_recording(schedule):
+    assert train_both(Residual, {"lr_schedule": schedule}).used
+
+
+def focal(prediction, target):
+    losses = F.cross_entropy(prediction, target, reduction="none")
+    return (1 - torch.exp(-losses)) ** 2 * losses
+
+
+class Tempered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.temperature = nn.Parameter(torch.ones(()))
+
+    def forward(self, prediction, target):
+        return F.cross_entropy(prediction / self.temperature, target)
+
+
+def test_a_pure_loss_function_is_recorded():
+    assert train_both(Residual, {"loss": focal}) == (True, "")
+
+
+def test_the_parameters_of_a_pure_loss_are_trained():
+    temperatures = []
+    for eagerly in (True, False):
+        torch.manual_seed(0)
+        model = compiled(mlp(), loss := Tempered(), run_eagerly=eagerly)
+        model.fit(*table(ROWS), batch_size=4, verbose=0)
+        temperatures.append(loss.temperature.item())
+    assert model.plan.calls["fit"]["captured step"].used
+    assert temperatures[1] == pytest.approx(temperatures[0], rel=1e-4) != 1
+
+
+def test_a_network_that_the_loss_calls_gets_its_gradients():
+    def gradient(eagerly):
+        torch.manual_seed(0)
+        critic = torchfit.Model(nn.Linear(3, 3)).module
+        model = compiled(mlp(), lambda output, y: F.cross_entropy(critic(output), y), run_eagerly=eagerly)
+        model.fit(*table(400), batch_size=4, verbose=0)
+        return critic.weight.grad
+
+    torch.testing.assert_close(gradient(False), gradient(True), rtol=1e-3, atol=1e-3)
+
+
+class Exempt(Residual):
+    def forward(self, x):
+        with torch.autocast("cpu", enabled=False):
+            return super().forward(x)
+
+
+def test_the_users_own_autocast_leaves_exempt_layers_alone():
+    with torch.autocast("cpu"):
+        train_both(Exempt)
+
+
+def test_buffers_that_cannot_be_written_are_not():
+    def build():
+        module = Residual()
+        with torch.inference_mode():
+            module.register_buffer("constant", torch.ones(3))
+        return module
+
+    assert train_both(build).used
+
+
+class OwnLoss(Residual):
+    def forward(self, x, labels):
+        logits = super().forward(x)
+        return {"loss": F.cross_entropy(logits, labels), "logits": logits}
+
+
+def test_a_module_that_computes_its_loss_is_recorded():
+    assert train_both(OwnLoss, {"loss": None}) == (True, "")
+
+
+class Samples(Dataset):
+    def __init__(self):
+        self.x, self.y = table(ROWS)
+        self.y[100:130] = -100
+
+    def __len__(self):
+        return ROWS
+
+    def __getitem__(self, index):
+        return self.x[index] * 1, self.y[index]
+
+
+class Drawing(Samples):
+    def __getitem__(self, index):
+        return self.x[index] * np.random.RandomState(index).rand(), self.y[index]
+
+
+def ready_mappings():
+    return [
+        dict(list({"x": x, "y": y}.items())[:: (-1) ** n])
+        for n, (x, y) in enumerate(DataLoader(Samples(), 4))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("data", "used"),
+    [
+        (lambda: DataLoader(Samples(), 4, shuffle=True), True),
+        (lambda: Subset(Samples(), range(ROWS)), True),
+        (lambda: DataLoader(Drawing(), 4, num_workers=1), True),
+        (lambda: DataLoader(Drawing(), 4), False),
+        (ready_mappings, True),
+    ],
+)
+def test_batches_that_are_read_one_by_one(data, used):
+    arguments = {"x": (x := data()), "y": None, "batch_size": 4 if isinstance(x, Dataset) else None}
+    assert train_both(Residual, {"metrics": ["accuracy", "f1"]}, arguments).used == used
+
+
+def test_a_data_set_may_change_the_module():
+    models = []
+
+    class Curriculum(Samples):
+        def __getitem__(self, index):
+            models[-1].module.scale = index / ROWS
+            return super().__getitem__(index)
+
+    assert not train_both(Residual, arguments={"x": Curriculum(), "y": None}, prepare=models.append).used
+
+
+def test_a_late_bad_label_or_id_is_explained():
+    data, model = Samples(), compiled(mlp(), SPARSE)
+    data.y[300] = 3
+    with pytest.raises(ValueError, match="label 3"):
+        model.fit(DataLoader(data, 4), verbose=0)
+    assert model.plan.calls["fit"]["captured step"].used
+    model = torchfit.Model(nn.Embedding(400, 3), "cpu")
+    model.compile(loss=SPARSE)
+    with pytest.raises((ValueError, IndexError), match="400"):
+        model.fit(torch.arange(ROWS), table(ROWS)[1], 4, shuffle=False, verbose=0)
+    assert model.plan.calls["fit"]["captured step"].used
+
+
+def test_a_run_on_batches_of_two_forms_resumes_with_the_same_bits(tmp_path, monkeypatch):
+    def run(folder, stop_at=None):
+        def save(self, run):
+            stock(self, run)
+            if run.steps == stop_at:
+                raise KeyboardInterrupt
+
+        torch.manual_seed(0)
+        model = compiled(Convolutional(), SPARSE)
+        monkeypatch.setattr(BackupAndRestore, "on_resume_point", save)
+        model.fit(batches, callbacks=[BackupAndRestore(tmp_path / folder, save_freq=25)], verbose=0)
+        assert model.plan.calls["fit"]["captured step"].used
+        return snapshot(model.module)
+
+    stock, (x, y) = BackupAndRestore.on_resume_point, table(700)
+    batches = list(zip(x.split([3, 4] * 100), y.split([3, 4] * 100), strict=True))
+    with pytest.raises(KeyboardInterrupt):
+        run("broken", stop_at=25)
+    torch.testing.assert_close(run("broken"), run("whole"), rtol=0, atol=0)
+
+
+def test_averaged_weights_are_swapped_out_before_training():
+    callback = SwapEMAWeights(swap_on_epoch=True)
+    assert train_both(Residual, {"use_ema": True}, prepare=lambda model: [callback]).used
+
+
+def test_a_loss_that_is_not_finite_names_its_step():
+    x, y = table(ROWS)
+    x[41] = torch.inf
+    model = compiled(mlp(), SPARSE)
+    with pytest.raises(torchfit.NonFiniteError, match="step 11"):
+        model.fit(x, y, batch_size=4, shuffle=False, verbose=0)
+    assert model.plan.calls["fit"]["captured step"].used
+
+
+def test_it_works_without_python_bindings(monkeypatch):
+    monkeypatch.setattr("torchfit._fast.recorder.direct_call", lambda function, args, kwargs: function)
+    assert train_both(Residual).used

@@ -1,0 +1,170 @@
+"""What the layers hand to each other. Data flows one way: source, step, sink, logs, callbacks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor, nn
+
+from torchfit._base.late_checks import is_checked_late
+from torchfit._base.output_format import ONE_OF_SEVERAL, OutputFormat, Scale, is_counted
+from torchfit._base.tree import concatenate
+
+Logs = dict[str, Any]
+Phase = Literal["train", "test", "predict"]
+Direction = Literal["min", "max"]
+
+# A step hands on private copies of outputs and targets up to this many elements, so a sink may hold them.
+KEPT_ELEMENTS = 1 << 16
+
+
+class Columns(NamedTuple):
+    """A batch cut from arrays, whose parts are known and need no guessing."""
+
+    x: Any
+    y: Any = None
+    weight: Any = None
+
+
+class ScoredOutput(NamedTuple):
+    """One output of the module beside its target."""
+
+    format: OutputFormat
+    output: Any
+    target: Any
+    weight: Tensor | None = None
+    padded: bool = True  # False promises that no label is padding
+
+
+def joined(batches: Sequence[ScoredOutput]) -> ScoredOutput:
+    """The rows of several batches as one."""
+    if len(batches) == 1:
+        return batches[0]
+    formats, outputs, targets, weights, padded = map(list, zip(*batches, strict=True))
+    return ScoredOutput(
+        formats[0], concatenate(outputs), concatenate(targets), concatenate(weights), any(padded)
+    )
+
+
+class LossTerm(NamedTuple):
+    """A scalar of one batch, and what it weighs when batches are joined."""
+
+    value: Any  # a tensor, or a float once it is known on the host
+    size: Any  # the denominator of a mean, as a number or a tensor; the rows of a sum
+    summed: bool = False  # a sum over the rows, which is logged per row
+    factor: float = 1.0  # its share of "loss"; 0 for a value that is only logged
+
+
+class Joining(NamedTuple):
+    """What a loss that the user's code has reduced to one number stands for. By default, a mean."""
+
+    summed: bool = False  # a sum over the rows
+    averages_all: bool = False  # a mean whose denominator includes the targets that it masks
+    class_weights: Tensor | None = None  # a mean whose denominator is the weight of its labels
+
+    def size(self, format: OutputFormat, output_ndim: int, target: Tensor, *, padded: bool) -> Any:
+        """The denominator of the mean for one batch."""
+        is_soft = format.task in ONE_OF_SEVERAL and target.ndim == output_ndim > 1
+        if is_soft and (classes := target.shape[format.axis or -1]) > 1:
+            return target.numel() // classes
+        if self.class_weights is not None:
+            counted = is_counted(format, target).to(self.class_weights.device)
+            return (self.class_weights[target.to(counted.device).where(counted, 0).long()] * counted).sum()
+        may_skip = padded and (format.has_masks or not target.is_floating_point()) and not self.averages_all
+        return is_counted(format, target).sum() if may_skip else target.numel()
+
+
+class StepOutput(NamedTuple):
+    """What one batch produced."""
+
+    rows: int
+    terms: Mapping[str, LossTerm]
+    scored: Mapping[str, ScoredOutput]  # by output name, which is "" for a lone output
+    output: Any = None  # set by predict alone
+
+    def total_loss(self) -> Any:
+        """The terms, weighted by their factors and summed."""
+        terms = self.terms.values()
+        shares = [one.value if one.factor == 1 else one.value * one.factor for one in terms if one.factor]
+        shares = shares or [0 * one.value for one in terms]
+        return sum(shares[1:], shares[0])
+
+    def has_diverged(self, total: Tensor) -> bool:
+        """Whether the `total` loss rules out an update. On an accelerator that is mostly not known yet."""
+        if (not total.is_cpu and is_checked_late(total)) or math.isfinite(total.item()):
+            return False
+        # A mean over nothing is NaN too, but its gradients are zero and do no harm.
+        counted = (term.value for term in self.terms.values() if term.factor and term.size > 0)
+        return not all(torch.as_tensor(value).isfinite() for value in counted)
+
+
+class Criterion(Protocol):
+    """A loss for one output."""
+
+    @property
+    def format(self) -> OutputFormat:
+        """What it knows about its output. With an encoding, `term` gets aligned and checked tensors."""
+
+    @property
+    def rowwise(self) -> bool:
+        """Whether its terms join to the same value at any batch size."""
+
+    @property
+    def expects(self) -> Scale | None:
+        """The scale that a torch loss's type implies."""
+
+    @property
+    def module(self) -> nn.Module | None:
+        """The user's loss when it is a module, which then moves, trains and is saved with the model."""
+
+    @property
+    def function(self) -> Callable[..., Any] | None:
+        """The user's code that `term` calls."""
+
+    def term(self, scored: ScoredOutput) -> LossTerm: ...
+
+
+Step = Callable[[Any], StepOutput]
+
+
+class Sink(Protocol):
+    """Gathers the outputs of one pass."""
+
+    def reset(self) -> None: ...
+
+    def add(self, output: StepOutput) -> None: ...
+
+    def running(self) -> Logs:
+        """The values so far, for batch hooks and the progress bar."""
+
+    def result(self) -> Logs: ...
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """Anything that resumes. Its state holds tensors and plain Python values alone."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any], /) -> Any: ...
+
+
+class Run(Stateful, Protocol):
+    """A `fit` in progress, as a backup sees it."""
+
+    @property
+    def epoch(self) -> int: ...
+
+    @property
+    def batch(self) -> int:
+        """Batches done in this epoch."""
+
+    @property
+    def steps(self) -> int:
+        """Batches done in all epochs."""
+
+    def fingerprint(self) -> dict[str, Any]:
+        """What must be the same for another run to continue this one, by readable name."""

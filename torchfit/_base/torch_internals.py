@@ -1,0 +1,326 @@
+"""Every use of a private torch name. Where a name is missing, the answer is the slow or cautious one."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
+from functools import cache, partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.optim.optimizer import __name__ as _OPTIMIZER_MODULE
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+
+from torchfit._base.tree import map_tensors
+from torchfit._base.turns import ProcessWide
+
+
+def _base(name: str, *layers: type[nn.Module]) -> Any:
+    """The base class `name` of `layers`, or else the layers themselves: either serves `isinstance`."""
+    return next((base for base in layers[0].__mro__ if base.__name__ == name), layers)
+
+
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+BATCH_NORM_BASE = _base("_BatchNorm", *_BATCH_NORMS)
+NORM_BASE = _base("_NormBase", *_BATCH_NORMS, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
+CONV_BASE = _base(
+    "_ConvNd", nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
+)
+
+_MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_optimizer_globals = vars(sys.modules[_OPTIMIZER_MODULE])
+
+
+def fused_kernel(name: Literal["adam", "adamw", "sgd"]) -> Callable[..., Any] | None:
+    """The kernel behind `fused=True`, which updates lists of tensors in place."""
+    return getattr(torch, f"_fused_{name}_", None)
+
+
+def foreach(name: str) -> Callable[..., Any]:
+    """The tensor method `name` over lists of tensors."""
+
+    def one_by_one(tensors: list[Tensor], *args: Any, **kwargs: Any) -> list[Tensor]:
+        return [
+            getattr(tensor, name)(
+                *(arg[i] if isinstance(arg, (list, tuple)) else arg for arg in args), **kwargs
+            )
+            for i, tensor in enumerate(tensors)
+        ]
+
+    return getattr(torch, f"_foreach_{name}", one_by_one)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether `optimizer.step()` would call a hook, its own or a global one."""
+    return bool(
+        getattr(optimizer, "_optimizer_step_pre_hooks", True)
+        or getattr(optimizer, "_optimizer_step_post_hooks", True)
+        or _optimizer_globals.get("_global_optimizer_pre_hooks", True)
+        or _optimizer_globals.get("_global_optimizer_post_hooks", True)
+    )
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a forward or backward hook is set on `module`, on a submodule, or globally."""
+    return any(getattr(nn.modules.module, f"_global{name}", True) for name in _MODULE_HOOKS) or any(
+        getattr(part, name, True) for part in module.modules() for name in _MODULE_HOOKS
+    )
+
+
+def write_count(tensor: Tensor) -> int | None:
+    """A number that each in-place change of `tensor` raises, or None if there is none."""
+    return None if tensor.is_inference() else getattr(tensor, "_version", None)
+
+
+def is_view(tensor: Tensor) -> bool:
+    """Whether `tensor` may share its memory with the one that it was made from."""
+    return getattr(tensor, "_base", True) is not None
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether `tensor` belongs to a call of `torch.vmap` or its kin, outside which it cannot be read."""
+    test = getattr(getattr(torch._C, "_functorch", None), "is_functorch_wrapped_tensor", None)
+    return test is None or test(tensor)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether any part of `module` runs through torch.compile."""
+    return any(
+        hasattr(part, "_orig_mod") or getattr(part, "_compiled_call_impl", None) for part in module.modules()
+    )
+
+
+def has_tensor_hooks(tensor: Tensor) -> bool:
+    """Whether a hook would see the gradient of this parameter."""
+    return any(getattr(tensor, name, True) for name in ("_backward_hooks", "_post_accumulate_grad_hooks"))
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    """The module inside any torch.compile, DistributedDataParallel and DataParallel wrappers."""
+    if isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
+        return unwrap(module.module)
+    inner = dict(module.named_children()).get("_orig_mod")
+    return module if inner is None else unwrap(inner)
+
+
+class PowerIteration(NamedTuple):
+    """How a spectral norm estimates the norm of its weight."""
+
+    weights: list[Tensor]
+    vectors: list[Tensor]
+    step: Callable[[], Any]  # brings the vectors closer to the weight's singular vectors, in place
+
+
+def power_iterations(module: nn.Module) -> Iterator[PowerIteration]:
+    """Those of the module's layers, under either of torch's two `spectral_norm` functions."""
+    for layer in module.modules():
+        for hook in getattr(layer, "_forward_pre_hooks", {}).values():
+            if isinstance(hook, SpectralNorm):
+                weight, *vectors = (getattr(layer, f"{hook.name}_{end}") for end in ("orig", "u", "v"))
+                yield PowerIteration([weight], vectors, partial(hook.compute_weight, layer, True))
+        chain = list(layer) if isinstance(layer, ParametrizationList) else []
+        for index, part in enumerate(chain):
+            if hasattr(part, "_power_method") and (vectors := list(part.buffers())):
+                weights: list[Tensor] = list(layer.parameters(recurse=False))
+                yield PowerIteration(weights, vectors, partial(_iterate, part, chain[:index], weights))
+
+
+def _iterate(norm: Any, earlier: list[nn.Module], weights: list[Tensor]) -> None:
+    for parametrization in earlier:
+        weights = [parametrization(*weights)]
+    norm._power_method(norm._reshape_weight_to_matrix(*weights), 1)
+
+
+class Operator(NamedTuple):
+    """What torch declares about one of its operators."""
+
+    name: str  # "add" for add.Tensor and add_.Scalar alike; one from outside ATen keeps its namespace
+    defaults: dict[str, Any]  # every parameter, in order
+    writes: tuple[str, ...]  # the parameters whose values it changes
+    tags: frozenset[str]
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return {**self.defaults, **dict(zip(self.defaults, args, strict=False)), **kwargs}
+
+
+@cache
+def _operator(function: Any) -> Operator:
+    schema = getattr(function, "_schema", None)
+    if schema is None:  # a higher-order operator, such as torch.cond
+        return Operator(f"higher_order::{function.__name__}", {}, (), frozenset())
+    tags = frozenset(tag.name for tag in function.tags)
+    written = [item.name for item in schema.arguments if item.alias_info and item.alias_info.is_write]
+    return Operator(
+        schema.name.removeprefix("aten::").strip("_"),
+        {item.name: item.default_value for item in schema.arguments},
+        () if "inplace_view" in tags else tuple(written),
+        tags,
+    )
+
+
+# Gets the operator, a function that runs it, and its arguments. Returns the operator's result.
+Observer = Callable[[Operator, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+
+_random_operators = ContextVar("random_operators", default=0)
+
+
+def random_operators_seen() -> int:
+    """How many operators that may draw random numbers this thread has run under `observe_operators`."""
+    return _random_operators.get()
+
+
+class _Observing(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, observer: Observer) -> None:
+        super().__init__()
+        self.observer = observer
+
+    # The stack of modes belongs to the thread. The base class also saves and restores flags of the whole
+    # process, which overlapping threads would leave set.
+    def __enter__(self) -> None:
+        _push_mode(self)
+
+    def __exit__(self, *_: object) -> None:
+        _pop_mode()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # otherwise Dynamo may give up for good on the code that it meets under this mode
+
+    def dispatch(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        operator = _operator(function)
+        if "nondeterministic_seeded" in operator.tags:
+            _random_operators.set(_random_operators.get() + 1)
+        return self.observer(operator, function, args, kwargs or {})
+
+
+# Set in the class body, it would be wrapped in a guard against Dynamo that takes a second to import.
+_Observing.__torch_dispatch__ = _Observing.dispatch  # type: ignore[assignment, method-assign]
+with suppress(AttributeError):  # the same guard, without the import
+    _frames: Any = torch._C._dynamo.eval_frame
+    _skip = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
+    _frames.set_code_exec_strategy(_Observing.dispatch.__code__, _skip)
+
+
+# Compiled code runs operation by operation, since fused kernels would hide their operations.
+# "force_eager" will not do, since torch.cond loses its gradients under it.
+_eager_backend = ProcessWide(lambda: torch.compiler.set_stance(force_backend="eager"))
+
+
+@contextmanager
+def observe_operators(observer: Observer) -> Iterator[None]:
+    """Pass every tensor operation in the block through `observer`, also those of compiled code."""
+    stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
+    may_compile = getattr(stance, "stance", None) == "default"
+    with _eager_backend if may_compile else nullcontext(), _Observing(observer):
+        yield
+
+
+class _Dispatched(Exception):
+    """Carries the operator that a call reached, before it runs."""
+
+
+def _stop_at(operator: Operator, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    raise _Dispatched(function, args, kwargs)
+
+
+_direct_calls: dict[tuple[Any, ...], Callable[..., Any]] = {}
+
+
+def direct_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
+    """The cheapest callable that reaches the operator `function` with arguments of these types."""
+    form = (function, *map(type, args), *kwargs)
+    if form not in _direct_calls:
+        _direct_calls[form] = _binding(function, args, kwargs)
+    return _direct_calls[form]
+
+
+def _binding(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
+    """Python bindings cost a third of `torch.ops`, but are used only where one is seen to do the same."""
+    name = getattr(getattr(function, "_schema", None), "name", "").removeprefix("aten::")
+    for home in ("_VariableFunctions", "_nn", "TensorBase"):
+        binding = getattr(getattr(torch._C, home, None), name, None)
+        try:
+            with _Observing(_stop_at), suppress(TypeError, RuntimeError):
+                binding(*args, **kwargs)  # type: ignore[misc]
+        except _Dispatched as reached:
+            if reached.args[0] is function and _plain(reached.args[1:]) == _plain((args, kwargs)):
+                return binding  # type: ignore[return-value]
+    return getattr(function, "_op", function)
+
+
+def _plain(arguments: Any) -> Any:
+    return map_tensors(id, arguments)
+
+
+def without_writing(function: Any) -> Any:
+    """The operator that gives a new view where `function` would change a tensor's shape in place."""
+    name, _, overload = function.__name__.partition(".")
+    twin = getattr(torch.ops.aten, name.removesuffix("_"))
+    return twin.int if name == "transpose_" else getattr(twin, overload)
+
+
+# Operators in the block skip the bookkeeping for gradients, views and versions.
+without_autograd: Callable[[], AbstractContextManager[Any]] = getattr(
+    torch._C, "_AutoDispatchBelowADInplaceOrView", nullcontext
+)
+
+
+def _onednn(name: str) -> Any:
+    usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    operator = getattr(getattr(torch.ops.mkldnn, name, None), "default", None) if usable else None
+    return getattr(operator, "_op", operator)
+
+
+def onednn_product() -> Callable[..., Tensor] | None:
+    """`left @ right + bias` through oneDNN."""
+    linear = _onednn("_linear_pointwise")
+    return linear and (lambda left, right, bias=None: linear(left, right.t(), bias, "none", [], ""))
+
+
+def onednn_convolution(
+    weight: Tensor, settings: Sequence[Any], shape: Sequence[int]
+) -> Callable[[Tensor, Tensor | None], Tensor] | None:
+    """A convolution of channels-last images and a bias, with a copy of `weight` in oneDNN's own layout.
+
+    `settings` are the padding, stride, dilation and groups.
+    """
+    pack, convolve = _onednn("_reorder_convolution_weight"), _onednn("_convolution_pointwise")
+    if not (pack and convolve):
+        return None
+    packed = pack(weight, *settings, shape)
+    return lambda images, bias: convolve(images, packed, bias, *settings, "none", [], "")
+
+
+@cache
+def _thread_setters() -> tuple[Callable[[int], Any], Callable[[int], Any]]:
+    """OpenMP's and MKL's, from the libraries that torch has loaded. `int` does nothing in their place."""
+    library = ctypes.PyDLL(torch._C.__file__)
+    return getattr(library, "omp_set_num_threads", int), getattr(library, "MKL_Set_Num_Threads_Local", int)
+
+
+class OneThread:
+    """Operators in the block run on the calling thread alone. Other threads are not affected.
+
+    `torch.set_num_threads` is process-wide, rebuilds a thread pool and leaves a setting of MKL changed.
+    """
+
+    def __init__(self) -> None:
+        self._set_openmp, self._set_mkl = _thread_setters()
+
+    def __enter__(self) -> None:
+        self._openmp = torch.get_num_threads()
+        self._set_openmp(1)
+        self._mkl = self._set_mkl(1)
+
+    def __exit__(self, *_: object) -> None:
+        self._set_openmp(self._openmp)
+        self._set_mkl(self._mkl)

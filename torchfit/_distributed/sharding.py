@@ -1,0 +1,244 @@
+"""Each batch divided among the processes, with no row added and none left out."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from itertools import accumulate, count, islice, pairwise
+from typing import Any
+
+import numpy as np
+from torch.utils.data import IterableDataset, default_collate
+
+from torchfit._base.devices import HOST
+from torchfit._base.rng import preserved_random_state, random_state, set_random_state
+from torchfit._base.tree import describe, leaves, map_leaves
+from torchfit._data import samplers
+from torchfit._data.indexed import IndexedSource
+from torchfit._data.loader import LoaderSource
+from torchfit._data.memory import as_indices, checksum
+from torchfit._data.numeric import is_array
+from torchfit._data.source import Changes, Source
+from torchfit._distributed import replicas
+from torchfit._distributed.passes import FillerBatch
+from torchfit._distributed.same_rows import check_same_data
+from torchfit.errors import warn
+
+_BATCHES_PER_DRAW = 4096  # a sampler may be endless
+
+
+def divided(source: Source, least: int = 1) -> Source:
+    """This process's part of each batch, of at least `least` rows."""
+    if replicas().count == 1:
+        return source
+    if not isinstance(source, LoaderSource):
+        return _Rows(source, least) if isinstance(source, IndexedSource) else _Dealt(source, least)
+    loader = source.loader
+    if samplers.distributed_sampler(loader):
+        return source if loader.collate_fn is default_collate else _Sampled(source, least)
+    if (
+        isinstance(loader.dataset, IterableDataset)
+        or loader.batch_sampler is None
+        or source.stateful is not None
+    ):
+        return _Dealt(source, least)
+    return _Loaded(source, least) if source.device is None else _Rows(source, least)
+
+
+def _own_part(rows: int, least: int) -> tuple[slice, bool]:
+    """This process's rows of a batch, and whether they are spare. No part has fewer than `least` rows."""
+    group = replicas()
+    parts = min(group.count, max(1, rows // least))
+    if group.rank >= parts:
+        return slice(least), True
+    return slice(-(-rows * group.rank // parts), -(-rows * (group.rank + 1) // parts)), False
+
+
+def _mark_spare(batches: Iterable[Any], spare: list[bool], start: int) -> Iterator[Any]:
+    return (FillerBatch(batch) if spare[index] else batch for index, batch in enumerate(batches, start))
+
+
+def _in_step(batches: Iterable[Any]) -> Iterator[Any]:
+    """A `collate_fn` may give None on some processes alone. They then run another's batch as a spare."""
+    group = replicas()
+    for batch in batches:
+        is_empty = batch is None or (type(batch) is FillerBatch and batch.batch is None)
+        states = group.gather("which batches are None", (is_empty, type(batch) is FillerBatch))
+        lenders = [rank for rank, (empty, spare) in enumerate(states) if not (empty or spare)]
+        if not lenders:
+            yield None
+        elif any(empty for empty, _ in states):
+            lent = group.gather("a spare batch", batch if group.rank == lenders[0] else None)[lenders[0]]
+            yield FillerBatch(lent) if is_empty else batch
+        else:
+            yield batch
+
+
+class _Part(Source):
+    """A part of each batch of `whole`, which it is like in all else."""
+
+    def __init__(self, whole: Source, least: int) -> None:
+        self.whole, self.least = whole, least
+        self.num_batches, self.rows, self.batch_size = whole.num_batches, whole.rows, whole.batch_size
+        self.one_shot, self.hidden_state = whole.one_shot, whole.hidden_state
+        self.generators, self.origin, self.endless = whole.generators, whole.origin, whole.endless
+
+    @property
+    def changes(self) -> Changes:
+        return self.whole.changes
+
+    @changes.setter
+    def changes(self, changes: Changes) -> None:
+        self.whole.changes = changes
+
+    @property
+    def row_order(self) -> Any:
+        return replicas().from_first("the order of the rows", lambda: self.whole.row_order)
+
+    @property
+    def workers_started(self) -> bool:
+        return self.whole.workers_started
+
+    def restore_workers(self, started: bool) -> None:
+        self.whole.restore_workers(started)
+
+    def close(self) -> None:
+        self.whole.close()
+
+
+class _Sampled(_Part):
+    """A loader whose DistributedSampler has divided the rows already."""
+
+    def __init__(self, whole: Source, least: int) -> None:
+        super().__init__(whole, least)
+        self.stateful = whole.stateful
+
+    def batches(self, start: int = 0) -> Iterator[Any]:
+        return _in_step(self.whole.batches(start))
+
+
+class _Rows(_Part):
+    """Rows that are picked by number, in the order that the first process draws."""
+
+    whole: IndexedSource | LoaderSource
+
+    def batches(self, start: int = 0) -> Iterator[Any]:
+        source = self.whole.stand_in() if isinstance(self.whole, LoaderSource) else self.whole
+        if isinstance(source, str):  # a callback has changed the loader
+            assert isinstance(self.whole, LoaderSource)
+            return _Loaded(self.whole, self.least).batches(start)
+        group = replicas()
+        drawn = source.order.draw()  # on all, so that generators stay alike
+        rows = group.gather("the order of the rows", drawn if group.is_first else range(0))[0]
+        parts, spare = [], []
+        for low, high in pairwise(source.edges(len(rows))):
+            part, is_spare = _own_part(high - low, self.least)
+            parts.append(as_indices(rows[low:high][part]))
+            spare.append(is_spare)
+        own = np.concatenate(parts) if parts else range(0)
+        return _mark_spare(source.read(own, [0, *accumulate(map(len, parts))], start), spare, start)
+
+
+class _Loaded(_Part):
+    """A copy of the user's loader, which loads this process's rows alone."""
+
+    def __init__(self, source: LoaderSource, least: int) -> None:
+        loader, own = source.loader, copy.copy(source)
+        self._may_give_none = loader.collate_fn is not default_collate
+        self._sampler = _DividedSampler(loader.batch_sampler, least)
+        own.loader = samplers.with_samplers(
+            loader, batch_sampler=self._sampler, in_order=True, persistent_workers=loader.persistent_workers
+        )
+        super().__init__(own, least)
+
+    def batches(self, start: int = 0) -> Iterator[Any]:
+        batches = _mark_spare(self.whole.batches(start), self._sampler.spare, start)
+        return _in_step(batches) if self._may_give_none else batches
+
+
+class _DividedSampler:
+    """This process's part of each batch that the first process's batch sampler picks."""
+
+    def __init__(self, whole: Any, least: int) -> None:
+        self.whole, self.least = whole, least
+        self.spare: list[bool] = []  # by batch of the open pass
+
+    def __len__(self) -> int:
+        return len(self.whole)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.spare.clear()
+        picks = iter(self.whole)
+        while drawn := replicas().gather("the order of the rows", self._draw(picks))[0]:
+            for rows in drawn:
+                part, spare = _own_part(len(rows), self.least)
+                self.spare.append(spare)
+                yield rows[part]
+            if len(drawn) < _BATCHES_PER_DRAW:
+                return
+
+    def _draw(self, picks: Iterator[Any]) -> list[Any]:
+        drawn = [list(rows) for rows in islice(picks, _BATCHES_PER_DRAW)]  # on all, so generators stay alike
+        return drawn if replicas().is_first else []
+
+
+class _Dealt(_Part):
+    """Batches whose rows cannot be picked by number. The first process reads them and hands them round."""
+
+    def __init__(self, whole: Source, least: int) -> None:
+        super().__init__(whole, least)
+        self._compared = self._warned = False
+        self.stateful = whole.stateful if replicas().is_first else None
+
+    def batches(self, start: int = 0) -> Iterator[Any]:
+        group = replicas()
+        compare, self._compared = not (self._compared or start or self.whole.stateful), True
+        state = group.from_first("the random state", partial(random_state, HOST, self.generators))
+        batches = self.whole.batches(start) if group.is_first else iter(())
+        return self._deal(batches, state if compare else None)
+
+    def _deal(self, batches: Iterator[Any], state: dict[str, Any] | None) -> Iterator[Any]:
+        for index in count():
+            found = replicas().from_first("the next batch", lambda: list(islice(batches, 1)))
+            if state is not None and not index:
+                self._compare(found, state)
+            if not found:
+                return
+            yield None if found[0] is None else self._cut(found[0])
+
+    def _compare(self, found: list[Any], state: dict[str, Any]) -> None:
+        """A stream that divides itself by rank would otherwise lose the rows of all but the first."""
+        if not replicas().is_first:
+            with preserved_random_state(HOST, self.generators):
+                set_random_state(state, HOST, self.generators)
+                found = list(islice(self.whole.batches(), 1))
+        check_same_data(checksum(found))
+
+    def _cut(self, batch: Any) -> Any:
+        sizes = {len(leaf) for leaf in leaves(batch) if _has_rows(leaf)}
+        plain = all(is_array(leaf) or isinstance(leaf, (int, float, type(None))) for leaf in leaves(batch))
+        if plain and len(sizes) == 1 and not _holds_list(batch):
+            part, spare = _own_part(sizes.pop(), self.least)
+            batch = map_leaves(lambda leaf: leaf[part] if _has_rows(leaf) else leaf, batch)
+        else:
+            spare = not replicas().is_first
+            if not (spare or self._warned):
+                self._warned = True
+                warn(
+                    f"The ready batch {describe(batch)} cannot be cut into rows, so one process does all the "
+                    "work. Pass a DataLoader over a Dataset with a length, and make batches in `collate_fn`."
+                )
+        return FillerBatch(batch) if spare else batch
+
+
+def _has_rows(leaf: Any) -> bool:
+    return is_array(leaf) and bool(leaf.shape)
+
+
+def _holds_list(batch: Any) -> bool:
+    """Whether a part of the batch is a list, whose items may be rows, as a detector's images are."""
+    parts = (
+        batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, (tuple, list)) else ()
+    )
+    return any(isinstance(part, list) for part in parts)
