@@ -15,12 +15,13 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from torchfit._base.tree import leaves, tensors
+from torchfit._base.weights import saved_tensors
 from torchfit.errors import check_count
 
 _GAP = 2
 
 
-class _Row(NamedTuple):
+class _LayerRow(NamedTuple):
     path: str
     kind: str
     weights: list[Tensor]
@@ -51,7 +52,7 @@ def summarize(
     shapes = _output_shapes(module, run_forward) if run_forward else {}
     weights = _weights(module)
     rows = list(_rows(module, "", 0, weights, expand_nested)) if _children(module) else []
-    rows = rows or [_Row("", type(module).__name__, list(weights.values()))]
+    rows = rows or [_LayerRow("", type(module).__name__, list(weights.values()))]
 
     seen: set[int] = set()
     table = []
@@ -71,7 +72,7 @@ def summarize(
 
 def _weights(module: nn.Module) -> dict[int, Tensor]:
     """What Keras calls weights, by id: also running statistics, but no counters and no unsaved caches."""
-    saved = {id(value) for value in module.state_dict(keep_vars=True).values()}
+    saved = set(map(id, saved_tensors(module).values()))
     buffers = [buffer for buffer in module.buffers() if id(buffer) in saved and buffer.is_floating_point()]
     return {id(weight): weight for weight in [*module.parameters(), *buffers]}
 
@@ -88,10 +89,10 @@ def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
 
 def _rows(
     module: nn.Module, prefix: str, depth: int, counted: dict[int, Tensor], expand: bool
-) -> Iterator[_Row]:
+) -> Iterator[_LayerRow]:
     for name, weight in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
         if id(weight) in counted:
-            yield _Row(
+            yield _LayerRow(
                 prefix + name, "Parameter" if isinstance(weight, nn.Parameter) else "buffer", [weight], depth
             )
     for name, layer in _children(module):
@@ -100,10 +101,10 @@ def _rows(
         if isinstance(layer, (nn.ModuleList, nn.ModuleDict)):  # never called, so it has no output to show
             yield from _rows(layer, f"{path}.", depth, counted, expand)
         elif expand and _children(layer):
-            yield _Row(path, kind, weights, depth, heading=True)
+            yield _LayerRow(path, kind, weights, depth, heading=True)
             yield from _rows(layer, f"{path}.", depth + 1, counted, expand)
         else:
-            yield _Row(path, kind, weights, depth)
+            yield _LayerRow(path, kind, weights, depth)
 
 
 def _output_shapes(module: nn.Module, run_forward: Callable[[], object]) -> dict[str, str]:
@@ -147,7 +148,7 @@ def _shape(value: Any, batch_size: list[int]) -> str:
     return str((None, *sizes[1:]) if sizes and sizes[:1] == batch_size else tuple(sizes))
 
 
-def _count_cell(row: _Row, seen: set[int]) -> str:
+def _count_cell(row: _LayerRow, seen: set[int]) -> str:
     """A shared weight counts in the first row that holds it, so that the column adds up."""
     new = [weight for weight in row.weights if id(weight) not in seen]
     if not row.heading:
@@ -158,12 +159,12 @@ def _count_cell(row: _Row, seen: set[int]) -> str:
     return count if len(new) == len(row.weights) else f"(shared) {count}"
 
 
-def _trainable_cell(row: _Row) -> str:
+def _trainable_cell(row: _LayerRow) -> str:
     flags = {weight.requires_grad for weight in row.weights if isinstance(weight, nn.Parameter)}
     return "-" if not flags else "partly" if len(flags) > 1 else "Y" if True in flags else "N"
 
 
-def _select(rows: list[_Row], layer_range: Sequence[str] | None) -> slice:
+def _select(rows: list[_LayerRow], layer_range: Sequence[str] | None) -> slice:
     if layer_range is None:
         return slice(None)
     if isinstance(layer_range, str) or len(layer_range) != 2:

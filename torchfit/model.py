@@ -4,39 +4,36 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchfit import _checkpoint
+from torchfit import _calls, _checkpoint
 from torchfit._base import weights as _weights
-from torchfit._base.contracts import Columns, Logs, Step
-from torchfit._base.devices import accelerator, devices_of, is_host, place, tensorfloat32
+from torchfit._base.contracts import Columns, Logs, Phase
+from torchfit._base.devices import accelerator, devices_of
 from torchfit._base.late_checks import raise_late_errors
 from torchfit._base.modes import eval_mode
 from torchfit._base.output_format import Task
-from torchfit._base.rng import preserved_random_state
 from torchfit._base.tree import map_tensors
-from torchfit._data import as_batch, open_source, open_validation, split_for_validation, warn_of_rounding
-from torchfit._engine import calls as _calls
-from torchfit._engine.calls import Callbacks, Verbose
-from torchfit._engine.compile import Compiled, Objectives, name_positionals
-from torchfit._engine.fit import Validation
-from torchfit._engine.passes import Observer, ScoredPass
-from torchfit._engine.plan import Plan, Planner
-from torchfit._engine.predictions import Predictions
+from torchfit._base.undo import preserved, saved_random_state
+from torchfit._calls import Callbacks, Verbose
+from torchfit._data import as_batch, open_source, open_validation, split_for_validation
+from torchfit._engine.objectives import Objectives, name_positionals
+from torchfit._engine.plan import Plan
+from torchfit._engine.setup import Compiled, ModelState, Overrides, Setup
+from torchfit._engine.training_run import FitRequest, Validation
 from torchfit._lightning import Lightning, has_lightning_steps
+from torchfit._plugins import device_for
 from torchfit._steps.batches import BatchReader
-from torchfit._steps.forward import Forward, move_arguments
-from torchfit._steps.guards import Guards
+from torchfit._steps.custom import CustomStep
+from torchfit._steps.forward import move_arguments
 from torchfit._steps.predicting import Predicting, Probabilities
 from torchfit._summary import count_params, summarize
-from torchfit._update import Optimization, WeightAverage
-from torchfit._update.binding import parameters_of, reload_state
+from torchfit._update import Optimization, WeightAverage, reload_state
 from torchfit.callbacks import History
 from torchfit.callbacks._progress import announce
 from torchfit.errors import check_count, checks_keywords
@@ -48,7 +45,19 @@ if TYPE_CHECKING:
 
 FilePath = str | os.PathLike[str]
 LossWeight = float | Tensor
-_OVERRIDABLE = ("compute_loss", "train_step", "test_step", "predict_step")
+
+
+class _StopFlag:
+    """Keras's `model.stop_training` and its kin. They are kept where the engine can read them."""
+
+    def __init__(self, phase: Phase) -> None:
+        self.phase = phase
+
+    def __get__(self, model: Model | None, owner: type | None = None) -> bool:
+        return model is not None and model._model_state.should_stop[self.phase]
+
+    def __set__(self, model: Model, value: bool) -> None:
+        model._model_state.should_stop[self.phase] = value
 
 
 class Model:
@@ -59,6 +68,10 @@ class Model:
         device: Where to run. By default a module that is on an accelerator stays there, and any other moves
             to the machine's accelerator, if it has one that can hold the module's dtypes.
     """
+
+    stop_training = _StopFlag("train")
+    stop_evaluating = _StopFlag("test")
+    stop_predicting = _StopFlag("predict")
 
     def __init__(self, module: nn.Module, device: str | int | torch.device | None = None) -> None:
         if any(base.__module__.partition(".")[0] in ("keras", "tf_keras") for base in type(module).__mro__):
@@ -73,48 +86,39 @@ class Model:
         self.module = module
         self.history: History | None = None
         self.plan = Plan()
-        self.stop_training = self.stop_evaluating = self.stop_predicting = False
-        self._settings: Compiled | None = None
-        self._lightning: Lightning | None = None
-        self._reader = BatchReader(module)
-        self._columns: dict[Any, Any] = {}
-        self._never_finite: set[str] = set()
-        self._forget_calls()
+        self._model_state = ModelState(BatchReader(module))
         self.to(device)
-
-    def _forget_calls(self) -> None:
-        self._scorekeeping: ScoredPass | None = None
-        self._on_batch: dict[bool, ScoredPass] = {}
-        self._jitted: Callable[..., Any] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_scorekeeping": None, "_on_batch": {}, "_jitted": None}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({type(self.module).__name__}, device='{self.device}')"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Call the module in its present mode, which a `training` parameter is told. Inputs move to it."""
-        if self._scorekeeping is None:  # or else this is the user's own step, for which all is in place
-            self._place()
-        args, kwargs = move_arguments(args, kwargs, self.device) if accelerator() else (args, kwargs)
-        if self._reader.takes_mode and len(args) <= self._reader.accepted:
+        reader = self._model_state.reader
+        if accelerator() is not None:
+            if self._model_state.running is None:  # or else the user's own step calls, and all is in place
+                setup_of(self).move()
+            args, kwargs = move_arguments(args, kwargs, self.device)
+        if reader.takes_mode and len(args) <= reader.accepted:
             kwargs = {"training": self.module.training, **kwargs}
         return self.module(*args, **kwargs)
 
     def to(self, device: str | int | torch.device | None) -> Model:
         """Move the model to `device`."""
-        chosen = _weights.choose_device(self.module, device)
-        if self._settings is not None:
-            self._settings.optimization.check_device(chosen)
-        self._is_spread = device is None and len(devices_of(self.module)) > 1
-        self._move(chosen)
-        has_moved, self.device = chosen != getattr(self, "device", chosen), chosen
-        for optimizer in _checkpoint.SubclassState(self).optimizers() if has_moved else ():
-            reload_state(optimizer)
-        if self._settings is not None:
-            self._settings.optimization.follow(chosen)
-        self._forget_calls()
+        state, chosen = self._model_state, device_for(self.module, device)
+        if state.compiled is not None:
+            state.compiled.optimization.check_device(chosen)
+        state.is_spread = device is None and len(devices_of(self.module)) > 1
+        self.device: torch.device = getattr(self, "device", chosen)
+        setup = setup_of(self)._replace(device=chosen)
+        setup.move()
+        if chosen != self.device:
+            self.device = chosen
+            for optimizer in setup.subclass_state().optimizers():
+                reload_state(optimizer)
+        if state.compiled is not None:
+            state.compiled.optimization.follow(chosen)
+        state.running, state.cache = None, {}
         return self
 
     @checks_keywords
@@ -187,19 +191,14 @@ class Model:
             use_ema=use_ema,
             ema_momentum=ema_momentum,
         )
-        lightning = None
-        if (
-            objectives.own_loss
-            and has_lightning_steps(self.module)
-            and not self._is_overridden("compute_loss")
-        ):
-            lightning = Lightning(self, optimize, jit_compile is True)
+        state, lightning = self._model_state, None
+        if objectives.own_loss and has_lightning_steps(self.module) and not _override(self, "compute_loss"):
+            lightning = Lightning(self.module, state, optimize, jit_compile is True)
         optimization = lightning.optimization() if lightning else optimize()
-        self._lightning = lightning
+        state.compiled = Compiled(objectives, optimization, precision, bool(run_eagerly), jit_compile is True)
+        state.module_hooks, state.running, state.cache = lightning, None, {}
         self.plan.readings.begin_anew()
-        self._settings = Compiled(objectives, optimization, precision, bool(run_eagerly), jit_compile is True)
-        self._forget_calls()
-        self._place()
+        setup_of(self).place()
 
     @checks_keywords
     def fit(
@@ -235,13 +234,14 @@ class Model:
             steps_per_epoch: Batches per epoch. The data carries on from one epoch to the next.
             validation_freq: Validate every so many epochs, or after the listed ones, counted from 1.
         """
-        self._compiled()
+        setup = setup_of(self)
+        setup.state.require_compiled()
         check_count("epochs", -1 if epochs is None else epochs, 0)
         check_count("initial_epoch", initial_epoch, 0)
         check_count("steps_per_epoch", steps_per_epoch)
         check_count("validation_steps", validation_steps)
-        span = range(initial_epoch, epochs)
-        reading: dict[str, Any] = {"shuffle": shuffle, "steps": steps_per_epoch, "columns": self._columns}
+        span, columns = range(initial_epoch, epochs), setup.state.columns
+        reading: dict[str, Any] = {"shuffle": shuffle, "steps": steps_per_epoch, "columns": columns}
         held_out = None
         if validation_split and validation_data is not None:
             raise ValueError("Pass either `validation_split` or `validation_data`, not both.")
@@ -254,15 +254,30 @@ class Model:
             source = open_source(x, y, sample_weight, training=True, batch_size=batch_size, **reading)
         if validation_data is not None:
             rows = batch_size if validation_batch_size is None else validation_batch_size
-            held_out = open_validation(validation_data, batch_size=rows, columns=self._columns)
+            held_out = open_validation(validation_data, batch_size=rows, columns=columns)
         due = _calls.validation_epochs(validation_freq, span)
         validation = Validation(held_out, validation_steps, due, bool(validation_split)) if held_out else None
-        run, history = _calls.prepare_fit(
-            self, source, span, steps_per_epoch, class_weight, validation, callbacks, verbose
-        )
-        with self._precision():
-            run.run(verbose)
+        request = FitRequest(source, span, steps_per_epoch, class_weight, validation)
+        fit, history = _calls.prepare_fit(setup, request, callbacks, verbose, self.history)
+        self.history = history
+        with setup.precision():
+            fit.train(verbose)
         return history
+
+    @overload
+    def evaluate(
+        self, x: Any, y: Any = ..., batch_size: int | None = ..., verbose: Verbose = ...,
+        sample_weight: Any = ..., steps: int | None = ..., callbacks: Callbacks = ...,
+        *, return_dict: Literal[True],
+    ) -> Logs: ...  # fmt: skip
+
+    # The result is a float if only the loss is compiled, and else a list. Its type cannot tell which.
+    @overload
+    def evaluate(
+        self, x: Any, y: Any = ..., batch_size: int | None = ..., verbose: Verbose = ...,
+        sample_weight: Any = ..., steps: int | None = ..., callbacks: Callbacks = ...,
+        return_dict: bool = ...,
+    ) -> list[Any] | Any: ...  # fmt: skip
 
     @checks_keywords
     def evaluate(
@@ -280,8 +295,9 @@ class Model:
 
         The result does not depend on the batch size. No weight or mode changes.
         """
-        evaluation, logs = _calls.evaluate(self, x, y, sample_weight, batch_size, steps, callbacks, verbose)
-        return logs if return_dict else _calls.listed(evaluation.keeping)
+        data = Columns(x, y, sample_weight)
+        scored, logs = _calls.evaluate(setup_of(self), data, batch_size, steps, callbacks, verbose)
+        return logs if return_dict else _calls.listed(scored)
 
     @checks_keywords
     def predict(
@@ -293,7 +309,8 @@ class Model:
         callbacks: Callbacks = None,
     ) -> Any:
         """The raw outputs as NumPy, in data set order and in the output's structure."""
-        return _calls.predict(self, self._predicting(), x, batch_size, verbose, steps, callbacks)
+        setup = setup_of(self)
+        return _calls.predict(setup, setup.predicting(), x, batch_size, verbose, steps, callbacks)
 
     @checks_keywords
     def predict_proba(
@@ -305,9 +322,10 @@ class Model:
         callbacks: Callbacks = None,
     ) -> Any:
         """Like `predict`, but probabilities, whether the module gives logits or not."""
-        objectives = self._settings.objectives if self._settings else Objectives()
-        step = Probabilities(self._predicting(), objectives, self.plan.readings)
-        return _calls.predict(self, step, x, batch_size, verbose, steps, callbacks)
+        setup = setup_of(self)
+        objectives = setup.settings.objectives if setup.settings else Objectives()
+        step = Probabilities(setup.predicting(), objectives, self.plan.readings)
+        return _calls.predict(setup, step, x, batch_size, verbose, steps, callbacks)
 
     def train_on_batch(
         self,
@@ -318,22 +336,17 @@ class Model:
         return_dict: bool = False,
     ) -> Any:
         """One update. It returns this batch's loss and metrics from before it, as `evaluate` would."""
-        batch = self._as_batch(x, y, sample_weight, training=True)
-        return _calls.train_on_batch(self, batch, class_weight, return_dict)
+        return _calls.train_on_batch(setup_of(self), Columns(x, y, sample_weight), class_weight, return_dict)
 
     def test_on_batch(
         self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
     ) -> Any:
         """`evaluate` on one batch."""
-        return _calls.test_on_batch(self, self._as_batch(x, y, sample_weight), return_dict)
+        return _calls.test_on_batch(setup_of(self), Columns(x, y, sample_weight), return_dict)
 
     def predict_on_batch(self, x: Any) -> Any:
         """`predict` on one batch, in one call of the module."""
-        sink = Predictions()
-        self._place()
-        with eval_mode(self._modules()), self._precision():
-            sink.add(self._guarded(self._predicting())(self._as_batch(x)))
-        return sink.joined(None)
+        return _calls.predict_on_batch(setup_of(self), x)
 
     @checks_keywords
     def report(
@@ -397,24 +410,25 @@ class Model:
         training: bool = True,
     ) -> Tensor:
         """The compiled loss of one batch. Override it to add a penalty, or to compute the loss yourself."""
-        return (self._scorekeeping or self._keeping(False)).task.compiled_loss(x, y, y_pred, sample_weight)
+        running = self._model_state.running or _calls.on_batch_pass(setup_of(self), "test")[0]
+        return running.task.compiled_loss(x, y, y_pred, sample_weight)
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Logs:
         """In your own step, say what the compiled metrics score. Their values are logged for you."""
-        self._in_step("compute_metrics").task.record(x, y, y_pred, sample_weight)
+        _custom_step(self, "compute_metrics").task.record(x, y, y_pred, sample_weight)
         return {}
 
     def train_step(self, data: Any) -> Mapping[str, Any]:
         """Train on one batch, which is on the device. Numbers in an override's dict are averaged by rows."""
-        return self._in_step("train_step").run_default(data)
+        return _custom_step(self, "train_step").run_default(data)
 
     def test_step(self, data: Any) -> Mapping[str, Any]:
         """Evaluate one batch, in eval mode and without gradients."""
-        return self._in_step("test_step").run_default(data)
+        return _custom_step(self, "test_step").run_default(data)
 
     def predict_step(self, data: Any) -> Any:
         """The output for one batch."""
-        return Predicting(self._forward(predicting=True), None)(data).output
+        return Predicting(setup_of(self).forward(predicting=True), None)(data).output
 
     @property
     def metrics(self) -> list[Any]:
@@ -424,17 +438,19 @@ class Model:
     @property
     def metrics_names(self) -> list[str]:
         """The names of the values that `evaluate` returns."""
-        return self._settings.objectives.keys if self._settings else []
+        compiled = self._model_state.compiled
+        return compiled.objectives.keys if compiled else []
 
     @property
     def optimizer(self) -> Any:
         """The torch optimizer, with a `learning_rate` to read and assign."""
-        return self._compiled().optimization.optimizer
+        return self._model_state.require_compiled().optimization.optimizer
 
     @property
     def weight_average(self) -> WeightAverage | None:
         """The moving average that `use_ema` keeps."""
-        return self._settings.optimization.average if self._settings else None
+        compiled = self._model_state.compiled
+        return compiled.optimization.average if compiled else None
 
     @checks_keywords
     def summary(
@@ -449,13 +465,14 @@ class Model:
         layer_range: Sequence[str] | None = None,
     ) -> None:
         """Print the layers and their parameters, with output shapes from `x` or from the last data seen."""
-        self._place()
-        forward, batch = self._forward(predicting=True), self._reader.last_shapes
+        setup = setup_of(self)
+        setup.place()
+        forward, batch = setup.forward(predicting=True), setup.state.reader.last_shapes
         if x is not None:
-            batch = forward.read(as_batch(x, columns=self._columns))
+            batch = forward.read(as_batch(x, columns=setup.state.columns))
         elif batch is not None:
             batch = batch._replace(x=map_tensors(partial(torch.ones_like, device=self.device), batch.x))
-        with preserved_random_state(self.device), eval_mode([self.module]):
+        with preserved(saved_random_state(self.device)), eval_mode([self.module]):
             table = summarize(
                 self.module, None if batch is None else partial(forward, batch),
                 line_length=line_length, positions=positions, expand_nested=expand_nested,
@@ -477,151 +494,71 @@ class Model:
             self.weight_average.watch()
         _weights.set_weights(self.module, weights)
 
+    def all_modules(self) -> list[nn.Module]:
+        """The module, then the losses that are modules, and the networks that a subclass holds."""
+        return setup_of(self).modules()
+
     def check_finite_weights(self) -> None:
         """Raise `NonFiniteError` if the latest `fit` has made a weight NaN or infinite."""
-        raise_late_errors()
-        _weights.check_finite(self.module, self._never_finite)
+        setup_of(self).check_finite_weights()
 
     def save_weights(self, path: FilePath) -> None:
         """Write the module's plain `state_dict`, as safetensors if the name ends so."""
         raise_late_errors()
-        _checkpoint.save_weights(self.module, path, self._meaning())
+        _checkpoint.save_weights(self.module, path, setup_of(self).meaning())
 
     def load_weights(self, path: FilePath, skip_mismatch: bool = False) -> None:
         """Read a state dict, safetensors, a `save` file or a Lightning checkpoint. No code in it runs."""
         meaning = _checkpoint.load_weights(self.module, path, skip_mismatch)
-        if not skip_mismatch:  # or else the first and last layers, which it is about, may be new
-            self._columns = meaning.columns or self._columns
+        # The meaning is about the first and last layers, which may be among the skipped ones.
+        if not skip_mismatch:
+            self._model_state.columns = meaning.columns or self._model_state.columns
             self.plan.readings.load_state_dict(meaning.readings, continues_training=False)
 
     def save(self, path: FilePath) -> None:
         """Write the weights, the optimizer's state and the history to one file."""
         raise_late_errors()
-        optimization = self._settings and self._settings.optimization
+        setup = setup_of(self)
+        optimization = setup.settings and setup.settings.optimization
         history = self.history.state_dict() if self.history else None
-        _checkpoint.save_model(
-            path, self.module, optimization, history, _checkpoint.SubclassState(self), self._meaning()
-        )
+        _checkpoint.save_model(path, self.module, optimization, history, setup.subclass_state(), setup.meaning())
 
     def load(self, path: FilePath) -> None:
         """Fill this compiled model from a file that `save` wrote."""
-        saved, (self._columns, readings) = _checkpoint.load_model(
-            path, self.module, self._compiled().optimization, _checkpoint.SubclassState(self)
-        )
-        self.plan.readings.load_state_dict(readings)
-        self.history = None if saved is None else History()
-        if self.history is not None and saved is not None:
+        setup = setup_of(self)
+        saved, meaning = _checkpoint.load_model(path, self.module, setup.compiled.optimization, setup.subclass_state())
+        setup.state.columns, self.history = meaning.columns, None
+        self.plan.readings.load_state_dict(meaning.readings)
+        if saved is not None:
+            self.history = History()
             self.history.load_state_dict(saved)
 
-    def _meaning(self) -> _checkpoint.Meaning:
-        return _checkpoint.Meaning(self._columns, self.plan.readings.state_dict())
 
-    def _compiled(self) -> Compiled:
-        if self._settings is None:
-            raise RuntimeError(
-                "The model has no loss yet. Call `compile` first, as in model.compile(loss='mse')."
-            )
-        return self._settings
+def setup_of(model: Model) -> Setup:
+    """The description of a call that starts now. It is how the engine and the tools reach a model."""
+    state = model._model_state
+    methods = [_override(model, name) for name in Overrides._fields]
+    if hooks := state.module_hooks:
+        methods = [own or hooks.step_for(name) for name, own in zip(Overrides._fields, methods, strict=True)]
+    return Setup(
+        model.module,
+        model.device,
+        state.compiled,
+        Overrides(*methods),
+        vars(model),
+        lambda callback: callback.set_model(model),
+        model.plan,
+        state,
+    )
 
-    def _as_batch(self, x: Any, y: Any = None, weight: Any = None, *, training: bool = False) -> Columns:
-        batch = as_batch(x, y, weight, self._columns, training)
-        # The usual call is spared the look at the module.
-        if getattr(batch.x, "dtype", None) is not torch.float32:
-            warn_of_rounding(batch, self._forward().dtype)
-        return batch
 
-    def _modules(self) -> list[nn.Module]:
-        """The module, then the losses and the networks that a subclass holds."""
-        losses = self._settings.objectives.loss_modules if self._settings else []
-        return list(dict.fromkeys([self.module, *losses, *self._networks().values()]))
+def _override(model: Model, name: str) -> Any:
+    method = getattr(model, name)
+    return None if getattr(method, "__func__", None) is getattr(Model, name) else method
 
-    def _networks(self) -> dict[str, nn.Module]:
-        return _checkpoint.held_networks(
-            vars(self) | dict.fromkeys(["_jitted", "_settings", "_on_batch"]), self.module
-        )
 
-    def _optimized(self) -> set[Tensor]:
-        """The parameters that some optimizer of this model holds."""
-        return {*parameters_of(self.optimizer), *_checkpoint.SubclassState(self).optimized()}
-
-    def _training_modules(self) -> list[nn.Module]:
-        """Those that go into train mode. A held network in eval mode stays so, unless it is trained."""
-        resting = [one for one in self._networks().values() if not one.training]
-        optimized = self._optimized() if resting else set()
-        resting = [
-            one for one in resting if not any(p.requires_grad and p in optimized for p in one.parameters())
-        ]
-        return [one for one in self._modules() if one not in resting]
-
-    def _place(self) -> None:
-        """Move what is not on the device, such as a head that was replaced since the last call."""
-        if accelerator() is not None:
-            self._move(self.device)
-
-    def _move(self, device: torch.device) -> None:
-        losses = self._settings.objectives.loss_modules if self._settings else []
-        for module in self._modules()[self._is_spread :]:
-            is_loss = module in losses or type(module).__module__ == "torch.nn.modules.loss"
-            place(module, device, may_round=is_loss)
-        for weight in vars(self).values():
-            if isinstance(weight, nn.Parameter) and weight.device != device:
-                place(nn.ParameterList([weight]), device)
-
-    def _precision(self) -> AbstractContextManager[None]:
-        return (
-            tensorfloat32 if self._settings and self._settings.precision == "tensorfloat32" else nullcontext()
-        )
-
-    def _guards(self) -> Guards:
-        return Guards(self._modules(), is_jitted=bool(self._settings and self._settings.jit_compile))
-
-    def _guarded(self, step: Step) -> Step:
-        return step if is_host(self.device) else partial(self._guards().run, step)
-
-    def _is_overridden(self, name: str) -> bool:
-        return getattr(getattr(self, name), "__func__", None) is not getattr(Model, name)
-
-    def _override(self, name: str) -> Any:
-        """What stands in for a default method: the subclass's own, else a LightningModule's step."""
-        if self._is_overridden(name):
-            return getattr(self, name)
-        return self._lightning.step_for(name) if self._lightning else None
-
-    def _planner(self, call: str) -> Planner:
-        return Planner(self.plan, call, bool(self._settings and self._settings.run_eagerly))
-
-    def _forward(self, **reading: bool) -> Forward:
-        settings = self._settings
-        if settings and settings.jit_compile and self._jitted is None:
-            self._jitted = torch.compile(self.module)
-        if settings and settings.objectives.needs_target and not reading.get("predicting"):
-            reading["needs_target"] = not any(
-                map(self._override, ("compute_loss", "train_step", "test_step"))
-            )
-        # The user's own code gets the inputs in the module's dtype, as other networks of theirs may need.
-        reading["keeps_precision"] = not any(map(self._override, _OVERRIDABLE))
-        precision = settings.precision if settings else "float32"
-        return Forward(
-            self.module, self._reader, self.device, call=self._jitted, precision=precision, **reading
-        )
-
-    def _predicting(self) -> Predicting:
-        return Predicting(self._forward(predicting=True), self._override("predict_step"))
-
-    def _keeping(self, training: bool) -> ScoredPass:
-        """The step of `train_on_batch` or `test_on_batch`, which settles its outputs once for all calls."""
-        self._place()
-        if training not in self._on_batch:
-            self._on_batch[training] = ScoredPass(self, Planner(Plan(), "", True), None, training=training)
-        return self._on_batch[training]
-
-    def _in_step(self, method: str) -> Any:
-        if self._scorekeeping is None or self._scorekeeping.custom is None:
-            raise RuntimeError(
-                f"`{method}` is for overrides to call. Use `train_on_batch` or `test_on_batch`."
-            )
-        return self._scorekeeping.custom
-
-    def _observe(self, x: Any, y: Any, observer: Observer, batch_size: int | None = None) -> Logs:
-        _, logs = _calls.evaluate(self, x, y, None, batch_size, None, None, 0, observer)
-        return logs
+def _custom_step(model: Model, method: str) -> CustomStep:
+    running = model._model_state.running
+    if running is None or running.custom is None:
+        raise RuntimeError(f"`{method}` is for overrides to call. Use `train_on_batch` or `test_on_batch`.")
+    return running.custom

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
@@ -19,19 +20,19 @@ from torch.utils.data import DataLoader
 
 from torchfit._base.contracts import Logs
 from torchfit._base.devices import is_host, is_out_of_memory
-from torchfit._base.rng import preserved_random_state
+from torchfit._base.undo import Undo, preserved, saved_items, saved_random_state
+from torchfit._base.rng import random_state
 from torchfit._base.tree import tensors
 from torchfit._data import Source, open_source
 from torchfit._data.samplers import with_samplers
 from torchfit._data.source import length
 from torchfit.callbacks import Callback
 from torchfit.callbacks._history import new_figure
+from torchfit.model import Model, setup_of
 from torchfit.errors import NonFiniteError, check_count, warn
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-    from torchfit.model import Model
 
 # The system kills a process that runs out of main memory, so there the search stops at this many bytes of
 # layer outputs per batch.
@@ -85,10 +86,11 @@ def find_learning_rate(
             f"`min_rate` must be above 0 and below `max_rate`, but they are {min_rate!r} and {max_rate!r}."
         )
     sweep = _Sweep(np.geomspace(min_rate, max_rate, steps).tolist())
-    x = with_samplers(x) if isinstance(x, DataLoader) else x  # its persistent workers must not advance
-    with _stand_in(model, _open(model, x, y, batch_size)) as trial:
+    source = _open(model, x, y, batch_size)
+    with _stand_in(model, source) as trial:
+        data = {"x": x, "y": y, "batch_size": batch_size} | source.trial_arguments(None)
         weights = {"class_weight": class_weight, "sample_weight": sample_weight}
-        trial.fit(x, y, batch_size, epochs=steps, verbose=0, callbacks=[sweep], **weights)
+        trial.fit(**data, epochs=steps, verbose=0, callbacks=[sweep], **weights)
     rates, smoothed = sweep.rates[: len(sweep.losses)], _smoothed(sweep.losses)
     lowest = int(np.argmin(smoothed))
     if lowest >= _SMOOTHED_BATCHES and rates[lowest] / 10 >= min_rate:
@@ -108,8 +110,9 @@ class _Sweep(Callback):
         self.losses: list[float] = []
 
     def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
-        assert self.model._scorekeeping is not None
-        self.model._scorekeeping.tracker.reset()  # so that the logs are of this batch alone
+        running = setup_of(self.model).state.running
+        assert running is not None
+        running.tracker.reset()  # so that the logs are of this batch alone
         self.model.optimizer.learning_rate = self.rates[len(self.losses)]
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
@@ -139,17 +142,21 @@ def find_batch_size(model: Model, x: Any, y: Any = None, max_batch_size: int | N
             "`x` holds ready batches, whose size cannot be changed. Pass arrays, a Dataset, or a DataLoader "
             "that has a `batch_size`."
         )
-    rows = length(x.dataset) if isinstance(x, DataLoader) else source.rows
+    rows = source.dataset_rows
     if rows is None and max_batch_size is None:
         raise ValueError("`x` has no length, so the search has no end. Pass `max_batch_size`.")
     limit = min(rows or math.inf, max_batch_size or math.inf)
     size = 1
+
+    def batches_of(rows: int) -> dict[str, Any]:
+        return {"x": x, "y": y, "batch_size": rows} | source.trial_arguments(rows)
+
     with _stand_in(model, source) as trial:
         try:
             while 2 * size <= limit:
                 # A second step holds the optimizer's state and accumulated gradients as well.
                 steps = 2 if 4 * size <= (rows or 0) else 1
-                used = _bytes_per_step(trial, x, y, 2 * size, steps)
+                used = _bytes_per_step(trial, batches_of(2 * size), steps)
                 size *= 2
                 if is_host(model.device) and 2 * used > CPU_MEMORY_LIMIT:
                     break
@@ -158,15 +165,12 @@ def find_batch_size(model: Model, x: Any, y: Any = None, max_batch_size: int | N
                 raise
         gc.collect()  # the failed step's tensors, which its traceback held
         if size == 1:  # tried last, since BatchNorm refuses it
-            _bytes_per_step(trial, x, y, 1, 1)
+            _bytes_per_step(trial, batches_of(1), 1)
     return size
 
 
-def _bytes_per_step(trial: Model, x: Any, y: Any, size: int, steps: int) -> int:
-    """Train on batches of `size` rows, and add up what the module and its layers put out."""
-    data: dict[str, Any] = {"x": x, "y": y, "batch_size": size}
-    if isinstance(x, DataLoader):
-        data = {"x": DataLoader(x.dataset, size, collate_fn=x.collate_fn, drop_last=True)}
+def _bytes_per_step(trial: Model, data: dict[str, Any], steps: int) -> int:
+    """Train for some steps, and add up what the module and its layers put out in each."""
     outputs: list[int] = []
 
     def note(layer: nn.Module, inputs: Any, output: Any) -> None:
@@ -180,7 +184,7 @@ def _bytes_per_step(trial: Model, x: Any, y: Any, size: int, steps: int) -> int:
 
 
 def _open(model: Model, x: Any, y: Any, batch_size: int | None) -> Source:
-    source = open_source(x, y, training=True, batch_size=batch_size, columns=dict(model._columns))
+    source = open_source(x, y, training=True, batch_size=batch_size, columns=dict(setup_of(model).state.columns))
     if source.one_shot:
         raise ValueError(
             "`x` is a one-shot iterator, and the search would use up its batches. Pass a list, a DataLoader "
@@ -192,40 +196,35 @@ def _open(model: Model, x: Any, y: Any, batch_size: int | None) -> Source:
 @contextmanager
 def _stand_in(model: Model, source: Source) -> Iterator[Model]:
     """A copy of `model` without its schedule. It borrows the module, so the device holds no second one."""
-    model._compiled()
-    model._place()
-    owners = nn.ModuleList(model._modules())
+    setup = setup_of(model)
+    setup.state.require_compiled()
+    setup.place()
+    owners = nn.ModuleList(setup.modules())
     parts, weights = list(owners.modules()), [*owners.parameters(), *owners.buffers()]
     if any(map(nn.parameter.is_lazy, weights)):  # their first call cannot be undone, so they are copied
         parts, weights = [], []
-    with preserved_random_state(model.device, source.generators), _restored(parts, weights):
+    attributes = [held for part in parts for held in (vars(part), *vars(part).values())]
+    undos = [undo for held in (*attributes, *weights) for undo in _set_aside(held)]
+    with preserved(*reversed(undos), saved_random_state(model.device, source.generators)):
         trial = copy.deepcopy(model, {id(one): one for one in (*parts, *weights)})
-        optimization = trial._compiled().optimization
-        optimization._lr_schedule = optimization._scheduler = None
+        state = setup_of(trial).state
+        state.require_compiled().optimization.drop_schedule()
+        if state.module_hooks:
+            state.module_hooks.drop_schedule()
         yield trial
 
 
-@contextmanager
-def _restored(parts: list[nn.Module], weights: list[Tensor]) -> Iterator[None]:
-    """Put back values and gradients, and the attributes that `forward` sets or changes."""
-    attributes = [held for part in parts for held in (vars(part), *vars(part).values())]
-    with ExitStack() as undo:
-        for held in [*attributes, *weights]:
-            if isinstance(held, (dict, list, deque)):
-                undo.callback(_refill, held, held.copy())
-            elif isinstance(held, torch.Generator):
-                undo.callback(held.set_state, held.get_state())
-            elif isinstance(held, Tensor):
-                undo.callback(_put_back, held, held.detach().to("cpu", copy=True))
-                if held.is_leaf:
-                    undo.callback(setattr, held, "grad", held.grad)
-                    held.grad = None
-        yield
-
-
-def _refill(held: Any, saved: Any) -> None:
-    held.clear()
-    (held.update if isinstance(held, dict) else held.extend)(saved)
+def _set_aside(held: object) -> Iterator[Undo]:
+    """What restores a weight or an attribute that `forward` may change. A gradient is taken off meanwhile."""
+    if isinstance(held, (dict, list, deque)):
+        yield saved_items(held)
+    elif isinstance(held, torch.Generator):
+        yield partial(held.set_state, held.get_state())
+    elif isinstance(held, Tensor):
+        yield partial(_put_back, held, held.detach().to("cpu", copy=True))
+        if held.is_leaf:
+            yield partial(setattr, held, "grad", held.grad)
+            held.grad = None
 
 
 def _put_back(weight: Tensor, saved: Tensor) -> None:

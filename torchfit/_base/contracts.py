@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import torch
@@ -17,6 +18,8 @@ Logs = dict[str, Any]
 Phase = Literal["train", "test", "predict"]
 Direction = Literal["min", "max"]
 
+# The keys under which a mapping may hold its target.
+TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 # A step hands on private copies of outputs and targets up to this many elements, so a sink may hold them.
 KEPT_ELEMENTS = 1 << 16
 
@@ -27,6 +30,10 @@ class Columns(NamedTuple):
     x: Any
     y: Any = None
     weight: Any = None
+
+
+# A batch as the source gives it: `Columns`, or whatever the user's loader or iterable yields.
+RawBatch = Any
 
 
 class ScoredOutput(NamedTuple):
@@ -127,7 +134,9 @@ class Criterion(Protocol):
     def term(self, scored: ScoredOutput) -> LossTerm: ...
 
 
-Step = Callable[[Any], StepOutput]
+Step = Callable[[RawBatch], StepOutput]
+BatchHook = Callable[[int], object]  # gets the number of the batch within its pass
+Observer = Callable[[Any, StepOutput], None]  # sees a batch, or its inputs, beside what it produced
 
 
 class Sink(Protocol):
@@ -153,7 +162,7 @@ class Stateful(Protocol):
 
 
 class Run(Stateful, Protocol):
-    """A `fit` in progress, as a backup sees it."""
+    """A `fit` in progress, as a backup or a checkpoint sees it."""
 
     @property
     def epoch(self) -> int: ...
@@ -165,6 +174,13 @@ class Run(Stateful, Protocol):
     @property
     def steps(self) -> int:
         """Batches done in all epochs."""
+
+    @property
+    def has_schedule(self) -> bool:
+        """Whether `compile` was given an `lr_schedule`."""
+
+    def between_steps(self) -> AbstractContextManager[None]:
+        """For saving the weights in the middle of an epoch. Some optimizers train on other weights."""
 
     def fingerprint(self) -> dict[str, Any]:
         """What must be the same for another run to continue this one, by readable name."""

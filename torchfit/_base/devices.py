@@ -170,7 +170,28 @@ def devices_of(module: nn.Module) -> list[torch.device]:
     return list(dict.fromkeys(one.device for one in itertools.chain(module.parameters(), module.buffers())))
 
 
-def _torchmetrics_in(module: nn.Module) -> dict[str, Any]:
+def choose_device(
+    module: nn.Module, asked: str | int | torch.device | None, own: torch.device | None
+) -> torch.device:
+    """The device as tensors report it, with its index. `own` is the GPU that torchrun gave this process."""
+    # A script written for one process says "cuda" or `.cuda()`. Under torchrun that means its own GPU.
+    if asked is not None:
+        return _usable(own if own is not None and str(asked) == own.type else asked)
+    found = devices_of(module)
+    if not all(map(is_host, found)) and (own is None or len(found) > 1):
+        return found[0]
+    default = _usable(own or accelerator() or HOST)
+    return HOST if too_wide_for(default, module) else default
+
+
+def _usable(device: str | int | torch.device) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"`device` is {device!r}, which this machine cannot use: {error}") from None
+
+
+def torchmetrics_in(module: nn.Module) -> dict[str, Any]:
     """These keep their state outside the parameters and buffers, but move it with them."""
     return {name: part for name, part in module.named_modules() if hasattr(type(part), "add_state")}
 
@@ -180,7 +201,7 @@ def too_wide_for(device: torch.device, module: nn.Module) -> dict[str, Tensor]:
     if has_float64(device):
         return {}
     states = [
-        (name, one) for name, part in _torchmetrics_in(module).items() for one in tensors(part.metric_state)
+        (name, one) for name, part in torchmetrics_in(module).items() for one in tensors(part.metric_state)
     ]
     named = [*module.named_parameters(), *module.named_buffers(), *states]
     return {name: one for name, one in named if one.dtype in _NARROWER}
@@ -188,7 +209,7 @@ def too_wide_for(device: torch.device, module: nn.Module) -> dict[str, Tensor]:
 
 def place(module: nn.Module, device: torch.device, *, may_round: bool = False) -> None:
     """Move what is not on `device`. `may_round` suits a loss or a metric, whose targets are rounded too."""
-    if {*devices_of(module), *(part.device for part in _torchmetrics_in(module).values())} <= {device}:
+    if {*devices_of(module), *(part.device for part in torchmetrics_in(module).values())} <= {device}:
         return
     for name, tensor in too_wide_for(device, module).items():
         if not may_round:

@@ -2,45 +2,20 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from torchfit._base.rng import random_state, set_random_state
-from torchfit._base.torch_internals import NORM_BASE, random_operators_seen
-from torchfit._base.tree import map_tensors
+from torchfit._base.torch_internals import NORM_BASE
 from torchfit._base.turns import Turn
+from torchfit._base.undo import preserved, saved_modes
 
 
-def _modes_of(modules: Sequence[nn.Module]) -> list[tuple[nn.Module, bool]]:
-    return [(part, part.training) for module in modules for part in module.modules()]
-
-
-def _restore(modes: list[tuple[nn.Module, bool]]) -> None:
-    # Through `train`, which modules override, and parents first, since it recurses.
-    for part, training in modes:
-        if part.training != training:
-            part.train(training)
-    for part, training in modes:
-        if part.training != training:
-            part.training = training
-
-
-@contextmanager
-def _restored(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """Keep other threads away from `modules` during the block, and put their modes back after it."""
-    parts = [part for module in modules for part in module.modules()]
-    with Turn(parts):
-        modes = [(part, part.training) for part in parts]
-        try:
-            yield
-        finally:
-            _restore(modes)
+def _layers_of(modules: Sequence[nn.Module]) -> list[nn.Module]:
+    return [layer for module in modules for layer in module.modules()]
 
 
 def _is_frozen(module: nn.Module) -> bool:
@@ -64,10 +39,11 @@ def _pinned_to_eval(module: nn.Module) -> list[nn.Module]:
 
 @contextmanager
 def train_mode(modules: Sequence[nn.Module], *, hold_frozen_norms: bool = True) -> Iterator[Turn]:
-    """It gives the turn for each step to take, so that another thread can predict between two steps."""
-    turn = Turn.at(modules)
+    """It yields the lock that each step takes. Another thread may use the module between two steps."""
+    layers = _layers_of(modules)
+    turn = Turn(layers)
     with turn:
-        modes = _modes_of(modules)
+        restore_modes = saved_modes(layers)
     try:
         with turn:
             _set_training(modules, hold_frozen_norms)
@@ -75,11 +51,11 @@ def train_mode(modules: Sequence[nn.Module], *, hold_frozen_norms: bool = True) 
             yield turn
     finally:
         with turn:
-            _restore(modes)
+            restore_modes()
 
 
 def _set_training(modules: Sequence[nn.Module], hold_frozen_norms: bool) -> None:
-    # All are found first, since the modules may share layers.
+    # The modules may share layers, so the pinned ones are found before any mode changes.
     held = [part for module in modules for part in _pinned_to_eval(module)]
     for module in modules:
         module.train()
@@ -89,15 +65,16 @@ def _set_training(modules: Sequence[nn.Module], hold_frozen_norms: bool) -> None
         part.eval()
 
 
-def eval_undoer(module: nn.Module) -> Callable[[], None]:
-    """What puts the present modes back after a callback has called `module.eval()`, as to draw samples."""
-    modes = _modes_of([module])
-    return lambda: None if module.training else _restore(modes)
+def eval_undoer(module: nn.Module) -> Callable[[], object]:
+    """A function that restores the present modes if a callback has called `module.eval()`."""
+    restore_modes = saved_modes(module.modules())
+    return lambda: None if module.training else restore_modes()
 
 
 @contextmanager
 def eval_mode(modules: Sequence[nn.Module]) -> Iterator[None]:
-    with _restored(modules), torch.no_grad():
+    layers = _layers_of(modules)
+    with Turn(layers), preserved(saved_modes(layers)), torch.no_grad():
         for module in modules:
             module.eval()
         yield
@@ -106,7 +83,7 @@ def eval_mode(modules: Sequence[nn.Module]) -> Iterator[None]:
 @contextmanager
 def loss_mode(module: nn.Module) -> Iterator[None]:
     """Train mode for containers alone: a detector returns its losses, and no layer learns or drops."""
-    with _restored([module]):
+    with preserved(saved_modes(module.modules())):
         for part in module.modules():
             stochastic = any(word in type(part).__name__ for word in ("Drop", "StochasticDepth"))
             part.training = part is module or not (_is_single_layer(part) or stochastic)
@@ -125,62 +102,3 @@ def observers_paused(module: nn.Module) -> Iterator[None]:
     finally:
         for part in observing:
             part.enable_observer()
-
-
-def _detached(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone()
-
-
-def metric_states(module: Any) -> dict[str, dict[str, Any]]:
-    """Copies of what the module's own torchmetrics objects have counted, which `state_dict` leaves out."""
-    return {
-        name: {key: copy.copy(map_tensors(_detached, one)) for key, one in part.metric_state.items()}
-        for name, part in module.named_modules()
-        if hasattr(part, "add_state")
-    }
-
-
-def set_metric_states(module: nn.Module, states: dict[str, dict[str, Any]]) -> None:
-    for name, state in states.items():
-        metric: Any = module.get_submodule(name)
-        for key, value in state.items():
-            setattr(
-                metric,
-                key,
-                copy.copy(map_tensors(partial(Tensor.to, device=metric.device, copy=True), value)),
-            )
-
-
-def _saved_statistics(module: nn.Module) -> Callable[[], Any]:
-    """What puts back the running statistics that a call may move. A subclass may do so in eval mode too."""
-    norms = [part for part in module.modules() if isinstance(part, NORM_BASE)]
-    moving = [norm for norm in norms if norm.training or not type(norm).__module__.startswith("torch.")]
-    saved = [(one, one.clone()) for norm in moving for one in norm.buffers() if not nn.parameter.is_lazy(one)]
-    return lambda: [buffer.copy_(value) for buffer, value in saved]
-
-
-@contextmanager
-def no_trace(module: nn.Module, device: torch.device, *, is_observed: bool = False) -> Iterator[None]:
-    """For a probe, which the plain loop would not run: put back running statistics and the random state.
-
-    If all its operators are observed and none is random, the state is left alone, since any change of it is
-    then another thread's.
-    """
-    restore, state, seen = _saved_statistics(module), random_state(device), random_operators_seen()
-    try:
-        yield
-    finally:
-        restore()
-        if not is_observed or random_operators_seen() != seen:
-            set_random_state(state, device)
-
-
-@contextmanager
-def buffers_restored_on_error(module: nn.Module) -> Iterator[None]:
-    """A refused first batch must not have moved BatchNorm's statistics."""
-    restore = _saved_statistics(module)
-    try:
-        yield
-    except Exception:
-        restore()
-        raise

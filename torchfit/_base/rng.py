@@ -14,7 +14,7 @@ import torch
 
 from torchfit._base.devices import random_state_of, seed_alone, set_random_state_of
 
-# While this thread runs a `fit`: what gives a name to each evaluation within it.
+# Set during a `fit`. It gives each evaluation a name, from which its random seed is derived.
 _NEXT_STREAM: ContextVar[Callable[[], tuple[int, ...]] | None] = ContextVar("next_stream", default=None)
 
 
@@ -48,17 +48,6 @@ def set_random_state(
 
 
 @contextmanager
-def preserved_random_state(
-    device: torch.device, generators: tuple[torch.Generator, ...] = ()
-) -> Iterator[None]:
-    state = random_state(device, generators)
-    try:
-        yield
-    finally:
-        set_random_state(state, device, generators)
-
-
-@contextmanager
 def _separate_stream(
     device: torch.device, generators: tuple[torch.Generator, ...], name: tuple[int, ...]
 ) -> Iterator[None]:
@@ -79,7 +68,7 @@ def _separate_stream(
 
 @contextmanager
 def streams_for_evaluation(position: Callable[[], tuple[int, int]]) -> Iterator[None]:
-    """Wrap a `fit` in this. Each evaluation within it is named by the run's `position` and its turn there."""
+    """Wrap a `fit` in this. An evaluation's name is the run's `position` and a count of evaluations there."""
     latest: tuple[int, ...] = ()
 
     def next_stream() -> tuple[int, ...]:

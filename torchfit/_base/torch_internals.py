@@ -1,4 +1,4 @@
-"""Every use of a private torch name. Where a name is missing, the answer is the slow or cautious one."""
+"""Uses of torch's private names. Where a name is missing, the answer is the slow or cautious one."""
 
 from __future__ import annotations
 
@@ -33,13 +33,8 @@ CONV_BASE = _base(
     "_ConvNd", nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
 )
 
-_MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_optimizer_globals = vars(sys.modules[_OPTIMIZER_MODULE])
+MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
-
-def fused_kernel(name: Literal["adam", "adamw", "sgd"]) -> Callable[..., Any] | None:
-    """The kernel behind `fused=True`, which updates lists of tensors in place."""
-    return getattr(torch, f"_fused_{name}_", None)
 
 
 def foreach(name: str) -> Callable[..., Any]:
@@ -56,20 +51,10 @@ def foreach(name: str) -> Callable[..., Any]:
     return getattr(torch, f"_foreach_{name}", one_by_one)
 
 
-def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether `optimizer.step()` would call a hook, its own or a global one."""
-    return bool(
-        getattr(optimizer, "_optimizer_step_pre_hooks", True)
-        or getattr(optimizer, "_optimizer_step_post_hooks", True)
-        or _optimizer_globals.get("_global_optimizer_pre_hooks", True)
-        or _optimizer_globals.get("_global_optimizer_post_hooks", True)
-    )
-
-
 def has_hooks(module: nn.Module) -> bool:
     """Whether a forward or backward hook is set on `module`, on a submodule, or globally."""
-    return any(getattr(nn.modules.module, f"_global{name}", True) for name in _MODULE_HOOKS) or any(
-        getattr(part, name, True) for part in module.modules() for name in _MODULE_HOOKS
+    return any(getattr(nn.modules.module, f"_global{name}", True) for name in MODULE_HOOKS) or any(
+        getattr(part, name, True) for part in module.modules() for name in MODULE_HOOKS
     )
 
 
@@ -94,11 +79,6 @@ def is_compiled(module: nn.Module) -> bool:
     return any(
         hasattr(part, "_orig_mod") or getattr(part, "_compiled_call_impl", None) for part in module.modules()
     )
-
-
-def has_tensor_hooks(tensor: Tensor) -> bool:
-    """Whether a hook would see the gradient of this parameter."""
-    return any(getattr(tensor, name, True) for name in ("_backward_hooks", "_post_accumulate_grad_hooks"))
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -149,6 +129,15 @@ class Operator(NamedTuple):
         return {**self.defaults, **dict(zip(self.defaults, args, strict=False)), **kwargs}
 
 
+# The beginnings of the names of operators that pool, resize or pad each image on its own.
+SPATIAL = ("avg_pool", "max_pool", "adaptive_", "upsample_", "reflection_pad", "replication_pad")
+
+
+def words(text: str) -> frozenset[str]:
+    """For the long lists of operators."""
+    return frozenset(text.split())
+
+
 @cache
 def _operator(function: Any) -> Operator:
     schema = getattr(function, "_schema", None)
@@ -165,7 +154,7 @@ def _operator(function: Any) -> Operator:
 
 
 # Gets the operator, a function that runs it, and its arguments. Returns the operator's result.
-Observer = Callable[[Operator, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+OperatorObserver = Callable[[Operator, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 
 _random_operators = ContextVar("random_operators", default=0)
@@ -176,10 +165,10 @@ def random_operators_seen() -> int:
     return _random_operators.get()
 
 
-class _Observing(TorchDispatchMode):
+class Observing(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, observer: Observer) -> None:
+    def __init__(self, observer: OperatorObserver) -> None:
         super().__init__()
         self.observer = observer
 
@@ -203,11 +192,11 @@ class _Observing(TorchDispatchMode):
 
 
 # Set in the class body, it would be wrapped in a guard against Dynamo that takes a second to import.
-_Observing.__torch_dispatch__ = _Observing.dispatch  # type: ignore[assignment, method-assign]
+Observing.__torch_dispatch__ = Observing.dispatch  # type: ignore[assignment, method-assign]
 with suppress(AttributeError):  # the same guard, without the import
     _frames: Any = torch._C._dynamo.eval_frame
     _skip = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
-    _frames.set_code_exec_strategy(_Observing.dispatch.__code__, _skip)
+    _frames.set_code_exec_strategy(Observing.dispatch.__code__, _skip)
 
 
 # Compiled code runs operation by operation, since fused kernels would hide their operations.
@@ -216,111 +205,9 @@ _eager_backend = ProcessWide(lambda: torch.compiler.set_stance(force_backend="ea
 
 
 @contextmanager
-def observe_operators(observer: Observer) -> Iterator[None]:
+def observe_operators(observer: OperatorObserver) -> Iterator[None]:
     """Pass every tensor operation in the block through `observer`, also those of compiled code."""
     stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
     may_compile = getattr(stance, "stance", None) == "default"
-    with _eager_backend if may_compile else nullcontext(), _Observing(observer):
+    with _eager_backend if may_compile else nullcontext(), Observing(observer):
         yield
-
-
-class _Dispatched(Exception):
-    """Carries the operator that a call reached, before it runs."""
-
-
-def _stop_at(operator: Operator, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    raise _Dispatched(function, args, kwargs)
-
-
-_direct_calls: dict[tuple[Any, ...], Callable[..., Any]] = {}
-
-
-def direct_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
-    """The cheapest callable that reaches the operator `function` with arguments of these types."""
-    form = (function, *map(type, args), *kwargs)
-    if form not in _direct_calls:
-        _direct_calls[form] = _binding(function, args, kwargs)
-    return _direct_calls[form]
-
-
-def _binding(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
-    """Python bindings cost a third of `torch.ops`, but are used only where one is seen to do the same."""
-    name = getattr(getattr(function, "_schema", None), "name", "").removeprefix("aten::")
-    for home in ("_VariableFunctions", "_nn", "TensorBase"):
-        binding = getattr(getattr(torch._C, home, None), name, None)
-        try:
-            with _Observing(_stop_at), suppress(TypeError, RuntimeError):
-                binding(*args, **kwargs)  # type: ignore[misc]
-        except _Dispatched as reached:
-            if reached.args[0] is function and _plain(reached.args[1:]) == _plain((args, kwargs)):
-                return binding  # type: ignore[return-value]
-    return getattr(function, "_op", function)
-
-
-def _plain(arguments: Any) -> Any:
-    return map_tensors(id, arguments)
-
-
-def without_writing(function: Any) -> Any:
-    """The operator that gives a new view where `function` would change a tensor's shape in place."""
-    name, _, overload = function.__name__.partition(".")
-    twin = getattr(torch.ops.aten, name.removesuffix("_"))
-    return twin.int if name == "transpose_" else getattr(twin, overload)
-
-
-# Operators in the block skip the bookkeeping for gradients, views and versions.
-without_autograd: Callable[[], AbstractContextManager[Any]] = getattr(
-    torch._C, "_AutoDispatchBelowADInplaceOrView", nullcontext
-)
-
-
-def _onednn(name: str) -> Any:
-    usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    operator = getattr(getattr(torch.ops.mkldnn, name, None), "default", None) if usable else None
-    return getattr(operator, "_op", operator)
-
-
-def onednn_product() -> Callable[..., Tensor] | None:
-    """`left @ right + bias` through oneDNN."""
-    linear = _onednn("_linear_pointwise")
-    return linear and (lambda left, right, bias=None: linear(left, right.t(), bias, "none", [], ""))
-
-
-def onednn_convolution(
-    weight: Tensor, settings: Sequence[Any], shape: Sequence[int]
-) -> Callable[[Tensor, Tensor | None], Tensor] | None:
-    """A convolution of channels-last images and a bias, with a copy of `weight` in oneDNN's own layout.
-
-    `settings` are the padding, stride, dilation and groups.
-    """
-    pack, convolve = _onednn("_reorder_convolution_weight"), _onednn("_convolution_pointwise")
-    if not (pack and convolve):
-        return None
-    packed = pack(weight, *settings, shape)
-    return lambda images, bias: convolve(images, packed, bias, *settings, "none", [], "")
-
-
-@cache
-def _thread_setters() -> tuple[Callable[[int], Any], Callable[[int], Any]]:
-    """OpenMP's and MKL's, from the libraries that torch has loaded. `int` does nothing in their place."""
-    library = ctypes.PyDLL(torch._C.__file__)
-    return getattr(library, "omp_set_num_threads", int), getattr(library, "MKL_Set_Num_Threads_Local", int)
-
-
-class OneThread:
-    """Operators in the block run on the calling thread alone. Other threads are not affected.
-
-    `torch.set_num_threads` is process-wide, rebuilds a thread pool and leaves a setting of MKL changed.
-    """
-
-    def __init__(self) -> None:
-        self._set_openmp, self._set_mkl = _thread_setters()
-
-    def __enter__(self) -> None:
-        self._openmp = torch.get_num_threads()
-        self._set_openmp(1)
-        self._mkl = self._set_mkl(1)
-
-    def __exit__(self, *_: object) -> None:
-        self._set_openmp(self._openmp)
-        self._set_mkl(self._mkl)

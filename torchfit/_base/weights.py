@@ -1,4 +1,4 @@
-"""The module's weights as a whole: where they live, their values, and whether they are finite."""
+"""The module's weights as a whole: their values, and whether they are finite."""
 
 from __future__ import annotations
 
@@ -10,52 +10,30 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchfit._base.devices import HOST, accelerator, devices_of, is_host, too_wide_for
 from torchfit._base.tree import to_numpy
-from torchfit._distributed import join, local_accelerator
 from torchfit.errors import NonFiniteError
 
 
-def choose_device(module: nn.Module, device: str | int | torch.device | None) -> torch.device:
-    """The device as tensors report it, so with its index. Under torchrun, this joins the other processes."""
-    chosen = _pick_device(module, device)
-    join(chosen)
-    return chosen
-
-
-def _pick_device(module: nn.Module, device: str | int | torch.device | None) -> torch.device:
-    found, own = devices_of(module), local_accelerator()
-    # A script written for one process says "cuda" or `.cuda()`. Under torchrun that means its own GPU.
-    if device is not None:
-        return _usable(own if own is not None and str(device) == own.type else device)
-    if not all(map(is_host, found)) and (own is None or len(found) > 1):
-        return found[0]
-    default = _usable(own or accelerator() or HOST)
-    return HOST if too_wide_for(default, module) else default
-
-
-def _usable(device: str | int | torch.device) -> torch.device:
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"`device` is {device!r}, which this machine cannot use: {error}") from None
-
-
-def state_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """Parameters and saved buffers, layer by layer, with shared ones once."""
+def saved_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The parameters and buffers that a file holds, layer by layer. A shared one is listed once."""
     unique: dict[int, tuple[str, Tensor]] = {}
     for name, value in module.state_dict(keep_vars=True).items():
-        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
-            unique.setdefault(id(value), (name, value.detach()))
+        if isinstance(value, Tensor):
+            unique.setdefault(id(value), (name, value))
     return dict(unique.values())
 
 
+def weights_with_values(module: nn.Module) -> dict[str, Tensor]:
+    """`saved_tensors`, detached, and without those of lazy layers that have not run yet."""
+    return {name: one.detach() for name, one in saved_tensors(module).items() if not nn.parameter.is_lazy(one)}
+
+
 def get_weights(module: nn.Module) -> list[np.ndarray]:
-    return [to_numpy(one) for one in state_tensors(module).values()]
+    return [to_numpy(one) for one in weights_with_values(module).values()]
 
 
 def set_weights(module: nn.Module, weights: Sequence[Any]) -> None:
-    own = state_tensors(module)
+    own = weights_with_values(module)
     if len(weights) != len(own):
         raise ValueError(
             f"`weights` has {len(weights)} arrays, but the module has {len(own)}: {', '.join(own)}."
@@ -76,7 +54,7 @@ def set_weights(module: nn.Module, weights: Sequence[Any]) -> None:
 def non_finite_weights(module: nn.Module) -> set[str]:
     floats = {
         name: torch.view_as_real(one) if one.is_complex() else one
-        for name, one in state_tensors(module).items()
+        for name, one in weights_with_values(module).items()
         if one.is_floating_point() or one.is_complex()
     }
     # A sum finds the suspects in one pass, and without a mask as large as the weight.

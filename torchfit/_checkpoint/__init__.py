@@ -2,7 +2,7 @@
 
 from torchfit._checkpoint.archive import read_versioned, write_versioned
 from torchfit._checkpoint.atomic import as_path, atomic_write, check_writable, remove_written
-from torchfit._checkpoint.held import SubclassState, held_networks
+from torchfit._checkpoint.subclass import SubclassState, held_networks
 from torchfit._checkpoint.model import Meaning, load_model, load_weights, save_model, save_weights
 
 __all__ = [

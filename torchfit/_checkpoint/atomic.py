@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 from torchfit._checkpoint.sharing import FilePath as FilePath
 from torchfit._checkpoint.sharing import locked, once_free, where_supported
-from torchfit._distributed import replicas
+from torchfit._base.replicas import replicas
 
 _FORBIDDEN_IN_NAMES = '<>:"|?*' if sys.platform == "win32" else ""
 

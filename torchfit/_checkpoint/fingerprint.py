@@ -16,20 +16,12 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from torchfit._base.tree import tensors
-from torchfit._distributed.transport import bytes_of
+from torchfit._base.checksums import bytes_of
 
 _NOT_SETTINGS = ("training", "epoch", "dataset", "data_source")
 # The last two change no result, and are what one changes after running out of memory.
 _NOT_LAYER_SETTINGS = ("training", "inplace", "gradient_checkpointing")
 LAYER_SETTINGS = "module setting"
-
-
-def digest(batches: Iterable[Any]) -> str:
-    hashed = hashlib.sha256()
-    for batch in batches:
-        for tensor in tensors(batch):
-            hashed.update(bytes_of(tensor.to_dense()).data)
-    return hashed.hexdigest()[:16]
 
 
 def settings_of(value: Any) -> Any:
@@ -53,22 +45,6 @@ def settings_of(value: Any) -> Any:
         held.update(value.named_buffers())
     settings = {key: item for key, item in held.items() if key[0] != "_" and key not in _NOT_SETTINGS}
     return settings_of({"kind": name, **settings}) if settings else name
-
-
-def order_of(data: Any) -> dict[str, Any]:
-    """What picks the rows of a DataLoader or a Dataset."""
-    order: dict[str, Any] = {}
-    if isinstance(data, DataLoader):
-        order["sampler"] = data.sampler
-        order["batch_sampler"] = data.batch_sampler if data.batch_size is None else None
-        # Workers take turns at a stream, so their number decides its order.
-        order["num_workers"] = data.num_workers if isinstance(data.dataset, IterableDataset) else None
-        data = data.dataset
-    subsets = []
-    while isinstance(data, Subset):
-        subsets.append(data.indices)
-        data = data.dataset
-    return settings_of({**order, "indices of the Subset": subsets})
 
 
 def is_plain(value: Any) -> bool:

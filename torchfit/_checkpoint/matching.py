@@ -90,23 +90,8 @@ def _share_tied(state: dict[str, Any], own: Mapping[str, Any], misfits: dict[str
             misfits.update(dict.fromkeys(given, "is tied in the module, but its copies in the file differ"))
 
 
-@contextmanager
-def weights_restored_on_error(module: nn.Module) -> Iterator[None]:
-    before = module.state_dict()
-    for key, value in list(before.items()):
-        if is_lazy(value):
-            del before[key]
-        else:
-            before[key] = value.to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
-    try:
-        yield
-    except BaseException:
-        module.load_state_dict(before, strict=False)
-        raise
-
-
 def fill_module(module: nn.Module, saved: Mapping[str, Any], source: str, skip_mismatch: bool) -> None:
-    """Copy `saved` into the module. Call it under `weights_restored_on_error`.
+    """Copy `saved` into the module. The caller must put the weights back if it fails.
 
     Only loading tells which keys are missing, since a layer may rename those of its older versions.
     """

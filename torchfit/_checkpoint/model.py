@@ -22,15 +22,16 @@ from torchfit._checkpoint.archive import (
     write_versioned,
 )
 from torchfit._checkpoint.atomic import FilePath, as_path
-from torchfit._checkpoint.held import SubclassState
-from torchfit._checkpoint.matching import fill_module, weights_restored_on_error
+from torchfit._checkpoint.subclass import SubclassState
+from torchfit._checkpoint.matching import fill_module
+from torchfit._base.undo import preserved, saved_state, saved_weights
 from torchfit._checkpoint.safetensors import (
     is_safetensors,
     read_safetensors,
     read_safetensors_metadata,
     write_safetensors,
 )
-from torchfit._distributed import replicas
+from torchfit._base.replicas import replicas
 
 _MEANING = "meaning"
 
@@ -80,7 +81,7 @@ def _read_weights(path: FilePath) -> tuple[Mapping[str, Any], Meaning]:
 def load_weights(module: nn.Module, path: FilePath, skip_mismatch: bool = False) -> Meaning:
     path = as_path(path)
     weights, meaning = replicas().from_first("load_weights", lambda: _read_weights(path))
-    with weights_restored_on_error(module):
+    with preserved(saved_weights(module), only_on_error=True):
         fill_module(module, weights, path, skip_mismatch)
     return meaning
 
@@ -98,8 +99,8 @@ def save_model(
     module: nn.Module,
     optimization: Stateful | None,
     history: dict[str, Any] | None,
-    held: SubclassState | None = None,
-    meaning: Meaning | None = None,
+    held: SubclassState,
+    meaning: Meaning,
 ) -> None:
     check_model_suffix(as_path(path))
     content = {
@@ -107,10 +108,9 @@ def save_model(
         "optimization": None if optimization is None else optimization.state_dict(),
         "history": history,
     }
-    if held and held.parts:
+    if held.parts:
         content["held"] = held.state_dict()
-    if meaning:
-        content |= {name: part for name, part in meaning._asdict().items() if part}
+    content |= {name: part for name, part in meaning._asdict().items() if part}
     write_versioned(path, "model", content)
 
 
@@ -122,15 +122,14 @@ def _read_model(path: FilePath) -> dict[str, Any]:
 
 
 def load_model(
-    path: FilePath, module: nn.Module, optimization: Stateful, held: SubclassState | None = None
+    path: FilePath, module: nn.Module, optimization: Stateful, held: SubclassState
 ) -> tuple[dict[str, Any] | None, Meaning]:
     """Fill `module`, `optimization` and `held`, and return the history and the meaning."""
     path = as_path(path)
     content = replicas().from_first("load", lambda: _read_model(path))
-    with weights_restored_on_error(module), ExitStack() as undo:
+    with preserved(saved_weights(module), saved_state(held), only_on_error=True):
         fill_module(module, content["weights"], path, skip_mismatch=False)
-        if held and "held" in content:
-            undo.enter_context(held.restored_on_error())
+        if "held" in content:
             held.load_state_dict(content["held"])
         if content["optimization"] is not None:
             optimization.load_state_dict(content["optimization"])

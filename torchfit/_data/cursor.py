@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from torchfit._base.rng import preserved_random_state, random_state, set_random_state
+from torchfit._base.undo import preserved, saved_random_state
+from torchfit._base.rng import random_state, random_state, set_random_state
 from torchfit._base.tree import leaves, map_leaves
 from torchfit._data.epochs import call_hooks, state_of_hooks
 from torchfit._data.source import Source
@@ -170,7 +171,7 @@ class Cursor:
     def _seek(self, state: dict[str, Any]) -> None:
         source, opening, start = self.source, state["opening"], state["consumed"]
         self.close()
-        with preserved_random_state(self._device, source.generators):
+        with preserved(saved_random_state(self._device, source.generators)):
             if state["step"]:
                 call_hooks(source.origin, "on_epoch_begin")
             # A pass that goes on over several epochs has the order of the epoch in which it was opened.

@@ -10,10 +10,11 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from torchfit._data.datasets import is_vision_transform
+from torchfit._data.vision import is_vision_transform
 from torchfit._data.epochs import has_users_hooks
 from torchfit._data.indexed import IndexedSource, Span
-from torchfit._data.memory import checksum
+from torchfit._base.checksums import digest
+from torchfit._data.kinds import Adapter, adapter_for
 from torchfit._data.source import Source
 from torchfit._data.tables import Table
 from torchfit.errors import warn
@@ -57,24 +58,24 @@ def for_scoring(dataset: Any) -> Any:
 @dataclass(eq=False, repr=False)
 class _HeldOut(IndexedSource):
     is_plain: bool = True
-    first_read: int | None = None  # the checksum of some rows, for as long as they are watched
+    first_read: str | None = None  # the digest of some rows, for as long as they are watched
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.origin = None  # training tells the data set of each epoch
 
-    def _dataset(self) -> Any:
-        # Made anew each time, because a callback may have swapped the transform.
-        return _without_augmentation(self.data) if self.is_plain else self.data
+    def adapter(self) -> Adapter:
+        # Made anew for each pass, because a callback may have swapped the transform.
+        return adapter_for(_without_augmentation(self.data) if self.is_plain else self.data)
 
     def is_random(self) -> bool:
         rows = self._spots(times=2)
-        self.first_read = checksum(rows[: len(rows) // 2])
-        return self.first_read != checksum(rows[len(rows) // 2 :])
+        self.first_read = digest(rows[: len(rows) // 2])
+        return self.first_read != digest(rows[len(rows) // 2 :])
 
     def batches(self, start: int = 0) -> Iterator[Any]:
         is_watched = self.first_read is not None and has_users_hooks(self.data)
-        if is_watched and checksum(self._spots()) != self.first_read:
+        if is_watched and digest(self._spots()) != self.first_read:
             self.first_read = None
             warn(
                 f"The rows that `validation_split` holds out of {type(self.data).__name__} change from epoch "

@@ -27,12 +27,7 @@ def refuse_splits(value: object, argument: str) -> None:
         )
 
 
-def collate_for(dataset: object) -> Callable[[list[Any]], Any]:
-    """What joins the samples of `dataset` into a batch."""
-    return _collate_rows if any(map(is_hugging_face, all_parts(dataset))) else default_collate
-
-
-def _collate_rows(rows: list[Any]) -> Any:
+def collate_rows(rows: list[Any]) -> Any:
     """Unlike torch's own, which would turn a list of tokens into a list with a tensor for each position."""
     if not isinstance(rows[0], Mapping):
         return default_collate(rows)

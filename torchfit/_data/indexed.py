@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, islice, pairwise
+from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from torchfit._base.devices import HOST, abilities
-from torchfit._base.rng import preserved_random_state
-from torchfit._base.tree import map_leaves, map_tensors
-from torchfit._data.datasets import code_of, read_table
-from torchfit._data.hugging_face import collate_for
-from torchfit._data.memory import Rows, as_indices, row_major
-from torchfit._data.source import Changes, ReadTarget, Source
-from torchfit._data.tables import Table, cut
-from torchfit._fast.device_cache import DeviceCache
+from torchfit._base.contracts import RawBatch
+from torchfit._base.devices import HOST
+from torchfit._base.undo import preserved, saved_random_state
+from torchfit._data.kinds import Adapter, adapter_for, collate_for
+from torchfit._data.memory import Rows
+from torchfit._data.source import Changes, Source
+from torchfit._data.tables import ReadTarget, Table
 
-_BLOCK_BATCHES = 512  # each batch of a block is a live tensor object
 _SPOT_ROWS = 32
 
 
@@ -66,19 +62,19 @@ class IndexedSource(Source):
     data: Any  # a Table or a Dataset
     order: Order
     size: int
-    device: torch.device | None = None  # where blocks are gathered; None reads each batch by itself
-    joined: bool = False
-    cache: DeviceCache | None = None
+    joined: bool = False  # a last batch of one row joins the one before it
     changes: Changes = Changes.NEVER
+    # A faster `read`, from `_fast/`. It returns None for a pass that it cannot serve.
+    gather: Callable[[IndexedSource, Rows, list[int], int], Iterator[RawBatch] | None] | None = None
 
     def __post_init__(self) -> None:
         self.origin = None if isinstance(self.data, Table) else self.data
+        self.shuffles = getattr(self.order, "shuffle", None)
         self._collate = collate_for(self.origin)
-        self._row_major: Table | None = None
         self._count(len(self.order), self.size, joined=self.joined)
         self._note_generators(self.data)
 
-    def batches(self, start: int = 0) -> Iterator[Any]:
+    def batches(self, start: int = 0) -> Iterator[RawBatch]:
         rows = self.order.draw()
         return self.read(rows, self.edges(len(rows)), start)
 
@@ -89,69 +85,40 @@ class IndexedSource(Source):
             del edges[-2]
         return edges
 
-    def read(self, rows: Rows, edges: list[int], start: int) -> Iterator[Any]:
+    def read(self, rows: Rows, edges: list[int], start: int) -> Iterator[RawBatch]:
+        """The batches from number `start` on. They stay on the host, where their labels are quick to check."""
+        if self.gather and (gathered := self.gather(self, rows, edges, start)) is not None:
+            return gathered
         batches = (rows[low:high] for low, high in pairwise(edges[start:]))
-        table: Table | str
-        # A batch that is read by itself stays on the host, where the step checks its labels without waiting.
-        if isinstance(self.data, Table):
-            table = self.data.current() if self.changes else self.data
-            if self.changes is Changes.BETWEEN_BATCHES:
-                return map(table.take_current, batches)
-            if self.device is None:
-                return map(table.take, batches)
-            table = self._quick_to_shuffle(table)
-        elif self.device is None:
-            return map(self._fetch, batches)
-        elif self.changes is Changes.BETWEEN_BATCHES:
-            return map(self._gather, batches)
-        # Asked anew for each pass, because a callback may have swapped the data set's transform.
-        elif isinstance(table := self.table(), str):
-            return map(self._fetch, batches)
-        return chain.from_iterable(self._blocks(table, rows, edges, start))
+        if not isinstance(self.data, Table):
+            return map(partial(self.fetch, self.adapter()), batches)
+        table = self.data.current() if self.changes else self.data
+        return map(table.take_current if self.changes is Changes.BETWEEN_BATCHES else table.take, batches)
 
-    def _quick_to_shuffle(self, table: Table) -> Table:
-        if not (isinstance(self.order, Span) and self.order.shuffle):
-            return table
-        if self._row_major is None or self.changes:
-            self._row_major = replace(table, columns=map_leaves(row_major, table.columns))
-        return self._row_major
+    def adapter(self) -> Adapter:
+        return adapter_for(self.data)
 
-    def _blocks(self, table: Table, rows: Rows, edges: list[int], start: int) -> Iterator[Iterator[Any]]:
-        count = min(max(1, table.block_rows() // self.size), _BLOCK_BATCHES)
-        # Blocks begin at the same batches after a seek, since alignment in memory can affect rounding.
-        for first in range(start - start % count, len(edges) - 1, count):
-            bounds = edges[first : first + count + 1]
-            picked = rows[bounds[0] : bounds[-1]]
-            block = self.cache.take(table, picked) if self.cache else table.take(picked, self.device)
-            batches = cut(block, [high - low for low, high in pairwise(bounds)])
-            if self.device is not None and not abilities(self.device).reads_offsets:
-                batches = map(partial(map_tensors, Tensor.clone), batches)
-            yield islice(batches, start - first, None) if first < start else batches
-
-    def _dataset(self) -> Any:
-        return self.data
-
-    def table(self, *, inputs: bool = True) -> Table | str:
-        return self.data if isinstance(self.data, Table) else read_table(self._dataset(), inputs=inputs)
-
-    def _gather(self, rows: Rows) -> Any:
-        """One batch of the Dataset as it is now, in bulk if all its parts are still known."""
-        table = read_table(self._dataset(), rows=as_indices(rows).tolist())
-        return self._fetch(rows) if isinstance(table, str) else table.take(range(len(rows)))
-
-    def _fetch(self, rows: Rows) -> Any:
+    def fetch(self, adapter: Adapter, rows: Rows) -> RawBatch:
         if isinstance(self.data, Table):
             return self.data.take(rows)
-        dataset, indices = self._dataset(), list(rows) if isinstance(rows, range) else rows.tolist()
-        many = getattr(dataset, "__getitems__", None)
-        return self._collate(many(indices) if many else [dataset[index] for index in indices])
+        return self._collate(adapter.samples(list(rows) if isinstance(rows, range) else rows.tolist()))
 
-    def sample(self, rows: int) -> Any | None:
+    def table(self, *, inputs: bool = True) -> Table | str:
+        return self.adapter().table(inputs=inputs)
+
+    def in_memory(self, *, inputs: bool = True) -> IndexedSource | str:
+        table = self.table(inputs=inputs)
+        return table if isinstance(table, str) else self
+
+    def by_number(self) -> IndexedSource:
+        return self
+
+    def sample(self, rows: int) -> RawBatch:
         chosen = self.order.pool()[:rows]
         if isinstance(table := self.table(), Table):
-            return table.take(chosen, self.device)
-        with preserved_random_state(HOST, self.generators):
-            return self._fetch(chosen)
+            return table.take(chosen)
+        with preserved(saved_random_state(HOST, self.generators)):
+            return self.fetch(self.adapter(), chosen)
 
     def labels(self, read_target: ReadTarget) -> Iterator[Any] | None:
         table = self.table(inputs=False)
@@ -161,27 +128,23 @@ class IndexedSource(Source):
 
     @property
     def stacks_rows(self) -> bool:
-        return super().stacks_rows or (isinstance(self.order, Span) and self.order.shuffle)
+        return super().stacks_rows or bool(self.shuffles)
 
     def spot_labels(self, read_target: ReadTarget) -> list[Any]:
         return list(map(read_target, self._spots()))
 
     def _spots(self, times: int = 1) -> list[Any]:
-        """Some evenly spaced rows, each as a batch, read `times` over at the cost of no random number."""
+        """Some evenly spaced rows, each as a batch, read `times` over. The random state is put back."""
         rows = self.order.pool()
         spots = range(0, len(rows), -(-len(rows) // _SPOT_ROWS))
-        with preserved_random_state(HOST, self.generators):
-            return [self._fetch(rows[spot : spot + 1]) for _ in range(times) for spot in spots]
+        with preserved(saved_random_state(HOST, self.generators)):
+            return [self.fetch(self.adapter(), rows[spot : spot + 1]) for _ in range(times) for spot in spots]
 
-    def users_code(self) -> list[Any] | None:
-        return [] if isinstance(self.data, Table) else code_of(self.data)
+    def identity(self) -> list[Any]:
+        return [*super().identity(), adapter_for(self.data).identity()]
 
-    def gathered(self, device: torch.device, cache: DeviceCache | None = None) -> Source | str:
-        table = self.table()
-        return table if isinstance(table, str) else replace(self, device=device, cache=cache)
-
-    def rebatched(self, rows: int) -> Source | str:
-        return super().rebatched(rows) if self.device is None else replace(self, size=rows)
+    def order_settings(self) -> dict[str, Any]:
+        return {"indices of the Subset": adapter_for(self.data).picks()}
 
     def without_lone_row(self) -> Source:
         return replace(self, joined=True)

@@ -13,7 +13,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from torchfit._base.contracts import Columns
 from torchfit._base.devices import HOST
-from torchfit._base.rng import preserved_random_state
+from torchfit._base.undo import preserved, saved_random_state
+from torchfit._base.rng import random_state
 from torchfit._base.tree import leaves
 from torchfit._data.arrays import GivenArrays, is_nesting, no_rows
 from torchfit._data.frames import ColumnNames, check_names
@@ -23,7 +24,9 @@ from torchfit._data.indexed import IndexedSource, Span
 from torchfit._data.loader import LoaderSource
 from torchfit._data.numeric import is_array, is_listed, wrong_type
 from torchfit._data.sequences import SequenceSource, is_sequence
-from torchfit._data.source import IterableSource, Source, StreamSource, generators_of, length
+from torchfit._data.source import Source, generators_of
+from torchfit._data.streams import IterableSource, StreamSource
+from torchfit._data.kinds import adapter_for, is_dataset, is_known_kind
 from torchfit._data.tables import Table
 from torchfit.errors import check_count
 
@@ -55,7 +58,7 @@ def open_source(
     refuse_splits(x, within + "x")
     if isinstance(table := x.dataset if isinstance(x, DataLoader) else x, Table) and columns is not None:
         check_names(table.names, columns, training)
-    gives_batches = is_sequence(x, training)
+    gives_batches = not is_known_kind(x) and is_sequence(x, training)
     if not gives_batches and _has_rows(x):
         data, rows = _read_rows(x, y, sample_weight, columns, training, within)
         span = Span(range(rows), training and bool(shuffle), None if isinstance(data, Table) else data)
@@ -85,7 +88,7 @@ def open_validation(validation_data: Any, *, batch_size: int | None, columns: Co
         )
     check_count("validation_batch_size", batch_size)
     # Opening may try out a sampler, and validation must not change the random numbers of training.
-    with preserved_random_state(HOST, generators_of(parts[0])):
+    with preserved(saved_random_state(HOST, generators_of(parts[0]))):
         return open_source(*parts, training=False, batch_size=batch_size, columns=columns, validating=True)
 
 
@@ -149,13 +152,6 @@ def check_validation_classes(train_labels: Tensor, validation_labels: Tensor, co
         )
 
 
-def _is_dataset(x: Any) -> bool:
-    if isinstance(x, IterableDataset) or is_array(x):
-        return False
-    indexable = hasattr(x, "__getitem__") and hasattr(x, "__len__") and not isinstance(x, Iterable)
-    return isinstance(x, Dataset) or hasattr(type(x), "__getitems__") or indexable
-
-
 def _is_batch(item: Any) -> bool:
     if isinstance(item, (tuple, list)):
         return is_nesting(item) or any(is_array(leaf) and leaf.shape for leaf in leaves(item))
@@ -168,17 +164,17 @@ def _is_batch_list(x: Any) -> bool:
 
 def _has_rows(x: Any) -> bool:
     """Whether `x` is arrays or a Dataset, whose rows can be picked by number."""
-    if isinstance(x, (tuple, list, range, Mapping)) and not isinstance(x, Dataset):
+    if isinstance(x, (tuple, list, range, Mapping)) and not (isinstance(x, Dataset) or is_known_kind(x)):
         return not _is_batch_list(x)
-    return is_array(x) or _is_dataset(x) or (is_listed(x) and is_hugging_face(x))
+    return is_array(x) or is_dataset(x) or (is_listed(x) and is_hugging_face(x))
 
 
 def _read_rows(
     x: Any, y: Any, sample_weight: Any, columns: ColumnNames | None, training: bool, within: str
 ) -> tuple[Any, int]:
-    if _is_dataset(x):
+    if is_dataset(x):
         _refuse_beside(x, y=y, sample_weight=sample_weight)
-        rows = length(x)
+        rows = adapter_for(x).length()
         if rows is None:
             raise TypeError(f"The Dataset {type(x).__name__} has no length. Give it a `__len__` method.")
         if rows == 0:

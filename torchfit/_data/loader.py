@@ -1,4 +1,4 @@
-"""The user's DataLoader: iterated as it is, or stood in for where the result is the same."""
+"""The user's DataLoader, iterated as it is."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import torch
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
+    DistributedSampler,
     IterableDataset,
     IterDataPipe,
     RandomSampler,
@@ -21,24 +22,22 @@ from torch.utils.data import (
 )
 
 from torchfit._data import samplers
-from torchfit._data.datasets import code_of, is_stock, read_table
+from torchfit._data.stock import is_stock
+from torchfit._data.kinds import adapter_for, length
+from torchfit._base.checksums import digest
 from torchfit._data.indexed import IndexedSource
-from torchfit._data.memory import Rows
+from torchfit._data.memory import Rows, as_indices
 from torchfit._data.samplers import Loader
-from torchfit._data.source import Changes, ReadTarget, Source, is_one_shot, length, skip
+from torchfit._data.source import Changes, Source, is_one_shot, skip
 from torchfit._data.worker_pass import WorkerPass
 from torchfit._data.workers import RepeatedStream
-from torchfit._fast.device_cache import DeviceCache
 from torchfit.errors import warn
-
-# Loaders whose persistent workers would be running by now, had their batches not been gathered.
-_SEEDED: WeakSet[Loader] = WeakSet()
 
 
 class LoaderSource(Source):
     def __init__(self, loader: Loader, *, training: bool, validating: bool = False) -> None:
         self._note_generators(loader, loader.sampler, loader.batch_sampler)
-        self.origin, self._training = loader, training
+        self.origin, self.training = loader, training
         self._drawn: list[list[int]] | None = None  # the batches of a shuffling batch sampler
         self._yielded: list[list[int]] = []  # those of them that the latest pass has given
         self._repeats = RepeatedStream()
@@ -47,8 +46,6 @@ class LoaderSource(Source):
         if validating and loader is not self.origin:  # the copy gets workers of its own, for the whole `fit`
             loader = samplers.with_samplers(loader, persistent_workers=self.origin.persistent_workers)
         self.loader = loader
-        self.device: torch.device | None = None  # where its rows are gathered; None iterates the loader
-        self.cache: DeviceCache | None = None
         self._note_position(loader, is_one_shot(loader.dataset) and loader.num_workers == 0)
         if loader.persistent_workers:
             self.hidden_state = "the random state inside persistent workers"
@@ -68,9 +65,6 @@ class LoaderSource(Source):
 
     def batches(self, start: int = 0) -> Iterator[Any]:
         loader = self.loader
-        # Asked anew for each pass, because a callback may have changed the loader or its data set.
-        if self.device is not None and isinstance(source := self.stand_in(), Source):
-            return source.batches(start)
         if self._drawn is not None:
             return skip(self._counted(self._drawn), start)
         indexed = type(loader) is DataLoader and not isinstance(loader.dataset, IterableDataset)
@@ -83,7 +77,7 @@ class LoaderSource(Source):
 
     def _iterate(self) -> Iterator[Any]:
         loader = self.loader
-        if not self._training and self._seed_is_unused():
+        if not self.training and self._seed_is_unused():
             loader = samplers.with_samplers(loader, generator=torch.Generator())
         batches = WorkerPass(loader, self.generators) if loader.num_workers else iter(loader)
         if isinstance(loader.dataset, IterableDataset) and loader.num_workers > 1:
@@ -95,7 +89,7 @@ class LoaderSource(Source):
         loader = self.loader
         if type(loader).__iter__ is not DataLoader.__iter__ or isinstance(loader.dataset, IterDataPipe):
             return False
-        return not loader.num_workers or not (loader.persistent_workers or isinstance(self.stand_in(), str))
+        return not loader.num_workers or not (loader.persistent_workers or isinstance(self.in_memory(), str))
 
     def _counted(self, drawn: list[list[int]]) -> Iterator[Any]:
         self._yielded = []
@@ -123,62 +117,49 @@ class LoaderSource(Source):
             return f"the sampler {type(rule.sampler).__name__} is custom"
         return rule
 
-    def stand_in(self, *, inputs: bool = True) -> IndexedSource | str:
-        """A source of the same rows without the loader, if none of its parts is the user's code."""
+    def in_memory(self, *, inputs: bool = True) -> IndexedSource | str:
         loader, rule = self.loader, self._stock_batching()
         if isinstance(rule, str):
             return rule
         if loader.collate_fn is not default_collate or loader.worker_init_fn is not None:
             return "the DataLoader has its own collate_fn or worker_init_fn"
-        if isinstance(table := read_table(loader.dataset, inputs=inputs), str):
+        if isinstance(table := adapter_for(loader.dataset).table(inputs=inputs), str):
             return table
+        # Where the data may change between batches, each batch is read from the data set as it then is.
         data = loader.dataset if inputs and self.changes is Changes.BETWEEN_BATCHES else table
-        order = _LoaderOrder(loader, rule, self._training)
-        return IndexedSource(
-            data, order, rule.batch_size, self.device, cache=self.cache, changes=self.changes
-        )
-
-    def sample(self, rows: int) -> Any | None:
-        source = self.stand_in()
-        return None if isinstance(source, str) else source.sample(rows)
-
-    def labels(self, read_target: ReadTarget) -> Iterator[Any] | None:
-        source = self.stand_in(inputs=False)
-        return None if isinstance(source, str) else source.labels(read_target)
+        return IndexedSource(data, LoaderOrder(rule), rule.batch_size, changes=self.changes)
 
     @property
     def stacks_rows(self) -> bool:
         return super().stacks_rows and self.loader.collate_fn is default_collate
 
-    def users_code(self) -> list[Any] | None:
+    def identity(self) -> list[Any]:
+        if isinstance(self.loader.dataset, IterableDataset):
+            return super().identity()
+        sampler = getattr(samplers.batching(self.loader), "sampler", None)
+        is_comparable = samplers.is_known(sampler) and not isinstance(sampler, DistributedSampler)
+        picked = digest([np.sort(as_indices(samplers.pool(sampler)))]) if is_comparable else None
+        return [*super().identity(), adapter_for(self.loader.dataset).identity(), picked]
+
+    def order_settings(self) -> dict[str, Any]:
         loader = self.loader
-        if isinstance(self._stock_batching(), str):
-            return None
-        if loader.num_workers:
-            return []
-        code = code_of(loader.dataset)
-        return code if code is None or loader.collate_fn is default_collate else [*code, loader.collate_fn]
+        return {
+            "sampler": loader.sampler,
+            "batch_sampler": loader.batch_sampler if loader.batch_size is None else None,
+            # Workers take turns at a stream, so their number decides its order.
+            "num_workers": loader.num_workers if isinstance(loader.dataset, IterableDataset) else None,
+            "indices of the Subset": adapter_for(loader.dataset).picks(),
+        }
 
-    def gathered(self, device: torch.device, cache: DeviceCache | None = None) -> Source | str:
-        if isinstance(source := self.stand_in(), str):
-            return source
-        sampler = self.loader.batch_sampler.sampler  # type: ignore[union-attr]
-        if isinstance(sampler, RandomSampler) and sampler.generator is torch.default_generator:
-            return "the sampler draws from the global generator between steps"
-        gathered = copy.copy(self)
-        gathered.device, gathered.cache, gathered.hidden_state = device, cache, None
-        return gathered
+    @property
+    def dataset_rows(self) -> int | None:
+        return length(self.loader.dataset)
 
-    def stale_copies(self) -> str | None:
-        # Workers copy the data set as they start: for each pass, or just once if they are persistent.
-        missed = Changes.BETWEEN_PASSES if self.loader.persistent_workers else Changes.BETWEEN_BATCHES
-        if self.loader.num_workers and self.changes >= missed:
-            return "your code may change the data set, of which the workers keep their own copies"
-        return None
-
-    def rebatched(self, rows: int) -> Source | str:
-        source = self.stand_in()
-        return source if isinstance(source, str) else source.rebatched(rows)
+    def trial_arguments(self, batch_size: int | None) -> dict[str, Any]:
+        if batch_size is None:  # a copy, so that the loader's persistent workers do not advance
+            return {"x": samplers.with_samplers(self.loader)}
+        loader = DataLoader(self.loader.dataset, batch_size, collate_fn=self.loader.collate_fn, drop_last=True)
+        return {"x": loader, "batch_size": None}
 
     def without_lone_row(self) -> Source:
         if self.has_lone_row:
@@ -191,14 +172,10 @@ class LoaderSource(Source):
 
     @property
     def workers_started(self) -> bool:
-        return bool(samplers.live_iterators(self.loader)) or (
-            self.device is not None and self.loader in _SEEDED
-        )
+        return bool(samplers.live_iterators(self.loader))
 
     def restore_workers(self, started: bool) -> None:
-        if self.device is not None:
-            (_SEEDED.add if started else _SEEDED.discard)(self.loader)
-        elif started and self.stateful is None and not self.workers_started:
+        if started and self.stateful is None and not self.workers_started:
             WorkerPass(self.loader, self.generators)
 
     def close(self) -> None:
@@ -207,23 +184,16 @@ class LoaderSource(Source):
 
 
 @dataclass(frozen=True)
-class _LoaderOrder:
-    """The rows that a stock loader picks, in training at the cost of the same random numbers."""
+class LoaderOrder:
+    """The rows that a stock loader picks."""
 
-    loader: Loader
     rule: BatchSampler
-    training: bool
 
     def __len__(self) -> int:
         rows = len(self.rule.sampler)  # type: ignore[arg-type]
         return rows - rows % self.rule.batch_size * self.rule.drop_last
 
     def draw(self) -> Rows:
-        # Every new iterator of a loader draws a seed for its workers, even with none.
-        if self.training and self.loader not in _SEEDED and not samplers.live_iterators(self.loader):
-            torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator)
-        if self.training and self.loader.persistent_workers:
-            _SEEDED.add(self.loader)
         return samplers.draw(self.rule.sampler)[: len(self)]
 
     def pool(self) -> Rows:

@@ -16,12 +16,11 @@ from torch import Tensor
 from torchfit._base.devices import send
 from torchfit._base.tree import leaves
 from torchfit._data.sparse import SparseRows
-from torchfit._distributed.transport import bytes_of
+from torchfit._base.checksums import bytes_of
 
 Array = np.ndarray | Tensor | SparseRows
 Rows = range | np.ndarray
 
-ROW_MAJOR_BYTES = 256 << 20  # the largest array that is copied for speed
 _LARGE_BYTES = 128 << 10
 _ALIGNMENT = 64  # torch's own. It can affect rounding, so it must not differ between runs.
 
@@ -57,6 +56,11 @@ def as_indices(rows: Any) -> np.ndarray:
     return np.asarray(rows.cpu() if isinstance(rows, Tensor) else rows, dtype=np.int64)
 
 
+def pick(values: Any, rows: list[int]) -> Any:
+    """Some items of an array or a list, as an array."""
+    return values[rows] if isinstance(values, (Tensor, np.ndarray)) else np.array([values[row] for row in rows])
+
+
 def take(rows: Rows, column: Array | None) -> Tensor | None:
     """A contiguous copy of `rows`."""
     if column is None:
@@ -90,25 +94,3 @@ def _view(array: np.ndarray) -> Tensor:
     """A tensor over `array`, only to be read. Torch would warn about an array that is marked read-only."""
     unmarked = {**array.__array_interface__, "data": (array.ctypes.data, False)}
     return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=unmarked, owner=array)))
-
-
-def checksum(tree: Any) -> int:
-    """Of the numbers in `tree`."""
-    total = 0
-    for leaf in leaves(tree):
-        if isinstance(leaf, Tensor):
-            total = zlib.crc32(bytes_of(leaf.to_dense()).data, total)
-        elif hasattr(leaf, "tobytes") and leaf.dtype != object:
-            total = zlib.crc32(leaf.tobytes(), total)
-    return total
-
-
-def row_major(column: Any) -> Any:
-    """A matrix that is stored by column, as a data frame is, in a form whose rows are quick to shuffle."""
-    by_column = isinstance(column, np.ndarray) and column.ndim == 2 and column.flags.fnc
-    if not by_column or column.nbytes > ROW_MAJOR_BYTES:
-        return column
-    rows = np.empty(column.shape, column.dtype)
-    for start in range(0, len(rows), 512):  # in strips, which stay in the cache
-        rows[start : start + 512] = column[start : start + 512]
-    return rows

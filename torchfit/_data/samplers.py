@@ -22,11 +22,11 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from torchfit._data.datasets import is_stock, lists_rows
+from torchfit._data.stock import is_stock, lists_rows
 from torchfit._data.indexed import permutation
 from torchfit._data.memory import Rows, as_indices
-from torchfit._data.source import length
-from torchfit._distributed import replicas
+from torchfit._data.kinds import length
+from torchfit._base.replicas import replicas
 
 Loader = DataLoader[Any]
 
@@ -102,30 +102,6 @@ def live_iterators(loader: Loader) -> list[str]:
     return [name for name, value in held if isinstance(value, Iterator) and "sampler" not in name]
 
 
-def distributed_sampler(loader: Loader) -> DistributedSampler[Any] | None:
-    """The sampler with which the user has divided the rows among the processes, if any."""
-    candidates = loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)
-    found = (one for one in candidates if isinstance(one, DistributedSampler) and one.num_replicas > 1)
-    return next(found, None) if replicas().count > 1 else None
-
-
-def _undivided(loader: Loader) -> Loader:
-    """`loader` over all rows once, since a DistributedSampler repeats or drops some."""
-    own, rule = distributed_sampler(loader), batching(loader)
-    if own is None:
-        return loader
-    rows = range(len(own.dataset))  # type: ignore[arg-type]
-    if loader.batch_sampler is None:
-        return with_samplers(loader, sampler=rows)
-    if rule is None:
-        raise ValueError(
-            "The DataLoader's own `batch_sampler` draws from a DistributedSampler, which repeats rows. "
-            "To evaluate or predict, give it a plain sampler: each batch is divided among the processes."
-        )
-    whole = BatchSampler(rows, rule.batch_size * own.num_replicas, rule.drop_last)
-    return with_samplers(loader, sampler=rows, batch_sampler=whole, batch_size=whole.batch_size)
-
-
 def without_resampling(loader: Any) -> Any:
     """A loader that draws rows with replacement, over each row once. Predictions must line up with rows."""
     rule = batching(loader) if isinstance(loader, DataLoader) else None
@@ -145,7 +121,7 @@ def in_data_set_order(
     """`loader` without its shuffling, and its batches if they had to stay as they were drawn."""
     if isinstance(loader.dataset, IterableDataset):
         return loader, None
-    loader = _undivided(loader)
+    loader = replicas().over_all_rows(loader)
     rule = batching(loader)
     picks = _shuffled_picks(getattr(loader, slot(loader)) if rule is None else rule.sampler, generators)
     picks = replicas().gather("the rows to read", picks)[0]

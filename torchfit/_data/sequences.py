@@ -11,13 +11,15 @@ import numpy as np
 from torch.utils.data import Dataset, IterableDataset
 
 from torchfit._base.devices import HOST
-from torchfit._base.rng import preserved_random_state
+from torchfit._base.undo import preserved, saved_random_state
+from torchfit._base.rng import random_state
 from torchfit._data.arrays import as_batch, is_nesting
 from torchfit._data.epochs import KERAS_HOOKS, KERAS_PACKAGES, hook_of
 from torchfit._data.frames import ColumnNames
 from torchfit._data.indexed import permutation
 from torchfit._data.numeric import is_array
-from torchfit._data.source import Source, generators_of, length
+from torchfit._data.source import Source, generators_of
+from torchfit._data.kinds import length
 
 
 class SequenceSource(Source):
@@ -85,7 +87,7 @@ def is_sequence(x: Any, training: bool) -> bool:
     size = getattr(x, "batch_size", None)
     if not has_hooks and (isinstance(x, Iterable) or not (is_plain or isinstance(size, int))):
         return False
-    with preserved_random_state(HOST, generators_of(x)) if training else nullcontext():
+    with preserved(saved_random_state(HOST, generators_of(x))) if training else nullcontext():
         shapes = _shapes(x[0])
     if not all(shapes) or len({shape[0] for shape in shapes}) != 1:
         return False

@@ -1,4 +1,4 @@
-"""What every source of batches offers, and the two that can only be iterated."""
+"""What every source of batches offers."""
 
 from __future__ import annotations
 
@@ -12,20 +12,19 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, Sampler, Subset
 
-from torchfit._base.contracts import Stateful
-from torchfit._data.arrays import as_batch
+from torchfit._base.contracts import RawBatch, Stateful
 from torchfit._data.frames import ColumnNames, library
-from torchfit._data.hugging_face import collate_for
+from torchfit._data.kinds import collate_for, length
+from torchfit._data.memory import Rows
+from torchfit._data.tables import ReadTarget, Table
 from torchfit._data.sparse import is_scipy
 
 if TYPE_CHECKING:
-    from torchfit._fast.device_cache import DeviceCache
-
-ReadTarget = Callable[[Any], Any]
+    from torchfit._data.indexed import IndexedSource
 
 
 class Changes(IntEnum):
-    """When the user's code may change the data, which is how long a copy or a check of it holds."""
+    """When the user's code may change the data. A copy or a check of the data holds only until then."""
 
     NEVER = 0
     BETWEEN_PASSES = 1
@@ -40,25 +39,39 @@ class Source:
     batch_size: int | None = None
     origin: Any = None  # the user's loader, data set or iterable, which is told of each epoch
     changes = Changes.NEVER
+    shuffles: bool | None = None  # None where torchfit does not choose the order
     one_shot = False
     endless = False  # known never to run out
     has_lone_row = False  # the last batch holds one row, or may do so in a stream of unknown length
     generators: tuple[torch.Generator, ...] = ()
     stateful: Stateful | None = None  # the user's object, if it keeps its own position
     hidden_state: str | None = None  # what a resumed run cannot get back
-    read_ahead: Any = None  # samples for the next batch, which a replay would augment differently
+    read_ahead: Any = None  # samples of the next batch. A backup keeps them, since their reading is random.
 
-    def batches(self, start: int = 0) -> Iterator[Any]:
+    def batches(self, start: int = 0) -> Iterator[RawBatch]:
         """One pass. The first `start` batches are passed over before this returns."""
         raise NotImplementedError
 
-    def sample(self, rows: int) -> Any | None:
-        """A batch of up to `rows` rows that costs no pass a batch or a random number."""
+    def in_memory(self, *, inputs: bool = True) -> IndexedSource | str:
+        """The same rows from a table, which needs none of the user's code, or else the reason why not.
+
+        Without `inputs`, only the targets need to be in memory.
+        """
+        return "the batches come from an iterable"
+
+    def by_number(self) -> IndexedSource | None:
+        """What reads the next pass, if torchfit itself picks its rows by their numbers."""
         return None
 
+    def sample(self, rows: int) -> RawBatch | None:
+        """A batch of up to `rows` rows, read without moving any pass on or drawing a random number."""
+        source = self.in_memory()
+        return None if isinstance(source, str) else source.sample(rows)
+
     def labels(self, read_target: ReadTarget) -> Iterator[Any] | None:
-        """The targets of all rows in use, in data set order and large chunks, if no user code is needed."""
-        return None
+        """The targets of all rows in use, in data set order and large chunks, if they are in memory."""
+        source = self.in_memory(inputs=False)
+        return None if isinstance(source, str) else source.labels(read_target)
 
     def targets_at_hand(self, read_target: ReadTarget) -> Iterator[Any] | None:
         """`labels`, or else the targets of ready batches that lie in memory."""
@@ -73,21 +86,22 @@ class Source:
         """The targets of some evenly spaced rows, for which the user's Dataset may be called."""
         return []
 
-    def users_code(self) -> list[Any] | None:
-        """The user's functions that reading a batch calls in this process, if they can be listed."""
-        return None
+    def identity(self) -> list[Any]:
+        """What is equal in two processes that were given the same data."""
+        return [self.num_batches, self.batch_size]
 
-    def gathered(self, device: torch.device, cache: DeviceCache | None = None) -> Source | str:
-        """The same batches, gathered in bulk on `device`, or the reason why not."""
-        return "the batches come from an iterable"
+    def order_settings(self) -> dict[str, Any]:
+        """What picks the rows and their order. A backup compares it with that of the run that it resumes."""
+        return {"indices of the Subset": []}
 
-    def stale_copies(self) -> str | None:
-        """Why the reference path would miss `changes` that gathered batches show, if it would."""
-        return None
+    @property
+    def dataset_rows(self) -> int | None:
+        """The rows of the data set, of which a sampler may pick fewer or more."""
+        return self.rows
 
-    def rebatched(self, rows: int) -> Source | str:
-        """The same rows in the same order, in batches of `rows`, or the reason why not."""
-        return "the batches are not gathered from memory"
+    def trial_arguments(self, batch_size: int | None) -> dict[str, Any]:
+        """The arguments of `fit` that must differ for a trial run, in batches of `batch_size` if that is set."""
+        return {}
 
     def without_lone_row(self) -> Source:
         """The same batches, but a last one of a single row joins the one before it."""
@@ -156,76 +170,7 @@ def skip(batches: Iterator[Any], count: int) -> Iterator[Any]:
     return batches
 
 
-def length(items: object) -> int | None:
-    """`len(items)` if it has one. Wrappers define `__len__` even when what they wrap has none."""
-    try:
-        return len(items) if isinstance(items, Sized) else None
-    except (TypeError, NotImplementedError):
-        return None
-
-
 def is_one_shot(items: object) -> bool:
     # An iterator whose `__iter__` does more than `return self` is taken to rewind itself.
     code = getattr(getattr(type(items), "__iter__", None), "__code__", None)
     return isinstance(items, Iterator) and not (code and code.co_names)
-
-
-class IterableSource(Source):
-    """Ready batches, as the user's iterable gives them."""
-
-    def __init__(self, iterable: Iterable[Any], columns: ColumnNames | None, training: bool) -> None:
-        self.origin, self._columns, self._record = iterable, columns, training
-        self.num_batches = length(iterable)
-        self._note_generators(iterable)
-        self._note_position(iterable, is_one_shot(iterable))
-
-    def batches(self, start: int = 0) -> Iterator[Any]:
-        return map(self._read_frames, skip(iter(self.origin), start))
-
-    def users_code(self) -> list[Any] | None:
-        return [] if type(self.origin) in (list, tuple) else None
-
-    def targets_at_hand(self, read_target: ReadTarget) -> Iterator[Any] | None:
-        if type(self.origin) not in (list, tuple):
-            return None
-        return (read_target(batch) for batch in self.batches() if batch is not None)
-
-    def _read_frames(self, batch: Any) -> Any:
-        """A chunk of a table or of a sparse matrix, alone or with its targets, is read as a whole one is."""
-        parts = batch if type(batch) in (tuple, list) else (batch,)
-        if len(parts) > 2 or not any(library(part) or is_scipy(part) for part in parts):
-            return batch
-        x, y = (*parts, None)[:2]
-        record, self._record = self._record, False  # later chunks must match the first
-        return as_batch(x, y, None, self._columns, record)[: len(parts)]
-
-
-class StreamSource(Source):
-    """The samples of an IterableDataset, collated in the order in which they come."""
-
-    def __init__(self, dataset: IterableDataset[Any], batch_size: int, *, joined: bool = False) -> None:
-        self.origin, self._size, self._joined = dataset, batch_size, joined
-        self.batch_size, self.has_lone_row = batch_size, batch_size > 1 and not joined
-        self._note_generators(dataset)
-        self._note_position(None, is_one_shot(dataset))
-        if (rows := length(dataset)) is not None:
-            self._count(rows, batch_size, joined=joined)
-
-    def batches(self, start: int = 0) -> Iterator[Any]:
-        return skip(self._collate(iter(self.origin)), start)
-
-    def _collate(self, samples: Iterator[Any]) -> Iterator[Any]:
-        size, collate = self._size, collate_for(self.origin)
-        reach = size + 2 * self._joined  # only a second row after the batch shows that the first is not alone
-        held: list[Any] = []
-        while held := held + list(islice(samples, reach - len(held))):
-            cut = size + 1 if len(held) == size + 1 else size
-            self.read_ahead = held[cut:]
-            yield collate(held[:cut])
-            held = self.read_ahead
-
-    def gathered(self, device: torch.device, cache: DeviceCache | None = None) -> Source | str:
-        return "an IterableDataset is read sample by sample"
-
-    def without_lone_row(self) -> Source:
-        return StreamSource(self.origin, self._size, joined=True) if self.has_lone_row else self

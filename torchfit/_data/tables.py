@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchfit._base.contracts import Columns
+from torchfit._base.contracts import Columns, RawBatch
 from torchfit._base.devices import is_host, send
-from torchfit._base.tree import map_leaves, map_tensors, tensors
+from torchfit._base.tree import leaves, map_leaves, map_tensors, tensors
 from torchfit._data.arrays import GivenArrays
 from torchfit._data.frames import ColumnNames
 from torchfit._data.memory import Rows, as_indices, take
-from torchfit._data.source import ReadTarget
 
 BLOCK_BYTES = 2 << 20
+ReadTarget = Callable[[RawBatch], Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,15 +31,22 @@ class Table:
     names: ColumnNames = field(default_factory=dict)  # of the data frames that it was made from
     given: GivenArrays | None = None  # the user's objects, of which the columns may be copies
 
-    def take(self, rows: Rows, device: torch.device | None = None) -> Any:
+    @property
+    def rows(self) -> int:
+        return len(next(leaves(self.columns)) if self.subset is None else self.subset)
+
+    def picked(self, rows: Any) -> Table:
+        """A table of these rows alone. Nothing is copied."""
+        picked = as_indices(rows)
+        return Table(self.columns, picked if self.subset is None else self.subset[picked], self.convert)
+
+    def take(self, rows: Rows) -> RawBatch:
         """A private copy of `rows`, as one batch."""
         if self.subset is not None:
             rows = self.subset[as_indices(rows)]
         batch = map_leaves(partial(take, rows), self.columns)
         batch = self.convert(batch) if self.convert else batch
-        return (
-            batch if device is None or is_host(device) else map_tensors(partial(send, device=device), batch)
-        )
+        return batch
 
     def take_current(self, rows: Rows) -> Any:
         """`take`, with what the user's code has changed since the columns were made."""
@@ -66,16 +73,3 @@ class Table:
         blank = map_leaves(lambda column: torch.empty(len(column), 0), inputs)
         columns = Columns(blank, *rest) if isinstance(self.columns, Columns) else [blank, *rest]
         return replace(self, columns=columns, convert=None)
-
-
-def cut(block: Any, sizes: list[int]) -> Iterator[Any]:
-    """The batches of a block. Each has its own version counter, so a `forward` may work in place."""
-    if block is None:
-        return repeat(None, len(sizes))
-    if isinstance(block, Tensor):
-        return iter(block.unsafe_split_with_sizes(sizes))
-    if isinstance(block, dict):
-        return (dict(zip(block, parts, strict=True)) for parts in cut(tuple(block.values()), sizes))
-    parts = zip(*(cut(column, sizes) for column in block), strict=True)
-    # A named tuple's own constructor is Python code, which would run for each batch.
-    return map(partial(tuple.__new__, type(block)) if isinstance(block, tuple) else list, parts)

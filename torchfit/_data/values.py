@@ -72,8 +72,8 @@ def _rounded_column(array: Any, dtype: torch.dtype) -> tuple[int, float] | None:
 
 def find_non_finite(source: Source) -> str | None:
     """Where data in memory is infinite or NaN. It reads all rows, so ask only once training has diverged."""
-    rows = source.stand_in() if isinstance(source, LoaderSource) else source
-    if not isinstance(rows, IndexedSource) or isinstance(table := rows.table(), str):
+    rows = source.in_memory()
+    if isinstance(rows, str) or isinstance(table := rows.table(), str):
         return None
     table, pool = table.current(), rows.order.pool()
     size = table.block_rows()

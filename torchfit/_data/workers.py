@@ -20,9 +20,9 @@ from torch.utils.data import DataLoader, IterDataPipe, get_worker_info
 from torchfit._base.contracts import Stateful
 from torchfit._base.tree import leaves, tensors
 from torchfit._data.epochs import all_parts
-from torchfit._data.memory import checksum
+from torchfit._base.checksums import digest
 from torchfit._data.worker_pass import WorkerPass
-from torchfit._distributed.transport import bytes_of
+from torchfit._base.checksums import bytes_of
 from torchfit.errors import warn
 
 _TRIAL_SAMPLES = 64  # from each worker
@@ -96,7 +96,8 @@ def _content(batch: Any) -> list[Any]:
     """What is equal for equal batches. It is empty for one that holds nothing to compare."""
     batch = batch.to_dict() if hasattr(batch, "to_dict") else batch  # as a graph batch has
     plain = [leaf for leaf in leaves(batch) if isinstance(leaf, (str, bytes, numbers.Number))]
-    return [total, *plain] if (total := checksum(batch)) else plain
+    numbers_in_it = digest([batch])
+    return plain if numbers_in_it == digest([]) else [numbers_in_it, *plain]
 
 
 def _rows_of(batch: Any) -> list[Row]:
@@ -131,7 +132,7 @@ class _Trial(NamedTuple):
 
 
 def _run_trial(loader: DataLoader[Any]) -> _Trial:
-    watch, workers = _Watch(loader), loader.num_workers
+    watch, workers = _WorkerSpy(loader), loader.num_workers
     trial = DataLoader(
         loader.dataset,
         loader.batch_size,
@@ -153,7 +154,7 @@ def _attributes_of(stream: object) -> list[Any]:
     return [value for part in all_parts(stream) for value in getattr(part, "__dict__", {}).values()]
 
 
-class _Watch:
+class _WorkerSpy:
     """Runs inside a worker of the trial, and notes whether the stream learns which worker it is in."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:

@@ -18,41 +18,14 @@ from torch import Tensor
 
 from torchfit._base.devices import abilities, accelerator, hardware_id, is_host
 from torchfit._distributed import transport
+from torchfit._base.replicas import Replicas, alone
+from torchfit._data import samplers
+from torch.utils.data import BatchSampler, DistributedSampler
 from torchfit.errors import NonFiniteError
 
 _T = TypeVar("_T")
 # Every process raises these as the same type, so that they all take the same `except` branch.
 _RELAYED = (NonFiniteError, torch.OutOfMemoryError, FileNotFoundError, OSError, ValueError, TypeError)
-_ALONE = ContextVar("alone", default=False)
-
-
-class Replicas:
-    """A single process. With several, all must make the same calls in order, which `purpose` checks."""
-
-    rank, count = 0, 1
-
-    @property
-    def is_first(self) -> bool:
-        return self.rank == 0
-
-    def gather(self, purpose: str, value: _T) -> list[_T]:
-        """Each process's value, in order of rank."""
-        return [value]
-
-    def from_first(self, purpose: str, function: Callable[[], _T]) -> _T:
-        """Call `function` on the first process alone, and give all of them its result or its error."""
-        return function()
-
-    def sum_tensors(self, purpose: str, tensors: Sequence[Tensor]) -> None:
-        """Replace each tensor by its sum over the processes."""
-
-    def copy_tensors(self, purpose: str, tensors: Sequence[Tensor]) -> None:
-        """Give each tensor the first process's values."""
-
-    @contextmanager
-    def together(self, purpose: str) -> Iterator[None]:
-        """A block that all processes leave together. If it fails on one, it fails on all."""
-        yield
 
 
 class _Failure(NamedTuple):
@@ -61,7 +34,7 @@ class _Failure(NamedTuple):
 
 
 class Processes(Replicas):
-    """Each call starts with an exchange of messages, in which a process that has failed says so instead."""
+    """Each call starts with an exchange of messages. A process that has failed sends its error instead."""
 
     def __init__(self) -> None:
         self.rank, self.count = dist.get_rank(), dist.get_world_size()
@@ -86,9 +59,11 @@ class Processes(Replicas):
             return self.gather(purpose, value)[0]
 
     def sum_tensors(self, purpose: str, tensors: Sequence[Tensor]) -> None:
+        """Replace each tensor by its sum over the processes."""
         self._apply(purpose, dist.all_reduce, tensors)
 
     def copy_tensors(self, purpose: str, tensors: Sequence[Tensor]) -> None:
+        """Give each tensor the first process's values."""
         shapes = zlib.crc32(repr([(tensor.shape, tensor.dtype) for tensor in tensors]).encode())
         self._apply(f"{purpose} of shapes {shapes:08x}", _broadcast, tensors)
 
@@ -97,6 +72,21 @@ class Processes(Replicas):
         with self._announcing_errors():
             yield
         self.gather(f"the end of {purpose}", None)
+
+    def over_all_rows(self, loader: samplers.Loader) -> samplers.Loader:
+        own, rule = distributed_sampler(loader), samplers.batching(loader)
+        if own is None:
+            return loader
+        rows = range(len(own.dataset))  # type: ignore[arg-type]
+        if loader.batch_sampler is None:
+            return samplers.with_samplers(loader, sampler=rows)
+        if rule is None:
+            raise ValueError(
+                "The DataLoader's own `batch_sampler` draws from a DistributedSampler, which repeats rows. "
+                "To evaluate or predict, give it a plain sampler: each batch is divided among the processes."
+            )
+        whole = BatchSampler(rows, rule.batch_size * own.num_replicas, rule.drop_last)
+        return samplers.with_samplers(loader, sampler=rows, batch_sampler=whole, batch_size=whole.batch_size)
 
     def _apply(self, purpose: str, collective: Callable[..., Any], tensors: Sequence[Tensor]) -> None:
         devices = {tensor.device for tensor in tensors}
@@ -139,6 +129,13 @@ class Processes(Replicas):
             raise _known_to_all(RuntimeError(f"{lost} ({error})")) from None
 
 
+def distributed_sampler(loader: samplers.Loader) -> DistributedSampler[Any] | None:
+    """The sampler with which the user has divided the rows among the processes, if any."""
+    candidates = loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)
+    found = (one for one in candidates if isinstance(one, DistributedSampler) and one.num_replicas > 1)
+    return next(found, None)
+
+
 def _broadcast(flat: Tensor, group: Any) -> None:
     dist.broadcast(flat.view(torch.uint8), 0, group)
 
@@ -148,52 +145,32 @@ def _known_to_all(error: Exception) -> Exception:
     return error
 
 
-_SINGLE = Replicas()
-
-
-def replicas() -> Replicas:
-    if not (dist.is_available() and dist.is_initialized()) or _ALONE.get():
-        return _SINGLE
-    return _replicas_of(dist.group.WORLD)
+def processes() -> Processes:
+    return _processes_of(dist.group.WORLD)
 
 
 @lru_cache(maxsize=1)
-def _replicas_of(world: Any) -> Replicas:
-    return Processes() if world.size() > 1 else _SINGLE
-
-
-@contextmanager
-def alone() -> Iterator[None]:
-    """Act as if there were no other process."""
-    token = _ALONE.set(True)
-    try:
-        yield
-    finally:
-        _ALONE.reset(token)
-
-
-def _is_launched() -> bool:
-    return int(os.environ.get("WORLD_SIZE", "1")) > 1 and {"RANK", "MASTER_ADDR"} <= os.environ.keys()
+def _processes_of(world: Any) -> Processes:
+    return Processes()
 
 
 def local_accelerator() -> torch.device | None:
     """The GPU that the launcher means for this process."""
-    kind = accelerator() if _is_launched() and "LOCAL_RANK" in os.environ else None
+    kind = accelerator() if "LOCAL_RANK" in os.environ else None
     return kind and torch.device(kind.type, int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())
 
 
 def join(device: torch.device) -> None:
     """Meet the other processes that a launcher such as torchrun has started, unless the script has."""
-    if _is_launched() and not is_host(device) and torch.accelerator.device_count() > 1:
+    if not is_host(device) and torch.accelerator.device_count() > 1:
         torch.accelerator.set_device_index(device)
-    if _is_launched() and not dist.is_initialized():
+    if not dist.is_initialized():
         backend = abilities(device).collectives
         dist.init_process_group(backend if backend and dist.is_backend_available(backend) else "gloo")
         atexit.register(_leave)
-    replicas()
 
 
 def _leave() -> None:
-    _replicas_of.cache_clear()
+    _processes_of.cache_clear()
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -6,48 +6,60 @@ import copy
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from itertools import accumulate, count, islice, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import IterableDataset, default_collate
 
 from torchfit._base.devices import HOST
-from torchfit._base.rng import preserved_random_state, random_state, set_random_state
+from torchfit._base.undo import preserved, saved_random_state
+from torchfit._base.rng import random_state, random_state, set_random_state
 from torchfit._base.tree import describe, leaves, map_leaves
 from torchfit._data import samplers
 from torchfit._data.indexed import IndexedSource
 from torchfit._data.loader import LoaderSource
-from torchfit._data.memory import as_indices, checksum
+from torchfit._data.memory import as_indices
 from torchfit._data.numeric import is_array
 from torchfit._data.source import Changes, Source
-from torchfit._distributed import replicas
-from torchfit._distributed.passes import FillerBatch
-from torchfit._distributed.same_rows import check_same_data
+from torchfit._base.replicas import replicas
+from torchfit._distributed.group import distributed_sampler
+from torchfit._base.checksums import digest
 from torchfit.errors import warn
 
 _BATCHES_PER_DRAW = 4096  # a sampler may be endless
 
 
-def divided(source: Source, least: int = 1) -> Source:
+class FillerBatch(NamedTuple):
+    """Another process's rows. A process that has none runs these to stay in step, and they count for nothing."""
+
+    batch: Any
+
+
+def check_same_data(own: Any) -> None:
+    first, *others = replicas().gather("the comparison of the data", own)
+    if different := [rank for rank, other in enumerate(others, 1) if other != first]:
+        raise ValueError(
+            f"The data of process {different[0]} differs from the first process's, so one could train on "
+            "rows that another validates on. Give each the whole data, and call torchfit.set_random_seed "
+            "before it is split, shuffled or generated."
+        )
+
+
+def sharded(source: Source, least: int = 1) -> Source:
     """This process's part of each batch, of at least `least` rows."""
-    if replicas().count == 1:
-        return source
     if not isinstance(source, LoaderSource):
-        return _Rows(source, least) if isinstance(source, IndexedSource) else _Dealt(source, least)
+        return _PickedRows(source, least) if isinstance(source, IndexedSource) else _Dealt(source, least)
     loader = source.loader
-    if samplers.distributed_sampler(loader):
+    if distributed_sampler(loader):
         return source if loader.collate_fn is default_collate else _Sampled(source, least)
-    if (
-        isinstance(loader.dataset, IterableDataset)
-        or loader.batch_sampler is None
-        or source.stateful is not None
-    ):
+    is_stream = isinstance(loader.dataset, IterableDataset) or source.stateful is not None
+    if is_stream or loader.batch_sampler is None:
         return _Dealt(source, least)
-    return _Loaded(source, least) if source.device is None else _Rows(source, least)
+    return _Loaded(source, least) if source.by_number() is None else _PickedRows(source, least)
 
 
 def _own_part(rows: int, least: int) -> tuple[slice, bool]:
-    """This process's rows of a batch, and whether they are spare. No part has fewer than `least` rows."""
+    """This process's rows of a batch, and whether they are only a filler. No part has fewer than `least` rows."""
     group = replicas()
     parts = min(group.count, max(1, rows // least))
     if group.rank >= parts:
@@ -55,21 +67,21 @@ def _own_part(rows: int, least: int) -> tuple[slice, bool]:
     return slice(-(-rows * group.rank // parts), -(-rows * (group.rank + 1) // parts)), False
 
 
-def _mark_spare(batches: Iterable[Any], spare: list[bool], start: int) -> Iterator[Any]:
-    return (FillerBatch(batch) if spare[index] else batch for index, batch in enumerate(batches, start))
+def _mark_fillers(batches: Iterable[Any], fills: list[bool], start: int) -> Iterator[Any]:
+    return (FillerBatch(batch) if fills[index] else batch for index, batch in enumerate(batches, start))
 
 
 def _in_step(batches: Iterable[Any]) -> Iterator[Any]:
-    """A `collate_fn` may give None on some processes alone. They then run another's batch as a spare."""
+    """A `collate_fn` may give None on some processes alone. They then run another's batch as a filler."""
     group = replicas()
     for batch in batches:
         is_empty = batch is None or (type(batch) is FillerBatch and batch.batch is None)
         states = group.gather("which batches are None", (is_empty, type(batch) is FillerBatch))
-        lenders = [rank for rank, (empty, spare) in enumerate(states) if not (empty or spare)]
+        lenders = [rank for rank, (empty, fills) in enumerate(states) if not (empty or fills)]
         if not lenders:
             yield None
         elif any(empty for empty, _ in states):
-            lent = group.gather("a spare batch", batch if group.rank == lenders[0] else None)[lenders[0]]
+            lent = group.gather("a filler batch", batch if group.rank == lenders[0] else None)[lenders[0]]
             yield FillerBatch(lent) if is_empty else batch
         else:
             yield batch
@@ -118,26 +130,24 @@ class _Sampled(_Part):
         return _in_step(self.whole.batches(start))
 
 
-class _Rows(_Part):
+class _PickedRows(_Part):
     """Rows that are picked by number, in the order that the first process draws."""
 
-    whole: IndexedSource | LoaderSource
-
     def batches(self, start: int = 0) -> Iterator[Any]:
-        source = self.whole.stand_in() if isinstance(self.whole, LoaderSource) else self.whole
-        if isinstance(source, str):  # a callback has changed the loader
+        source = self.whole.by_number()
+        if source is None:  # a callback has changed the loader
             assert isinstance(self.whole, LoaderSource)
             return _Loaded(self.whole, self.least).batches(start)
         group = replicas()
         drawn = source.order.draw()  # on all, so that generators stay alike
         rows = group.gather("the order of the rows", drawn if group.is_first else range(0))[0]
-        parts, spare = [], []
+        parts, fills = [], []
         for low, high in pairwise(source.edges(len(rows))):
-            part, is_spare = _own_part(high - low, self.least)
+            part, is_filler = _own_part(high - low, self.least)
             parts.append(as_indices(rows[low:high][part]))
-            spare.append(is_spare)
+            fills.append(is_filler)
         own = np.concatenate(parts) if parts else range(0)
-        return _mark_spare(source.read(own, [0, *accumulate(map(len, parts))], start), spare, start)
+        return _mark_fillers(source.read(own, [0, *accumulate(map(len, parts))], start), fills, start)
 
 
 class _Loaded(_Part):
@@ -153,7 +163,7 @@ class _Loaded(_Part):
         super().__init__(own, least)
 
     def batches(self, start: int = 0) -> Iterator[Any]:
-        batches = _mark_spare(self.whole.batches(start), self._sampler.spare, start)
+        batches = _mark_fillers(self.whole.batches(start), self._sampler.fills, start)
         return _in_step(batches) if self._may_give_none else batches
 
 
@@ -162,18 +172,18 @@ class _DividedSampler:
 
     def __init__(self, whole: Any, least: int) -> None:
         self.whole, self.least = whole, least
-        self.spare: list[bool] = []  # by batch of the open pass
+        self.fills: list[bool] = []  # by batch of the open pass
 
     def __len__(self) -> int:
         return len(self.whole)
 
     def __iter__(self) -> Iterator[Any]:
-        self.spare.clear()
+        self.fills.clear()
         picks = iter(self.whole)
         while drawn := replicas().gather("the order of the rows", self._draw(picks))[0]:
             for rows in drawn:
-                part, spare = _own_part(len(rows), self.least)
-                self.spare.append(spare)
+                part, fills = _own_part(len(rows), self.least)
+                self.fills.append(fills)
                 yield rows[part]
             if len(drawn) < _BATCHES_PER_DRAW:
                 return
@@ -210,26 +220,26 @@ class _Dealt(_Part):
     def _compare(self, found: list[Any], state: dict[str, Any]) -> None:
         """A stream that divides itself by rank would otherwise lose the rows of all but the first."""
         if not replicas().is_first:
-            with preserved_random_state(HOST, self.generators):
+            with preserved(saved_random_state(HOST, self.generators)):
                 set_random_state(state, HOST, self.generators)
                 found = list(islice(self.whole.batches(), 1))
-        check_same_data(checksum(found))
+        check_same_data(digest(found))
 
     def _cut(self, batch: Any) -> Any:
         sizes = {len(leaf) for leaf in leaves(batch) if _has_rows(leaf)}
         plain = all(is_array(leaf) or isinstance(leaf, (int, float, type(None))) for leaf in leaves(batch))
         if plain and len(sizes) == 1 and not _holds_list(batch):
-            part, spare = _own_part(sizes.pop(), self.least)
+            part, fills = _own_part(sizes.pop(), self.least)
             batch = map_leaves(lambda leaf: leaf[part] if _has_rows(leaf) else leaf, batch)
         else:
-            spare = not replicas().is_first
-            if not (spare or self._warned):
+            fills = not replicas().is_first
+            if not (fills or self._warned):
                 self._warned = True
                 warn(
                     f"The ready batch {describe(batch)} cannot be cut into rows, so one process does all the "
                     "work. Pass a DataLoader over a Dataset with a length, and make batches in `collate_fn`."
                 )
-        return FillerBatch(batch) if spare else batch
+        return FillerBatch(batch) if fills else batch
 
 
 def _has_rows(leaf: Any) -> bool:

@@ -13,18 +13,17 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from torchfit._base.rng import random_state, set_random_state
 from torchfit._base.tree import tensors
-from torchfit._distributed.group import replicas
+from torchfit._distributed.group import processes
+from torchfit._base.weights import saved_tensors
 
 _NONE, _SPARSE, _DENSE = range(3)
 
 
 def copy_weights(modules: Iterable[nn.Module]) -> None:
     """Give every process the first one's parameters and saved buffers."""
-    if replicas().count > 1:
-        saved = (value for module in modules for value in module.state_dict(keep_vars=True).values())
-        unique = dict.fromkeys(value for value in saved if isinstance(value, Tensor))
-        dense = [one for one in unique if not nn.parameter.is_lazy(one) and one.layout is torch.strided]
-        replicas().copy_tensors("the weights", dense)
+    saved = saved_tensors(nn.ModuleList(modules)).values()
+    dense = [one for one in saved if not nn.parameter.is_lazy(one) and one.layout is torch.strided]
+    processes().copy_tensors("the weights", dense)
 
 
 @contextmanager
@@ -36,7 +35,7 @@ def same_weights(modules: Sequence[nn.Module]) -> Iterator[None]:
         copy_weights([layer])
 
     copy_weights(modules)
-    layers = nn.ModuleList(modules).modules() if replicas().count > 1 else ()
+    layers = nn.ModuleList(modules).modules()
     lazy: list[Any] = [layer for layer in layers if isinstance(layer, LazyModuleMixin)]
     with ExitStack() as stack:
         hooks = {layer: stack.enter_context(layer.register_forward_pre_hook(copy_once)) for layer in lazy}
@@ -45,7 +44,7 @@ def same_weights(modules: Sequence[nn.Module]) -> Iterator[None]:
 
 def sum_gradients(parameters: Sequence[Tensor]) -> None:
     """Add up the gradients of all processes. A parameter that none of them has used keeps None."""
-    group = replicas()
+    group = processes()
     own = bytes(_NONE if p.grad is None else _SPARSE if p.grad.is_sparse else _DENSE for p in parameters)
     dense, sparse = [], []
     for parameter, *kinds in zip(parameters, *group.gather("the gradients in use", own), strict=True):
@@ -66,10 +65,7 @@ def sum_gradients(parameters: Sequence[Tensor]) -> None:
 @contextmanager
 def own_randomness(device: torch.device) -> Iterator[None]:
     """Give each process its own dropout masks. Afterwards all have the first one's random state."""
-    group = replicas()
-    if group.count == 1:
-        yield
-        return
+    group = processes()
 
     def follow_first() -> dict[str, Any]:
         state = group.from_first("the random state", lambda: random_state(device))

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchfit._base.checksums import bytes_of
 from torchfit._base.devices import abilities
 
 _SLOT_BYTES = 1024  # a message that fits takes one round
@@ -30,12 +31,6 @@ class _Pickler(pickle.Pickler):
         if value.layout is not torch.strided:
             return NotImplemented
         return _dense, (bytes_of(value), value.dtype, value.shape, value.device.type)
-
-
-def bytes_of(tensor: Tensor) -> np.ndarray:
-    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
-    flat.view(tensor.shape).copy_(tensor.detach())
-    return flat.view(torch.uint8).numpy()
 
 
 def _dense(content: np.ndarray, dtype: torch.dtype, shape: torch.Size, device: str) -> Tensor:

@@ -18,8 +18,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from torchfit._base.contracts import LossTerm, StepOutput
-from torchfit._distributed import replicas
+from torchfit._base.contracts import LossTerm, RawBatch, Step, StepOutput
+from torchfit._base.weights import saved_tensors
+from torchfit._engine.setup import Setup
+from torchfit._distributed.group import processes
 from torchfit._distributed.state import sum_gradients
 from torchfit._update.binding import parameters_of
 from torchfit._update.updater import Updater
@@ -40,13 +42,13 @@ class _AroundBackward(TorchFunctionMode):
 
 
 class SharedUpdater(Updater):
-    """With `divided` each process has a part of the batch. Otherwise each has all of it."""
+    """With `is_sharded` each process has a part of the batch. Otherwise each has all of it."""
 
-    def __init__(self, *arguments: Any, module: nn.Module, divided: bool) -> None:
+    def __init__(self, *arguments: Any, setup: Setup, is_sharded: bool) -> None:
         super().__init__(*arguments)
         self._counts = True
-        self._divided = divided
-        saved = module.state_dict()
+        self._setup, self._is_sharded, module = setup, is_sharded, setup.module
+        saved = saved_tensors(module)
         places = (name.rpartition(".") for name, _ in module.named_buffers() if name in saved)
         self._buffers = [(module.get_submodule(owner), name) for owner, _, name in places]
         # The step that the user's own code is taking.
@@ -81,50 +83,50 @@ class SharedUpdater(Updater):
 
     def _shares(self, terms: Mapping[str, LossTerm]) -> dict[str, tuple[float, LossTerm]]:
         """For each term of any process: what this one's value weighs, and the term with its global size."""
-        group, trained = replicas(), {name: term for name, term in terms.items() if term.factor}
+        group, trained = processes(), {name: term for name, term in terms.items() if term.factor}
         own = {name: (float(term.size) * self._counts, *term[2:]) for name, term in trained.items()}
         everyone = group.gather("the sizes of the losses", own)
         shares = {}
         for name, (_, summed, factor) in reduce(or_, everyone).items():
             total = sum(sizes[name][0] for sizes in everyone if name in sizes)
             if summed or not total:
-                share = self._counts / (1 if self._divided else group.count)
+                share = self._counts / (1 if self._is_sharded else group.count)
             else:
                 share = own[name][0] / total if name in own else 0.0
             shares[name] = share, LossTerm(0.0, total, summed, factor)
         return shares
 
     def update(self) -> None:
-        sum_gradients(parameters_of(self._optimizer))
+        sum_gradients(parameters_of(self.optimizer))
         super().update()
 
     def _with_options(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         def whole() -> Any:
             loss = closure()
             if not self._hooks:
-                sum_gradients(parameters_of(self._optimizer))
+                sum_gradients(parameters_of(self.optimizer))
             elif loss is not None:
                 loss = loss * (self._row_share or 0.0)
             if loss is not None:
-                loss = sum(replicas().gather("the loss", torch.as_tensor(loss).detach()))
+                loss = sum(processes().gather("the loss", torch.as_tensor(loss).detach()))
             return loss
 
         return super()._with_options(whole)
 
     def _after_update(self) -> None:
         if self._buffers:
-            replicas().copy_tensors("the buffers", [getattr(*place) for place in self._buffers])
+            processes().copy_tensors("the buffers", [getattr(*place) for place in self._buffers])
         super()._after_update()
 
-    @contextmanager
-    def following(self, modules: Sequence[nn.Module], recorded: Callable[[], StepOutput]) -> Iterator[None]:
-        """Sum gradients as each `backward` ends, so a step's own clipping and optimizers see them whole.
+    def users_step(self, step: Step, recorded: Callable[[], StepOutput], raw: RawBatch) -> StepOutput:
+        """Gradients are summed as each `backward` ends, so the step's own clipping and optimizers see them whole."""
+        self._modules, self._recorded, self._row_share = self._setup.modules()[1:], recorded, None
 
-        `recorded` gives the rows of the batch, and the terms of the step's last call of `compute_loss`.
-        """
-        self._modules, self._recorded, self._row_share = modules, recorded, None
-        with _AroundBackward(self._users_backward):
-            yield
+        def followed(raw: RawBatch) -> StepOutput:
+            with _AroundBackward(self._users_backward):
+                return step(raw)
+
+        return super().users_step(followed, recorded, raw)
 
     @contextmanager
     def _users_backward(self) -> Iterator[None]:
@@ -132,7 +134,7 @@ class SharedUpdater(Updater):
             yield
             return
         held = [parameter for module in self._modules for parameter in module.parameters()]
-        earlier = {parameter: parameter.grad for parameter in (*held, *parameters_of(self._optimizer))}
+        earlier = {parameter: parameter.grad for parameter in (*held, *parameters_of(self.optimizer))}
         for parameter in earlier:
             parameter.grad = None
         with ExitStack() as hooks:

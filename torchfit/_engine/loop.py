@@ -7,12 +7,12 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from torchfit._base.contracts import Sink, Step
+from torchfit._base.contracts import BatchHook, RawBatch, Sink, Step
 
 
 @dataclass(slots=True)
 class Progress:
-    """Counts completed work alone."""
+    """Counts only the work that is complete."""
 
     epoch: int = 0
     batch: int = 0  # within the epoch
@@ -20,12 +20,12 @@ class Progress:
 
 
 def run_pass(
-    batches: Iterable[Any],
+    batches: Iterable[RawBatch],
     step: Step,
     sink: Sink,
     progress: Progress,
-    before: Sequence[Callable[[int], Any]],
-    after: Sequence[Callable[[int], Any]],
+    before: Sequence[BatchHook],
+    after: Sequence[BatchHook],
     should_stop: Callable[[], bool],
     turn: AbstractContextManager[Any] = nullcontext(),  # noqa: B008
 ) -> None:

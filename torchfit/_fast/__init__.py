@@ -1,0 +1,20 @@
+"""All that `run_eagerly=True` turns off. The rest of torchfit runs without this folder.
+
+`planner` chooses among the paths, and says why in `model.plan`:
+
+| Path | Files |
+|---|---|
+| Whole batches | `gathering`, and `device_cache` for a GPU |
+| Coalesced metrics | `coalescing` |
+| Fused optimizer | `fused` |
+| Captured step | `training`, `step_recording`, and `cuda_graph` for a GPU |
+| Captured forward | `inference` |
+| Own batch size | `batch_size`, with the proof in `rows` and `buffers`; `shrinking` when memory runs out |
+
+The last three need pure code, which `watch` finds out with `guard` and `trusted`. A recording is made by
+`recording` and `recorder`, tuned by `channels_last`, `rewrites` and `kernels`, and run as a `program`.
+"""
+
+from torchfit._fast.planner import FastPlanner
+
+__all__ = ["FastPlanner"]

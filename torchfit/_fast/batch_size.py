@@ -11,10 +11,10 @@ from torch import nn
 from torchfit._base.devices import is_host
 from torchfit._base.tree import tensors
 from torchfit._fast.buffers import hidden_bytes
-from torchfit._fast.frame import Impure
-from torchfit._fast.purity import Analysis
-from torchfit._fast.rows import Proof, Recording
-from torchfit._fast.values import ROWS, Refusal
+from torchfit._fast.program import Refusal
+from torchfit._fast.rows import Proof, Trace
+from torchfit._fast.watch import Watch, cannot_watch
+from torchfit._base.tree import describe, tensors
 
 # The bytes of the largest tensor or buffer.
 # On the CPU a larger one leaves the cache and is mapped afresh each time.
@@ -31,38 +31,48 @@ def choose_batch_size(
     device: torch.device,
     total: int = 0,
     stretch: int = 1,
+    verdicts: dict[str, tuple[Watch, int]] | None = None,
 ) -> int | str:
     """Rows per batch, or why re-batching is not known to keep the result.
 
     Call it in eval mode under no_grad. `sample(n)` gives a fresh batch of up to n rows, and `forward(batch)`
     runs `module` on it. `total`, the number of rows in the pass, tells the size of its last batch.
-    A long pass gets up to `stretch` times the usual rows.
+    A long pass gets up to `stretch` times the usual rows. `verdicts` keeps the answer for the next pass.
     """
+    verdicts = {} if verdicts is None else verdicts
 
-    def record(size: int) -> Recording:
+    def trace(size: int) -> Trace:
         batch = sample(size)
-        return Recording(module, forward, batch, len(tensors(batch)[0]))
+        return Trace(forward, batch, len(tensors(batch)[0]))
 
     try:
-        deciders = Analysis(module).deciders
-        if deciders & ROWS:
-            raise Refusal("branches on or computes with the batch size")
-        few = record(2)
-        proof = Proof(few, record(3))
-        hidden = [hidden_bytes(step, device) // few.rows for step in proof.steps_with_rows if step.results]
+        question = f"{describe(sample(2))} {current} {total} {stretch}"
+        if question in verdicts and verdicts[question][0].guard.holds() and not cannot_watch(module):
+            forward(sample(2))  # a first call has checks to make, which are quicker on two rows
+            return verdicts[question][1]
+        verdicts.clear()
+        watch = Watch(module)
+        with watch.trial():
+            forward(sample(2))
+            if watch.reads_sizes:
+                forward(sample(3))
+        proof = Proof(trace(2), trace(3))
+        hidden = [hidden_bytes(step, device) // proof.rows for step in proof.steps_with_rows if step.results]
         rows = _fitting_rows(max([proof.bytes_per_row, *hidden]), current, device)
         while stretch > 1 and total >= _BATCHES_OF_A_LONG_PASS * rows:
             rows, stretch = 2 * rows, stretch // 2
-        if deciders and rows != current:  # after a transpose, the length of any axis may be the batch size
-            for size in sorted({current, rows, total % current, total % rows} - {0, 2, 3}):
-                Proof(few, record(size))
-        return rows
-    except Impure as refusal:
-        return str(refusal)
+        if watch.reads_sizes and rows != current:
+            # The code may branch on the batch size, so every size that either pass would use is tried.
+            with watch.trial():
+                few = trace(2)
+                for size in sorted({current, rows, total % current, total % rows} - {0, 2, 3}):
+                    Proof(few, trace(size))
     except Refusal as refusal:
-        return f"the module {refusal}"
+        return str(refusal)
     except Exception as error:  # if it is real, the pass itself will raise it
         return f"the module could not be inspected ({type(error).__name__})"
+    verdicts[question] = watch, rows
+    return rows
 
 
 def _fitting_rows(bytes_per_row: int, current: int, device: torch.device) -> int:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from torchfit._base.devices import is_host
-from torchfit._fast.rows import Node, Step
+from torchfit._fast.rows import TracedTensor, TracedStep
 
 
-def hidden_bytes(step: Step, device: torch.device) -> int:
+def hidden_bytes(step: TracedStep, device: torch.device) -> int:
     """The size of the largest such buffer that grows with the batch, or 0 if there is none."""
     name, arguments, result = step.operator.name, step.arguments, step.results[0]
     elements = 0
@@ -33,13 +33,13 @@ def _unfolds(dtype: torch.dtype, device: torch.device) -> bool:
     return is_host(device) and not (has_onednn and dtype is torch.float32)
 
 
-def _unfolded(arguments: dict[str, Any], result: Node) -> int:
+def _unfolded(arguments: dict[str, Any], result: TracedTensor) -> int:
     """One window for each row and position. The groups take turns, and the weight has one's channels."""
     rows, _, *positions = (arguments["input"] if arguments["transposed"] else result).shape
     return rows * prod(positions) * prod(arguments["weight"].shape[1:])
 
 
-def _widest_of_attention(arguments: dict[str, Any], result: Node) -> int:
+def _widest_of_attention(arguments: dict[str, Any], result: TracedTensor) -> int:
     """The projections, the scores of every head, or the feed-forward layer."""
     rows, length, width = result.shape
     heads = arguments.get("num_heads") or arguments["num_head"]

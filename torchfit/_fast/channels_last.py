@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchfit._base.torch_internals import Operator
 from torchfit._base.tree import tensors
-from torchfit._fast.program import NotCapturable, is_channels_last
+from torchfit._fast.program import Refusal, is_channels_last
 from torchfit._fast.recorder import Recorder
 
 # With channels last, BatchNorm's gradients are summed one float32 at a time, which loses digits past this.
@@ -49,7 +49,7 @@ class ChannelsLast:
         given = operator.bind(args, kwargs)
         written = tensors([given[key] for key in operator.writes])
         if any(memory_of(tensor) in self.detached for tensor in written):
-            raise NotCapturable("it writes through a view")
+            raise Refusal("it writes through a view")
         if name in ("convolution", "convolution_backward") and args[0].ndim == 4:
             count, self.converted = 1 + (name != "convolution"), True
             images, weight = args[count - 1 : count + 1]
@@ -73,9 +73,9 @@ class ChannelsLast:
             # Dropout fills its mask in memory order, and must draw the plain loop's.
             kwargs = kwargs | {"memory_format": torch.contiguous_format}
         elif "nondeterministic_seeded" in operator.tags and not all(map(Tensor.is_contiguous, tensors(args))):
-            raise NotCapturable("its random numbers depend on the memory layout")
+            raise Refusal("its random numbers depend on the memory layout")
         elif name == "as_strided" and not _has_one_layout(args[0]):
-            raise NotCapturable("it depends on the memory layout")
+            raise Refusal("it depends on the memory layout")
         return self.recorder(operator, function, args, kwargs)
 
     def _laid_out(self, args: tuple[Any, ...], count: int, channels_last: bool) -> tuple[Any, ...]:

@@ -13,14 +13,17 @@ from torch.autograd.graph import increment_version
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from torchfit._base.devices import abilities, send
-from torchfit._base.torch_internals import fused_kernel, has_step_hooks
+from torchfit._fast.torch_internals import fused_kernel
+from torchfit._fast.torch_internals import has_step_hooks
 
 _DENORMAL, _EPSILON_HIDING_DENORMALS = 5e-324, 1e-10
 _NO_STATE: dict[str, Any] = {}
 
 
-def obstacle(optimizer: Optimizer) -> str | None:
+def obstacle(module: nn.Module, optimizer: Optimizer) -> str | None:
     """Why the kernels cannot stand in for `optimizer.step`, or None."""
+    if any(isinstance(one, (nn.Embedding, nn.EmbeddingBag)) and one.sparse for one in module.modules()):
+        return "an embedding has sparse gradients"
     if type(optimizer) not in (Adam, AdamW, SGD):
         return f"{type(optimizer).__name__} is not torch's Adam, AdamW or SGD"
     if not all(_kernels().values()):

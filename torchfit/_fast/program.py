@@ -13,8 +13,8 @@ from torch import Tensor
 from torchfit._base.tree import leaves
 
 
-class NotCapturable(Exception):
-    """The call cannot be replayed. The message says why."""
+class Refusal(BaseException):
+    """A fast path does not apply, and the message says why. The user's `except Exception` must not catch it."""
 
 
 class Value:
@@ -120,7 +120,7 @@ class _Source:
             parts = "".join(f"{self.of(part)}, " for part in item)
             display = f"[{parts}]" if kind is list else f"({parts})"
         else:
-            raise NotCapturable(f"it returns a {kind.__name__}")
+            raise Refusal(f"it returns a {kind.__name__}")
         if hasattr(item, "_fields"):
             return f"{self.of(tuple.__new__)}({self.of(kind)}, {display})"
         return display if kind in (dict, list, tuple) else f"{self.of(kind)}({display})"

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from torchfit._base.torch_internals import Operator, direct_call, without_writing
+from torchfit._base.torch_internals import Operator
+from torchfit._fast.torch_internals import direct_call
+from torchfit._fast.torch_internals import without_writing
 from torchfit._base.tree import map_tensors, tensors
-from torchfit._fast.program import Line, NotCapturable, Program, Value, values
+from torchfit._fast.program import Line, Refusal, Program, Value, values
 
 # These read lengths or keep random state where no recording sees it.
 _OPAQUE = ("pack_padded_sequence", "ctc_loss", "higher_order", "resize", "set")
@@ -50,11 +52,11 @@ class Recorder:
         given = operator.bind(args, kwargs)
         _refuse_data_dependence(operator, given)
         if given.get("storage_offset") is not None and self.memory_of(args[0]) in self._given:
-            raise NotCapturable("it depends on where the batch lies in memory")
+            raise Refusal("it depends on where the batch lies in memory")
         written = [self.memory_of(tensor) for name in operator.writes for tensor in tensors(given[name])]
         for memory in written:
             if memory not in self.own and memory not in self.writable:
-                raise NotCapturable(f"it changes a parameter or constant in place ({operator.name})")
+                raise Refusal(f"it changes a parameter or constant in place ({operator.name})")
             self.writes += 1
             if memory in self._cloned or memory in self._clones:
                 self.effects.append((self.writes, self._cloned[memory], memory in self._clones))
@@ -104,7 +106,7 @@ class Recorder:
 
     def memory_of(self, tensor: Tensor) -> int:
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_complex():
-            raise NotCapturable("it uses sparse, nested or complex tensors")
+            raise Refusal("it uses sparse, nested or complex tensors")
         return self._memories.setdefault(StorageWeakRef(tensor.untyped_storage()), next(self._numbers))
 
     def _identity(self, tensor: Tensor) -> tuple[Any, ...]:
@@ -119,7 +121,7 @@ class Recorder:
         if known := self._values.get(self._identity(tensor)):
             return known
         if self.memory_of(tensor) in self.own and tensor.numel():
-            raise NotCapturable("it makes a view that no recording sees")
+            raise Refusal("it makes a view that no recording sees")
         return self._new_value(tensor, bound=True)
 
     def program(self, returned: Any) -> Program:
@@ -142,7 +144,7 @@ def _refuse_data_dependence(operator: Operator, given: dict[str, Any]) -> None:
         dynamic = any(index.dtype in (torch.bool, torch.uint8) for index in tensors(given["indices"]))
     else:
         dynamic = "dynamic_output_shape" in operator.tags
-    if dynamic or "data_dependent_output" in operator.tags or name in ("is_nonzero", "equal"):
-        raise NotCapturable(f"its shapes or branches depend on the data ({name})")
+    if dynamic or "data_dependent_output" in operator.tags or name in ("is_nonzero", "equal", "linalg_check_errors"):
+        raise Refusal(f"its shapes or branches depend on the data ({name})")
     if name.startswith(_OPAQUE) or (name == "cudnn_rnn" and given["dropout"]) or "::" in name:
-        raise NotCapturable(f"it uses {name}")
+        raise Refusal(f"it uses {name}")

@@ -1,4 +1,4 @@
-"""Recording a call without a trace, in the best memory layout that works for it."""
+"""Recorded a call without a trace, in the best memory layout that works for it."""
 
 from __future__ import annotations
 
@@ -10,35 +10,36 @@ import torch
 from torch import Tensor, nn
 
 from torchfit._base.devices import is_host
-from torchfit._base.modes import no_trace
+from torchfit._base.undo import no_trace
+from torchfit._base.modes import eval_mode
 from torchfit._base.torch_internals import observe_operators
 from torchfit._base.tree import map_tensors, tensors
 from torchfit._fast.channels_last import ChannelsLast
 from torchfit._fast.kernels import choose_kernels
-from torchfit._fast.program import NotCapturable, Program
+from torchfit._fast.program import Refusal, Program
 from torchfit._fast.recorder import Recorder
 from torchfit._fast.rewrites import lighten_unpooling, pool_before_relu, reuse_memory, sum_without_view
 
 _LARGEST_REUSED_BLOCK = (32 << 20) - (64 << 10)
 
 
-class Recording(NamedTuple):
+class Recorded(NamedTuple):
     program: Program
     returned: Any  # by the call that was recorded
 
 
 def record(
     call: Callable[[Any, Recorder], Any], example: Any, module: nn.Module, device: torch.device
-) -> Recording:
+) -> Recorded:
     """Record `call` on a copy of `example`, and tune the program. Only a module in train mode may change."""
     if torch.is_autocast_enabled(device.type):
         # It would also cast what the module exempts, and the gradients.
-        raise NotCapturable("it runs inside `torch.autocast`")
+        raise Refusal("it runs inside `torch.autocast`")
 
     def attempt(channels_last: bool) -> tuple[Recorder, Any]:
         copy = map_tensors(lambda tensor: tensor.to(device, copy=True), example)
         if form_of(tensors(copy)) != form_of(tensors(example)):
-            raise NotCapturable("the batch has an unusual memory layout")
+            raise Refusal("the batch has an unusual memory layout")
         recorder = Recorder(tensors(copy), module.buffers() if module.training else ())
         observer = ChannelsLast(recorder, fixed_weights=not module.training) if channels_last else recorder
         with no_trace(module, device, is_observed=True), observe_operators(observer):
@@ -46,7 +47,7 @@ def record(
 
     def best_attempt() -> tuple[Recorder, Any]:
         if prefers_channels_last(module, device) and all(one.is_contiguous() for one in tensors(example)):
-            with suppress(NotCapturable, RuntimeError):
+            with suppress(Refusal, RuntimeError):
                 fast = attempt(channels_last=True)
                 exposed = fast[0].writes or fast[0].effects
                 if not exposed or fast[0].effects == attempt(channels_last=False)[0].effects:
@@ -63,7 +64,7 @@ def record(
     sum_without_view(program)
     choose_kernels(program, fixed_weights=not module.training)
     reuse_memory(program)
-    return Recording(program, returned)
+    return Recorded(program, returned)
 
 
 def weights_of(module: nn.Module, kind: type[nn.Module]) -> list[Tensor]:

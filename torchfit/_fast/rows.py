@@ -1,6 +1,6 @@
 """A proof, from the operations of two small batches, that a module treats each row on its own.
 
-The two recordings are read side by side: a tensor's rows lie on the one axis whose length differs.
+The two traces are read side by side: a tensor's rows lie on the one axis whose length differs.
 """
 
 from __future__ import annotations
@@ -14,9 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchfit._base.torch_internals import Operator, observe_operators
+from torchfit._base.torch_internals import Operator
+from torchfit._base.torch_internals import observe_operators
 from torchfit._base.tree import leaves
-from torchfit._fast.values import Refusal, words
+from torchfit._fast.program import Refusal
+from torchfit._base.torch_internals import SPATIAL, words
 
 # Besides those that torch tags as pointwise.
 _ELEMENTWISE = words(
@@ -43,23 +45,22 @@ _PER_ITEM = {
     "transformer_encoder_layer_fwd": ("src", "mask"),
     "native_multi_head_attention": ("query", "key", "value", "mask"),
 }
-SPATIAL = ("avg_pool", "max_pool", "adaptive_", "upsample_", "reflection_pad", "replication_pad")
 _LEFT_FACTORS = {"mm": "self", "bmm": "self", "mv": "self", "addmm": "mat1", "baddbmm": "batch1"}
 _SHAPE_ARGUMENTS = ("size", "repeats", "N")
 
 
-class Node(NamedTuple):
-    """A tensor in a recording."""
+class TracedTensor(NamedTuple):
+    """A tensor in a trace."""
 
     number: int
     shape: tuple[int, ...]
     dtype: torch.dtype
 
 
-class Step(NamedTuple):
+class TracedStep(NamedTuple):
     operator: Operator
     arguments: dict[str, Any]
-    results: list[Node]
+    results: list[TracedTensor]
 
 
 class RowAxis(NamedTuple):
@@ -70,21 +71,19 @@ class RowAxis(NamedTuple):
     per_row: int  # the length of the axis, divided by the rows
 
 
-class Recording:
-    """The operations and shapes of one call. Those with an effect are refused before they run."""
+class Trace:
+    """The operations and shapes of one call. Random draws and batch statistics are refused."""
 
-    def __init__(self, module: nn.Module, forward: Callable[[Any], Any], batch: Any, rows: int) -> None:
+    def __init__(self, forward: Callable[[Any], Any], batch: Any, rows: int) -> None:
         self.rows = rows
-        self.steps: list[Step] = []
-        self._module = module
-        self._stored: set[int] | None = None
+        self.steps: list[TracedStep] = []
         self._numbers = count()
-        self._nodes: dict[int, tuple[weakref.ref[Tensor], Node]] = {}
+        self._nodes: dict[int, tuple[weakref.ref[Tensor], TracedTensor]] = {}
         with observe_operators(self._observe):
             output = forward(batch)
         outputs = [leaf for leaf in leaves(output) if leaf is not None]
         if not outputs or not all(isinstance(leaf, Tensor) for leaf in outputs):
-            raise Refusal("returns something other than tensors")
+            raise Refusal("it returns something other than tensors")
         self.returned = [self._describe(tensor) for tensor in outputs]
 
     def _describe(self, value: Any, is_new: bool = False) -> Any:
@@ -93,8 +92,8 @@ class Recording:
         entry = self._nodes.get(id(value))
         if is_new or entry is None or entry[0]() is not value:
             if value.is_nested or value.layout != torch.strided:
-                raise Refusal("uses sparse or nested tensors")
-            entry = weakref.ref(value), Node(next(self._numbers), tuple(value.shape), value.dtype)
+                raise Refusal("it uses sparse or nested tensors")
+            entry = weakref.ref(value), TracedTensor(next(self._numbers), tuple(value.shape), value.dtype)
             self._nodes[id(value)] = entry
         return entry[1]
 
@@ -108,11 +107,9 @@ class Recording:
             and training is not False
             and given.get("dropout_p") != 0
         ):
-            raise Refusal(f"draws random numbers ({name})")
+            raise Refusal(f"it draws random numbers ({name})")
         if "batch_norm" in name and training:
-            raise Refusal("normalises with the statistics of its input")
-        if any(self._is_stored(tensor) for key in operator.writes for tensor in leaves(given[key])):
-            raise Refusal(f"writes to a parameter or buffer ({name})")
+            raise Refusal("it normalises with the statistics of its input")
         arguments = {key: self._describe(value) for key, value in given.items()}
         if name == "lift_fresh":  # torch.tensor(len(x))
             arguments["values"] = given["self"].tolist()
@@ -121,16 +118,10 @@ class Recording:
             item for item in (result if isinstance(result, (tuple, list)) else [result]) if item is not None
         ]
         if results and not isinstance(results[0], Tensor):
-            raise Refusal("reads the values of a tensor in Python")
+            raise Refusal("it reads the values of a tensor in Python")
         nodes = [self._describe(item, is_new=True) for item in results if isinstance(item, Tensor)]
-        self.steps.append(Step(operator, arguments, nodes))
+        self.steps.append(TracedStep(operator, arguments, nodes))
         return result
-
-    def _is_stored(self, tensor: Tensor) -> bool:
-        if self._stored is None:
-            stored = (*self._module.parameters(), *self._module.buffers())
-            self._stored = {item.untyped_storage().data_ptr() for item in stored if item.numel()}
-        return tensor.untyped_storage().data_ptr() in self._stored
 
 
 def _blank(name: str, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -144,71 +135,71 @@ def _blank(name: str, run: Callable[..., Any], args: tuple[Any, ...], kwargs: di
 
 
 class Proof:
-    """Checks one recording against another. Making it raises `Refusal` if rows may affect each other."""
+    """Checks one trace against another. Making it raises `Refusal` if rows may affect each other."""
 
-    def __init__(self, first: Recording, second: Recording) -> None:
+    def __init__(self, first: Trace, second: Trace) -> None:
         self.rows, self._other_rows = first.rows, second.rows
         self.bytes_per_row = 1  # of the largest tensor
-        self.steps_with_rows: list[Step] = []
+        self.steps_with_rows: list[TracedStep] = []
         self._layouts: dict[int, RowAxis | None] = {}
         # Side results that may mix rows, which is harmless until they are used.
         self._mixed: dict[int, str] = {}
         for step, other in zip(first.steps, second.steps, strict=False):
             if step.operator is not other.operator:
-                raise Refusal("runs other operations for another batch size")
+                raise Refusal("it runs other operations for another batch size")
             self._check(step, other)
         if len(first.steps) != len(second.steps) or len(first.returned) != len(second.returned):
-            raise Refusal("runs other operations for another batch size")
+            raise Refusal("it runs other operations for another batch size")
         if any(
             self._layout(*pair) != (0, 1, 1) for pair in zip(first.returned, second.returned, strict=True)
         ):
-            raise Refusal("returns a tensor without one item per row on its first axis")
+            raise Refusal("it returns a tensor without one item per row on its first axis")
 
-    def _row_axis(self, node: Node, other: Node) -> int | None:
+    def _row_axis(self, node: TracedTensor, other: TracedTensor) -> int | None:
         if node.shape == other.shape:
             return None
         axes = [axis for axis, (a, b) in enumerate(zip(node.shape, other.shape, strict=False)) if a != b]
         if len(axes) != 1 or len(node.shape) != len(other.shape):
-            raise Refusal("pairs rows with each other")
+            raise Refusal("it pairs rows with each other")
         per_row, left = divmod(node.shape[axes[0]], self.rows)
         if left or other.shape[axes[0]] != per_row * self._other_rows:
-            raise Refusal("makes a tensor whose length is no multiple of the batch size")
+            raise Refusal("it makes a tensor whose length is no multiple of the batch size")
         self.bytes_per_row = max(self.bytes_per_row, prod(node.shape) * node.dtype.itemsize // self.rows)
         return axes[0]
 
-    def _layout(self, node: Node, other: Node) -> RowAxis | None:
+    def _layout(self, node: TracedTensor, other: TracedTensor) -> RowAxis | None:
         if node.number != other.number:
-            raise Refusal("runs other operations for another batch size")
+            raise Refusal("it runs other operations for another batch size")
         if node.number in self._mixed:
-            raise Refusal(f"mixes rows ({self._mixed[node.number]})")
+            raise Refusal(f"it mixes rows ({self._mixed[node.number]})")
         if node.number not in self._layouts:  # an input, or a tensor that was there before
             axis = self._row_axis(node, other)
             if axis is not None and (axis or node.shape[0] != self.rows):
-                raise Refusal("gets an input without one item per row on its first axis")
+                raise Refusal("it gets an input without one item per row on its first axis")
             self._layouts[node.number] = None if axis is None else RowAxis(0, 1, 1)
         return self._layouts[node.number]
 
-    def _inputs(self, step: Step, other: Step) -> list[tuple[str, Node, RowAxis]]:
+    def _inputs(self, step: TracedStep, other: TracedStep) -> list[tuple[str, TracedTensor, RowAxis]]:
         """The arguments that have rows. All other arguments, shapes aside, must agree."""
         found = []
         for key, value in step.arguments.items():
             twin = other.arguments[key]
             if isinstance(value, list) and len(value) != len(twin):
-                raise Refusal("runs other operations for another batch size")
+                raise Refusal("it runs other operations for another batch size")
             for a, b in zip(value, twin, strict=True) if isinstance(value, list) else [(value, twin)]:
-                if isinstance(a, Node) and isinstance(b, Node):
+                if isinstance(a, TracedTensor) and isinstance(b, TracedTensor):
                     if layout := self._layout(a, b):
                         found.append((key, a, layout))
                 elif a != b and (key not in _SHAPE_ARGUMENTS or step.operator.name == "unfold"):
-                    raise Refusal(f"computes with the batch size ({step.operator.name})")
+                    raise Refusal(f"it computes with the batch size ({step.operator.name})")
         return found
 
-    def _check(self, step: Step, other: Step) -> None:
+    def _check(self, step: TracedStep, other: TracedStep) -> None:
         name, inputs = step.operator.name, self._inputs(step, other)
         if name in _FILLS:  # new_zeros takes only the type from its tensor
             inputs = []
         if len(step.results) != len(other.results) or (inputs and not _keeps_rows_apart(step, inputs)):
-            raise Refusal(f"may mix rows ({name})")
+            raise Refusal(f"it may mix rows ({name})")
         for node, twin in zip(step.results, other.results, strict=True):
             axis = self._row_axis(node, twin)
             layout = None if axis is None else self._place(step, inputs, node, axis)
@@ -216,14 +207,14 @@ class Proof:
             if layout is None and (inputs or axis is not None):
                 if node is step.results[0]:
                     raise Refusal(
-                        f"mixes rows ({name})" if inputs else f"tells rows apart by position ({name})"
+                        f"it mixes rows ({name})" if inputs else f"it tells rows apart by position ({name})"
                     )
                 self._mixed[node.number] = name
         if inputs:
             self.steps_with_rows.append(step)
 
     def _place(
-        self, step: Step, inputs: list[tuple[str, Node, RowAxis]], node: Node, axis: int
+        self, step: TracedStep, inputs: list[tuple[str, TracedTensor, RowAxis]], node: TracedTensor, axis: int
     ) -> RowAxis | None:
         """How the rows lie in the result `node`, or None if that is not known."""
         name, per_row = step.operator.name, node.shape[axis] // self.rows
@@ -240,7 +231,7 @@ class Proof:
         return layout._replace(axis=axis) if per_row == layout.per_row else None
 
 
-def _keeps_rows_apart(step: Step, inputs: list[tuple[str, Node, RowAxis]]) -> bool:
+def _keeps_rows_apart(step: TracedStep, inputs: list[tuple[str, TracedTensor, RowAxis]]) -> bool:
     """Whether the operation is known not to act along the rows. That it keeps them is checked apart."""
     name, arguments = step.operator.name, step.arguments
     key, node, (axis, run, per_row) = inputs[0]
@@ -249,7 +240,7 @@ def _keeps_rows_apart(step: Step, inputs: list[tuple[str, Node, RowAxis]]) -> bo
     if any(layout[1:] != (run, per_row) for _, _, layout in inputs):
         return False
     if name == "squeeze" and per_row == 1 and axis in _dims(arguments, rank):
-        raise Refusal("squeezes away the rows of a batch of one")
+        raise Refusal("it squeezes away the rows of a batch of one")
     if "pointwise" in step.operator.tags or name in _ELEMENTWISE | _MOVES_AXES | _RESHAPES:
         return True
     if name in ("expand", "repeat", "embedding", "native_layer_norm", "fused_rms_norm"):
@@ -263,7 +254,7 @@ def _keeps_rows_apart(step: Step, inputs: list[tuple[str, Node, RowAxis]]) -> bo
     if name == "index":
         indices = arguments["indices"]
         if any(index and index.dtype in (torch.bool, torch.uint8) for index in indices):
-            raise Refusal("selects by a mask, so its shapes depend on the data")
+            raise Refusal("it selects by a mask, so its shapes depend on the data")
         return key != "self" or axis >= len(indices) or indices[axis] is None
     if name in _PER_ITEM or name.startswith(SPATIAL):
         return same_axis and axis == 0 and axes.keys() <= set(_PER_ITEM.get(name, ("self",)))

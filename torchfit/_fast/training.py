@@ -1,185 +1,250 @@
-"""The captured training step: forward, loss and backward replayed as plain tensor operations."""
+"""The captured training step: forward, loss and backward replayed as plain tensor operations.
+
+The first batch of each form runs as a real step under a `Watch`. If its code turns out to have effects, that
+step goes on to the backward pass, so no effect happens twice. If it is pure, it has left nothing behind, and
+the batch is recorded and replayed. So a resumed run, which records anew, gets the bits of an unbroken one.
+
+The watch's guard is checked whenever the user's code may have run since the last replay. A change drops the
+recordings. A module that keeps changing would then be recorded again and again, so each failure is followed
+by a rest on the reference path, four times as long as the last. A backup holds the count of that rest.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 
-from torchfit._base.contracts import Step, StepOutput
-from torchfit._base.devices import abilities
-from torchfit._base.modes import no_trace
-from torchfit._base.torch_internals import observe_operators, without_autograd
+from torchfit._base.contracts import RawBatch, StepOutput
 from torchfit._base.tree import leaves, map_tensors, tensors
-from torchfit._fast.cuda_graph import CudaGraph
-from torchfit._fast.kernels import threads_for
-from torchfit._fast.program import NotCapturable, values
-from torchfit._fast.recorder import Recorder
-from torchfit._fast.recording import record
+from torchfit._base.undo import saved_random_state, saved_statistics
+from torchfit._data import Cursor
+from torchfit._engine.scored_pass import ScoredPass
+from torchfit._fast.coalescing import CoalescedTracker
+from torchfit._fast.fused import is_customised
+from torchfit._fast.program import Refusal
+from torchfit._fast.step_recording import Replay, record_step
+from torchfit._fast.torch_internals import has_tensor_hooks, without_autograd
+from torchfit._fast.watch import Watch, cannot_watch
+from torchfit._update import parameters_of
+from torchfit._update.binding import is_stock, needs_closure
 
-# A CUDA graph keeps its results to itself, and past this many elements it leaves little to gain.
-_ELEMENTS_OF_A_GRAPH = 1 << 29
-
-
-class _Replay(NamedTuple):
-    function: Callable[..., Any]  # from the tensors of a batch to the objective, gradients and output
-    parameters: list[Tensor]  # those that get a gradient
-    threads: AbstractContextManager[Any]
-
-
-class Training(NamedTuple):
-    """The parts of a training step whose code is known to be pure."""
-
-    reference: Step  # the whole step
-    task: Callable[[Any, Any], StepOutput]  # the loss terms of a batch, given what `survey` has found
-    survey: Callable[[Any], Any] | None  # checks a batch's values, which a replay cannot
-    apply: Callable[[bool], None]  # the gradients. It is told if they are laid out as they were last time.
-    parameters: list[Tensor]  # the optimizer's
-    module: nn.Module
-    device: torch.device
+STEPS_WORTH_RECORDING = 100
 
 
 class CapturedStep:
-    """Stands in for the reference step.
+    """Stands in for the reference step. `report` is told each obstacle, and None when a recording is made."""
 
-    Args:
-        accepts: Tells whether batches like this one come often enough to repay a recording. Those that it
-            accepts must agree in structure, dtypes and layout, and if they are surveyed, in shapes too.
-        report: Is told why a recording failed.
-    """
+    def __init__(self, scored: ScoredPass, cursor: Cursor, epochs: int, report: Callable[[str | None], Any]) -> None:
+        assert scored.updater is not None
+        self.scored, self.updater, self.report = scored, scored.updater, report
+        self.epochs, self.batch_size = epochs, cursor.source.batch_size
+        self.has_long_epochs = (cursor.num_batches or 0) >= STEPS_WORTH_RECORDING
+        self.reference = scored.step()
+        self.is_gathered = False  # then all labels have been checked, and batches differ in their rows alone
+        self.first_form: str | None = None
+        self.resting = self.last_rest = 0  # in steps
+        self._was_replaying = False  # when the backup was made from which this run goes on
+        self._forget()
 
-    def __init__(
-        self, training: Training, accepts: Callable[[Any], bool], report: Callable[[str], None]
-    ) -> None:
-        self.training, self.accepts, self.report = training, accepts, report
-        self.replays: list[tuple[Any, _Replay | None]] = []
-        self.is_flat = False
-        self.latest: _Replay | None = None
+    def _forget(self) -> None:
+        self.replays: list[tuple[Any, Replay | None]] = []  # by the form of the batch
+        self.watch: Watch | None = None
+        self.context: list[Any] = []
+        self.latest: Replay | None = None  # of the last step, if none of the user's code has run since
+        self.is_flat = self.needs_check = False
 
-    def __call__(self, raw: Any) -> StepOutput:
-        training, latest, self.latest = self.training, self.latest, None
-        if training.survey and not self.accepts(raw):
-            return training.reference(raw)
+    def for_epoch(self, is_gathered: bool, *, is_start: bool) -> CapturedStep:
+        self.reference, self.is_gathered, self.latest = self.scored.step(), is_gathered, None
+        is_quiet = is_gathered and isinstance(self.scored.tracker, CoalescedTracker)
+        self.users_code_runs = not is_quiet or self._schedule_runs_users_code()
+        self._check(modes_may_differ=True)
+        if is_start and self.has_long_epochs:  # one recording is repaid within the epoch
+            self.resting = self.last_rest = 0
+        return self
+
+    def __call__(self, raw: RawBatch) -> StepOutput:
+        latest, self.latest = self.latest, None
+        if self.resting:
+            self.resting -= 1
+            return self.reference(raw)
+        if not (self.is_gathered or self._is_like_the_first(raw)):
+            return self._on_reference_path(raw)
         items = raw if self.is_flat else list(leaves(raw))
-        form = self._form(raw, items)
+        form = items[0].shape if self.is_gathered else self._padding_of(raw)
         for known, replay in self.replays:  # noqa: B007
             if form == known:
                 break
         else:
-            replay = self._meet(raw)
+            return self._meet(raw)
         if replay is None:
-            return training.reference(raw)
-        for parameter in latest.parameters if latest else training.parameters:
+            return self._on_reference_path(raw)
+        if self.needs_check and not self._check():
+            return self(raw)
+        for parameter in (latest.parameters if latest else parameters_of(self.updater.optimizer)):
             parameter.grad = None  # so that the new gradient takes its place, in memory and in the cache
         with replay.threads:
             try:
                 with without_autograd():
                     objective, gradients, output = replay.function(*[one for one in items if one is not None])
-            except (IndexError, RuntimeError):
-                self._rehearse(raw)
-                raise
-            if not output.has_diverged(objective):
+            except (IndexError, RuntimeError) as error:
+                objective, failure = None, str(error).partition("\n")[0]
+            if objective is not None and not output.has_diverged(objective):
                 for parameter, gradient in zip(replay.parameters, gradients, strict=True):
                     parameter.grad = gradient
-                training.apply(replay is latest)
-                self.latest = replay
+                self.updater.apply(replay is latest)
+        if objective is None:  # the module's own traceback explains more, or the module handles the error
+            output = self.reference(raw)
+            self._rest(failure, STEPS_WORTH_RECORDING)
+        self.needs_check = self.users_code_runs
+        self.latest = None if self.users_code_runs else replay
         return output
 
-    def _form(self, raw: Any, items: Any) -> Any:
-        """What tells the accepted batches apart: their values if they are surveyed, and else their rows."""
-        return self.training.survey(raw) if self.training.survey else items[0].shape
+    def _on_reference_path(self, raw: RawBatch) -> StepOutput:
+        self.needs_check = True  # another form of batch may take another path through the user's code
+        return self.reference(raw)
 
-    def _rehearse(self, raw: Any) -> None:
-        """Settle the outputs, and raise what the reference step would."""
-        with no_trace(self.training.module, self.training.device):
-            self.training.task(raw, None)
+    def _is_like_the_first(self, raw: RawBatch) -> bool:
+        """The user's own batches may all differ in shape, so only those like the first are recorded."""
+        if not all(type(one) is Tensor and _is_plain(one) for one in leaves(raw) if one is not None):
+            return False
+        form = repr(map_tensors(lambda one: (one.shape, one.stride(), one.dtype, one.device), raw))
+        self.first_form = self.first_form or form
+        return form == self.first_form
 
-    def _meet(self, raw: Any) -> _Replay | None:
-        """Record a new form of batch, if it is worth it. Nothing of the recording reaches the weights."""
-        items, replay = list(leaves(raw)), None
-        if self.accepts(raw):
-            self._rehearse(raw)
-            found = self.training.survey and self.training.survey(raw)
-            try:
-                replay = self._record(raw, found)
-            except Exception as obstacle:  # if it is real, the reference step will raise it
-                self.report(str(obstacle).partition("\n")[0])
+    def _padding_of(self, raw: RawBatch) -> dict[str, bool]:
+        """Check the labels of one batch, which a replay cannot, and tell which outputs have padding."""
+        scoring = self.scored.scoring
+        return scoring.check_labels([self.scored.target_of(raw)], []) if scoring.outputs else {}
+
+    def _check(self, *, modes_may_differ: bool = False) -> bool:
+        """Whether the recordings still hold. If not, they are dropped."""
+        self.updater.use_live_weights()
+        self.needs_check = False
+        if self.watch is None or (self.watch.guard.holds() and self.context == self._context()):
+            return True
+        if modes_may_differ and self.watch.guard.changed_names() and not self._change_besides_modes():
+            self._forget()
+        else:
+            change = self._change_besides_modes() or "a mode, the optimizer or the labels"
+            self._rest(f"your code has changed {change} between two steps", STEPS_WORTH_RECORDING)
+        return False
+
+    def _change_besides_modes(self) -> str | None:
+        """Modes change with each validation, so a backup cannot tell whether the user has changed them."""
+        names = self.watch.guard.changed_names() if self.watch else []
+        return next((f"`{name}`" for name in names if name != "training"), None)
+
+    def _context(self) -> list[Any]:
+        """What a recording depends on outside the user's code."""
+        scoring, weights = self.scored.scoring, self.scored.scoring.class_weights
+        parameters = list(map(id, parameters_of(self.updater.optimizer)))
+        return [self.is_gathered, dict(scoring.padding), weights and (weights.given, weights.counts), parameters]
+
+    def _rest(self, obstacle: str, least: int) -> None:
+        self.report(obstacle)
+        self.resting = self.last_rest = max(least, 4 * self.last_rest)
+        self._was_replaying = False
+        self._forget()
+
+    def _meet(self, raw: RawBatch) -> StepOutput:
+        """The step for a form of batch that has not been seen yet."""
+        if not self._check():
+            return self(raw)
+        is_rare = self.is_gathered and len(tensors(raw)[0]) != self.batch_size and self.epochs < STEPS_WORTH_RECORDING
+        replay = None
+        if not is_rare:
+            if obstacle := self._obstacle():
+                self._rest(obstacle, STEPS_WORTH_RECORDING)
+                return self.reference(raw)
+            if (output := self._watched_step(raw)) is not None:
+                return output
+            replay = self._record(raw)
+        items = list(leaves(raw))
         self.is_flat = isinstance(raw, (tuple, list)) and list(map(id, raw)) == list(map(id, items))
-        self.replays.append((self._form(raw, items), replay))
+        self.replays.append((items[0].shape if self.is_gathered else self._padding_of(raw), replay))
+        return self(raw)
+
+    def _watched_step(self, raw: RawBatch) -> StepOutput | None:
+        """Begin a real step. If it is pure, take it back and return None. Otherwise finish it."""
+        scored, setup = self.scored, self.scored.setup
+        functions = [one.function for one in scored.objectives.criteria.values() if one and one.function]
+        self.updater.begin_step()
+        undos = [saved_statistics(nn.ModuleList(setup.modules())), saved_random_state(setup.device)]
+        watch = self.watch = self.watch or Watch(setup.module, *setup.loss_modules, *functions)
+        with watch.real_call():
+            output = setup.guards().around(scored.task)(raw)
+        # A module may fill a cache in its first call. The unbroken run did that long ago, and replayed.
+        is_warm_up, self._was_replaying = self._was_replaying, False
+        if watch.obstacle is not None and not is_warm_up:
+            self._rest(watch.obstacle, 1)
+            self.resting -= 1  # this step counts, so the first retry is the next step
+            return scored.checked(partial(self.updater.finish_step, output, scored.task))(raw)
+        for undo in undos:
+            undo()
+        if watch.obstacle is not None:
+            self.watch = None
+            return self._watched_step(raw)
+        self.context = self._context()
+        return None
+
+    def _record(self, raw: RawBatch) -> Replay | None:
+        scoring, setup = self.scored.scoring, self.scored.setup
+        module, parameters = nn.ModuleList(setup.modules()), parameters_of(self.updater.optimizer)
+        before, scoring.padding = scoring.padding, scoring.padding if self.is_gathered else self._padding_of(raw)
+        try:
+            replay = record_step(self.scored.task, raw, module, parameters, setup.device)
+        except (Refusal, Exception) as obstacle:  # if it is a real error, the reference step will raise it
+            self.report(str(obstacle).partition("\n")[0])
+            return None
+        finally:
+            scoring.padding = before
+        self.report(None)
         return replay
 
-    def _record(self, raw: Any, found: Any) -> _Replay:
-        task, module, device = self.training.task, self.training.module, self.training.device
-        trainable = [parameter for parameter in self.training.parameters if parameter.requires_grad]
-        reached: list[Tensor] = []
-        seed = torch.ones((), device=device)  # made here, or each replay would make it anew
+    def _obstacle(self) -> str | None:
+        setup, optimizer = self.scored.setup, self.updater.optimizer
+        trainable = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
+        if any(one.device != setup.device for one in trainable):
+            return "the module is on several devices"
+        if setup.guards().lookups:
+            return "a graph could not check an embedding's ids"
+        if torch.is_anomaly_enabled():
+            return "anomaly detection is on"
+        if {one for one in setup.module.parameters() if one.requires_grad} - {*trainable}:
+            return "the optimizer lacks some parameters"
+        if any(map(has_tensor_hooks, trainable)):
+            return "a parameter has hooks"
+        if not is_stock(optimizer) or needs_closure(optimizer) or is_customised(optimizer):
+            return "the optimizer has hooks, needs a closure or is the user's own code"
+        return self.updater.options.deferring or cannot_watch(setup.module)
 
-        def call(batch: Any, recorder: Recorder) -> tuple[Tensor, list[Tensor], StepOutput]:
-            output = task(batch, found)
-            objective = output.total_loss()
-            if _leaves_behind(objective) - {*trainable}:
-                raise NotCapturable("the loss has a gradient for tensors that the optimizer lacks")
-            gradients = torch.autograd.grad(objective, trainable, seed.to(objective), allow_unused=True)
-            pairs: list[tuple[Tensor, Tensor]] = [
-                pair for pair in zip(trainable, gradients, strict=True) if pair[1] is not None
-            ]
-            reached[:] = [parameter for parameter, _ in pairs]
-            return objective, _as_own_gradients(pairs, recorder), output
+    def _schedule_runs_users_code(self) -> bool:
+        schedule = self.updater.schedule
+        if schedule is None or not schedule.per_step:
+            return False
+        holds_code = any(callable(one) or isinstance(one, LRScheduler) for one in leaves(vars(schedule.scheduler)))
+        return holds_code or type(schedule.scheduler).__module__ != LRScheduler.__module__
 
-        program = record(call, raw, module, device).program
-        function = program.function()
-        if abilities(device).has_graphs:
-            results = [values(line.results) for line in program.lines]
-            sent = [value for line in program.lines for value in line.reads if value.on_cpu and value.shape]
-            is_sent = any(value.bound is not None for value in sent)  # a copy that a graph cannot hold
-            if is_sent or any(made and all(value.on_cpu for value in made) for made in results):
-                raise NotCapturable("a part of it runs on the CPU")
-            if sum(value.size for made in results for value in made) > _ELEMENTS_OF_A_GRAPH:
-                raise NotCapturable("its tensors are too large to gain")
-            inputs = [tensor.to(device) for tensor in tensors(raw)]
-            with no_trace(module, device):
-                function = _with_copied_output(CudaGraph(function, inputs))
-        return _Replay(function, reached, threads_for(program))
+    def state_dict(self) -> dict[str, Any]:
+        is_replaying = self._was_replaying or any(replay for _, replay in self.replays)
+        capture = [self.resting, self.last_rest, is_replaying, self._change_besides_modes()]
+        return {"first form": self.first_form, "capture": capture}
 
-
-def _leaves_behind(objective: Tensor) -> set[Tensor]:
-    """Every tensor that `backward` would give a gradient, such as those of a network that the loss calls."""
-    nodes: set[Any] = set()
-    edge = {objective.grad_fn}
-    while edge:
-        nodes |= edge
-        edge = {earlier for node in edge if node for earlier, _ in node.next_functions} - nodes
-    return {node.variable for node in nodes if hasattr(node, "variable")}
+    def resume(self, state: dict[str, Any], at_load: Watch | None) -> None:
+        """`at_load` has noted the module as the backup left it, and stands in for the guard that was lost."""
+        self.first_form = state["first form"]
+        self.resting, self.last_rest, self._was_replaying, change = state["capture"] or (0, 0, False, None)
+        if self._was_replaying:
+            self.watch = at_load
+            if change := change or self._change_besides_modes():
+                self._rest(f"your code has changed {change} between two steps", STEPS_WORTH_RECORDING)
+            self.watch = None
 
 
-def _as_own_gradients(pairs: list[tuple[Tensor, Tensor]], recorder: Recorder) -> list[Tensor]:
-    """As `backward` leaves them: each laid out like its parameter, in memory that nothing else uses."""
-    gradients, taken = [], set()
-    for parameter, gradient in pairs:
-        if gradient.is_sparse:
-            raise NotCapturable("it has sparse gradients")
-        memory = recorder.memory_of(gradient)
-        if memory in taken or memory not in recorder.own or gradient.stride() != parameter.stride():
-            gradient = parameter.new_empty_strided(parameter.shape, parameter.stride()).copy_(gradient)
-        taken.add(recorder.memory_of(gradient))
-        gradients.append(gradient)
-    return gradients
-
-
-def _with_copied_output(graph: CudaGraph) -> Callable[..., Any]:
-    """The next replay overwrites a graph's results, but sinks hold on to a step's output."""
-    objective, gradients, output = graph.outputs
-    results = list({id(tensor): tensor for tensor in tensors(output)}.values())
-    copier = Recorder(results, ())
-    with observe_operators(copier):
-        copied = map_tensors(Tensor.clone, output)
-    copy = copier.program(copied).function()
-
-    def replay(*inputs: Tensor) -> tuple[Tensor, list[Tensor], StepOutput]:
-        graph(*inputs)
-        return objective, gradients, copy(*results)
-
-    return replay
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.requires_grad)

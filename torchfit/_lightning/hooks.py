@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchfit._base.contracts import Logs
-from torchfit._base.modes import metric_states, set_metric_states
+from torchfit._base.undo import set_torchmetrics_states, torchmetrics_states
 from torchfit.callbacks import Callback
 
 if TYPE_CHECKING:
@@ -104,14 +104,14 @@ class Hooks(Callback):
         return {
             "batch": self.lightning.batches["train"],
             "step": guest.trainer.global_step,
-            "metrics": metric_states(guest.module),
+            "metrics": torchmetrics_states(guest.module),
             "logged": {key: path for key, path in logged.items() if path},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         guest = self.guest
         self.lightning.batches["train"], guest.trainer.global_step = state["batch"], state["step"]
-        set_metric_states(guest.module, state["metrics"])
+        set_torchmetrics_states(guest.module, state["metrics"])
         guest.journal.metrics["train"] = {
             key: guest.module.get_submodule(path) for key, path in state["logged"].items()
         }

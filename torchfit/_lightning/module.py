@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from torchfit._base.contracts import Logs, LossTerm
 from torchfit._base.tree import describe
-from torchfit._distributed import replicas
+from torchfit._base.replicas import replicas
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 _STAGES = ("train", "validation", "test", "predict")

@@ -9,7 +9,7 @@ from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchfit._base.contracts import Logs, LossTerm, StepOutput
 from torchfit._base.tree import describe, map_tensors
@@ -18,10 +18,7 @@ from torchfit._lightning.module import Guest
 from torchfit._lightning.schedulers import Schedulers, read_configuration
 from torchfit._steps.custom import rows_of
 from torchfit._update import Optimization
-
-if TYPE_CHECKING:
-    from torchfit._engine.passes import ScoredPass
-    from torchfit.model import Model
+from torchfit._engine.setup import ModelState, RunningPass
 
 
 class _NoLoss(Exception):
@@ -31,12 +28,12 @@ class _NoLoss(Exception):
 class Lightning:
     """Made by `compile`. `optimize` builds the Optimization from `compile`'s arguments."""
 
-    def __init__(self, model: Model, optimize: partial[Optimization], jit_compile: bool) -> None:
+    def __init__(self, module: nn.Module, state: ModelState, optimize: partial[Optimization], jit_compile: bool) -> None:
         if jit_compile:
             raise ValueError("`jit_compile` does not reach a LightningModule's steps. Compile its layers.")
-        self.model, self.optimize = model, optimize
+        self.state, self.optimize = state, optimize
         self.window = optimize.keywords["gradient_accumulation_steps"] or 1
-        self.guest = Guest(model.module)
+        self.guest = Guest(module)
         self.schedulers: Schedulers | None = None
         self.follows_length = False  # `configure_optimizers` asked how long training will be
         self.batches = {"train": 0, "validation": 0, "test": 0, "predict": 0}  # done in the current pass
@@ -66,24 +63,26 @@ class Lightning:
         if guest.has_validation_data and not validates and "validation_step" in guest.defined:
             raise ValueError("torchfit does not call `val_dataloader`. Pass its result as `validation_data`.")
         guest.trainer.length = epochs.stop, batches and math.ceil(batches / self.window) * epochs.stop
-        settings = self.model._compiled()
-        if self.schedulers and settings.optimization._scheduler is None:  # a trial run has taken them away
-            self.schedulers, self.follows_length = None, False
+        settings = self.state.require_compiled()
         if self.follows_length:
             carries_on = epochs.start and (self.schedulers is None or self.schedulers.updates)
             optimization = self.optimization()
             if carries_on:
                 optimization.load_state_dict(settings.optimization.state_dict())
-            self.model._settings = settings._replace(optimization=optimization)
+            self.state.compiled = settings._replace(optimization=optimization)
+
+    def drop_schedule(self) -> None:
+        if self.schedulers:
+            self.schedulers, self.follows_length = None, False
 
     def _require(self, step: str) -> None:
         if step not in self.guest.defined:
             raise ValueError(
-                f"{type(self.model.module).__name__} has no `{step}`. Define it, or pass a `loss` to "
+                f"{type(self.guest.module).__name__} has no `{step}`. Define it, or pass a `loss` to "
                 "`compile` to treat the module as a plain one."
             )
 
-    def hooks(self, call: str) -> Hooks:
+    def callback_for(self, call: str) -> Hooks:
         return Hooks(self, call == "fit")
 
     @property
@@ -109,15 +108,15 @@ class Lightning:
         return batch, index
 
     def _train(self, batch: Any) -> Logs:
-        keeping, guest = self._keeping(), self.guest
-        assert keeping.updater is not None
+        running, guest = self._running(), self.guest
+        assert running.updater is not None
         self._require("training_step")
-        guest.trainer.optimizers = [self.model.optimizer]
+        guest.trainer.optimizers = [running.updater.optimizer]
         batch, index = self._begin_batch("train", batch)
         results: list[Any] = []
 
         def forward() -> StepOutput:
-            returned, output = self._run(keeping, "training_step", batch, index)
+            returned, output = self._run(running, "training_step", batch, index)
             if returned is None:
                 raise _NoLoss
             results.append(returned if isinstance(returned, Mapping) else {"loss": returned})
@@ -128,22 +127,22 @@ class Lightning:
                     f"returned {describe(returned)}."
                 )
             output = output._replace(terms={"loss": LossTerm(loss.reshape(()), output.rows)})
-            keeping.task.announce(output)
+            running.task.announce(output)
             return output
 
         output = StepOutput(rows_of(batch), {}, {})
         with suppress(_NoLoss):
-            output = keeping.updater.step(forward)
+            output = running.updater.step(forward)
         returned = {**results[0], "loss": results[0]["loss"].detach()} if results else None
         guest.trainer.global_step += (index + 1) % self.window == 0
-        return self._end_batch(keeping, "train", output, returned, batch, index)
+        return self._end_batch(running, "train", output, returned, batch, index)
 
     def _evaluate(self, batch: Any) -> Logs:
-        keeping, stage = self._keeping(), self.evaluation_stage
+        running, stage = self._running(), self.evaluation_stage
         self._require(f"{stage}_step")
         batch, index = self._begin_batch(stage, batch)
-        returned, output = self._run(keeping, f"{stage}_step", batch, index)
-        return self._end_batch(keeping, stage, output, returned, batch, index)
+        returned, output = self._run(running, f"{stage}_step", batch, index)
+        return self._end_batch(running, stage, output, returned, batch, index)
 
     def _predict(self, batch: Any) -> Any:
         guest = self.guest
@@ -156,33 +155,33 @@ class Lightning:
         guest.call("on_predict_batch_end", output, batch, index)
         return output
 
-    def _keeping(self) -> ScoredPass:
-        assert self.model._scorekeeping is not None
-        return self.model._scorekeeping
+    def _running(self) -> RunningPass:
+        assert self.state.running is not None
+        return self.state.running
 
-    def _run(self, keeping: ScoredPass, step: str, batch: Any, index: int) -> tuple[Any, StepOutput]:
+    def _run(self, running: RunningPass, step: str, batch: Any, index: int) -> tuple[Any, StepOutput]:
         """What the step returns, and what the compiled metrics score: the output of its call of `self`."""
         outputs: list[Any] = []
         with ExitStack() as hooks:
-            if keeping.scoring.keep_pairs:
+            if running.task.scoring.keep_pairs:
                 hooks.enter_context(
-                    self.model.module.register_forward_hook(lambda *call: outputs.append(call[2]))
+                    self.guest.module.register_forward_hook(lambda *call: outputs.append(call[2]))
                 )
             returned = self.guest.call(step, batch, index)
-        if not keeping.scoring.keep_pairs:
+        if not running.task.scoring.keep_pairs:
             return returned, StepOutput(rows_of(batch), {}, {})
         if len(outputs) != 1:
             raise ValueError(
                 f"`metrics` and `report` score the output of `self(x)`, but `{step}` called it "
                 f"{len(outputs)} times. Call it once, or log your metrics with `self.log`."
             )
-        parts = keeping.forward.read(batch)
-        return returned, keeping.task.score(
+        parts = running.task.forward.read(batch)
+        return returned, running.task.score(
             outputs[0], parts.y, parts.weight, rows_of(batch), with_loss=False
         )
 
     def _end_batch(
-        self, keeping: ScoredPass, stage: str, output: StepOutput, returned: Any, batch: Any, index: int
+        self, running: RunningPass, stage: str, output: StepOutput, returned: Any, batch: Any, index: int
     ) -> Logs:
         self.guest.call(f"on_{stage}_batch_end", returned, batch, index)
         named = returned if isinstance(returned, Mapping) else {"loss": returned}
@@ -196,5 +195,5 @@ class Lightning:
         terms = without_val(terms) | without_val(logged) if self.validating else terms | logged
         if "loss" in terms:
             terms["loss"] = terms["loss"]._replace(factor=1.0)
-        keeping.task.recorded = output._replace(terms=terms)
+        running.task.recorded = output._replace(terms=terms)
         return {}

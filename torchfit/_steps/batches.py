@@ -15,13 +15,11 @@ import numpy as np
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from torchfit._base.contracts import Columns
+from torchfit._base.contracts import TARGET_KEYS, Columns
 from torchfit._base.late_checks import check_later
 from torchfit._base.torch_internals import unwrap
 from torchfit._base.tree import describe, leaves, map_tensors, to_numpy
 from torchfit._steps.graphs import masks_of
-
-TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
 Spread = Literal["whole", "positional", "keywords"]
 

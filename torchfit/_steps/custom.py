@@ -38,8 +38,9 @@ def rows_of(data: Any) -> int:
 class CustomStep:
     """Runs the user's step, and gathers what it returns and what it told the default methods."""
 
-    def __init__(self, user_step: Callable[[Any], Any], task: Supervised, default: Step) -> None:
-        self.user_step, self.task, self.default = user_step, task, default
+    def __init__(self, user_step: Callable[[Any], Any], task: Supervised) -> None:
+        self.user_step, self.task = user_step, task
+        self.default: Step = task  # what `super().train_step` or `super().test_step` runs
         self.default_loss: Any = None
         self.data: Any = None
         self.columns: Columns | None = None  # the parts of `data`, unless it is the user's own batch
@@ -51,6 +52,10 @@ class CustomStep:
         if data is self.data:
             return self.columns
         return Columns(*data) if self.columns.y is not None and isinstance(data, (tuple, list)) else data
+
+    def recorded(self) -> StepOutput:
+        """The rows of the running step, and the terms of its last call of `compute_loss`."""
+        return self.task.recorded or StepOutput(rows_of(self.data), {}, {})
 
     def run_default(self, data: Any) -> Logs:
         """`Model.train_step` or `Model.test_step`, when the user's override calls it."""

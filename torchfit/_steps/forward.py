@@ -15,16 +15,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from torchfit._base.contracts import TARGET_KEYS
 from torchfit._base.devices import is_host, is_out_of_memory, send
 from torchfit._base.late_checks import refuse_any
-from torchfit._base.modes import buffers_restored_on_error
+from torchfit._base.undo import preserved, saved_random_state, saved_statistics
 from torchfit._base.rng import random_state, set_random_state
-from torchfit._base.torch_internals import CONV_BASE, NORM_BASE, write_count
+from torchfit._base.torch_internals import CONV_BASE
+from torchfit._base.torch_internals import NORM_BASE
+from torchfit._base.torch_internals import write_count
 from torchfit._base.tree import describe, map_leaves, map_tensors, tensors
 from torchfit._reading import hugging_face
 from torchfit._reading.outputs import fits, without_own_loss
 from torchfit._reading.scales import trace_scales
-from torchfit._steps.batches import STEP_TO_WRITE, TARGET_KEYS, Batch, BatchReader
+from torchfit._steps.batches import STEP_TO_WRITE, Batch, BatchReader
 from torchfit._steps.guards import Guards
 from torchfit._steps.mistakes import EMBEDDINGS, explain_arguments, explain_layer, unclear_weights
 from torchfit._steps.time_axis import check_time_axis, sequence_layers, time_first_inputs
@@ -104,16 +107,9 @@ def _as_ids(layer: Any, ids: Tensor) -> Tensor:
     return ids.long()
 
 
-@contextmanager
-def _undone_on_error(module: nn.Module, device: torch.device) -> Iterator[None]:
-    """A failed attempt must not count, or a resumed run, which repeats it, would differ."""
-    state = random_state(device)
-    try:
-        with buffers_restored_on_error(module):
-            yield
-    except Exception:
-        set_random_state(state, device)
-        raise
+def _undone_on_error(module: nn.Module, device: torch.device) -> AbstractContextManager[None]:
+    """A failed attempt must leave no trace, or a resumed run, which repeats it, would differ."""
+    return preserved(saved_statistics(module), saved_random_state(device), only_on_error=True)
 
 
 class _CallAgain(Exception):
@@ -210,10 +206,8 @@ class Forward:
 
     def guarded(self, function: Callable[[Batch], Any], *, is_probe: bool = False) -> Callable[[Batch], Any]:
         """Add the guards to a call of the module outside a step. A step has its own."""
-        if is_host(self.device):
-            return function
-        guards = Guards([self.module], is_jitted=self.call is not self.module)
-        return partial(guards.run, function, is_probe=is_probe)
+        guards = Guards(lambda: [self.module], self.device, is_jitted=self.call is not self.module)
+        return guards.around(function, is_probe=is_probe)
 
     def _widen(self, tensor: Tensor) -> Tensor:
         return tensor.float() if tensor.dtype is self.autocast_dtype else tensor

@@ -10,15 +10,20 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from torchfit._base.devices import is_host
 from torchfit._base.late_checks import check_later
-from torchfit._base.torch_internals import is_compiled, is_transformed
+from torchfit._base.torch_internals import is_compiled
+from torchfit._base.torch_internals import is_transformed
 from torchfit._steps.mistakes import EMBEDDINGS, explain_devices, table_rows, unknown_id
 
+_A = TypeVar("_A")
 _T = TypeVar("_T")
 
 
 def _stock(modules: Sequence[nn.Module], *kinds: type[nn.Module]) -> dict[Any, str]:
     """The layers of these kinds, with their names. One with a `forward` of its own may take other inputs."""
+    if not modules:
+        return {}
     forwards = [kind.forward for kind in kinds]
     named = (pair for module in modules for pair in module.named_modules())
     return {
@@ -34,15 +39,20 @@ class Guards:
     such a layer runs in train mode without dropout, which computes the same.
     """
 
-    def __init__(self, modules: Sequence[nn.Module], *, is_jitted: bool = False) -> None:
+    def __init__(self, modules: Callable[[], Sequence[nn.Module]], device: torch.device, *, is_jitted: bool) -> None:
+        self.is_needed = not is_host(device)
+        guarded = modules() if self.is_needed else []
         # Compiled code would keep the hooks that it met first.
-        self.lookups = {} if is_jitted or any(map(is_compiled, modules)) else _stock(modules, *EMBEDDINGS)
-        self.recurrent = _stock(modules, nn.LSTM, nn.GRU, nn.RNN)
+        self.lookups = {} if is_jitted or any(map(is_compiled, guarded)) else _stock(guarded, *EMBEDDINGS)
+        self.recurrent = _stock(guarded, nn.LSTM, nn.GRU, nn.RNN)
         # The dropout rates to give back to the recurrent layers that are running now.
         self._dropouts: dict[Any, float] = {}
 
-    def run(self, function: Callable[..., _T], *args: Any, is_probe: bool = False) -> _T:
-        """A probe's ids are only clamped, since the pass itself will check them."""
+    def around(self, function: Callable[[_A], _T], *, is_probe: bool = False) -> Callable[[_A], _T]:
+        """`function` under the guards. A probe's ids are only clamped, since the pass itself checks them."""
+        return partial(self._run, function, is_probe) if self.is_needed else function
+
+    def _run(self, function: Callable[[_A], _T], is_probe: bool, batch: _A) -> _T:
         with ExitStack() as hooks:
             for layer in self.lookups:
                 clamp = partial(self._clamp_ids, is_probe)
@@ -51,7 +61,7 @@ class Guards:
                 hooks.enter_context(layer.register_forward_pre_hook(self._allow_backward))
                 hooks.enter_context(layer.register_forward_hook(self._back_to_eval, always_call=True))
             try:
-                return function(*args)
+                return function(batch)
             except RuntimeError as error:
                 explain_devices(error)
                 raise

@@ -11,7 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from torchfit._base.contracts import Columns, LossTerm, StepOutput
-from torchfit._base.modes import buffers_restored_on_error, loss_mode
+from torchfit._base.undo import preserved, saved_statistics
+from torchfit._base.modes import loss_mode
 from torchfit._base.output_format import spread_weight
 from torchfit._base.tree import describe, map_tensors
 from torchfit._reading import hugging_face
@@ -59,7 +60,8 @@ class Supervised:
             return self._score(batch, self.forward(batch))
         has_own_loss = self.forward.own_loss or self.compute_loss is not None
         with (
-            buffers_restored_on_error(self.forward.module),
+            # A first batch that is refused must not have moved BatchNorm's statistics.
+            preserved(saved_statistics(self.forward.module), only_on_error=True),
             explaining_samples(raw),
             self.scoring.first.watching(batch.x, with_tape=has_own_loss) as stop_watching,
         ):

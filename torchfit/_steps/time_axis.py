@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchfit._base.modes import eval_mode, no_trace
+from torchfit._base.undo import no_trace, preserved, saved_items
+from torchfit._base.modes import eval_mode, eval_mode
 from torchfit._base.tree import describe, map_tensors, tensors
 
 _SEQUENCE_LAYERS = (nn.RNNBase, nn.MultiheadAttention)
@@ -67,13 +68,13 @@ def _inputs_with(
 ) -> dict[nn.Module, Tensor]:
     """What the layers get from a batch of `rows` rows. A state that the module keeps is put back."""
     picked = map_tensors(lambda one: one[torch.arange(rows, device=one.device) % len(one)], inputs)
-    attributes = [(vars(part), dict(vars(part))) for part in module.modules()]
-    with eval_mode([module]), no_trace(module, tensors(inputs)[0].device):
-        try:
-            with time_first_inputs(sequence_layers(module)) as seen:
-                call(picked)
-        except (RuntimeError, ValueError, AssertionError):  # such as a state made for the usual batch size
-            pass
-    for own, saved in attributes:
-        own.update(saved)
+    attributes = [saved_items(vars(part)) for part in module.modules()]
+    with (
+        preserved(*attributes),
+        eval_mode([module]),
+        no_trace(module, tensors(inputs)[0].device),
+        time_first_inputs(sequence_layers(module)) as seen,
+        suppress(RuntimeError, ValueError, AssertionError),  # as for a state made for the usual batch size
+    ):
+        call(picked)
     return seen

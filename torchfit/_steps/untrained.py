@@ -8,25 +8,25 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchfit._base.contracts import Step, StepOutput
+from torchfit._base.contracts import RawBatch, Step, StepOutput
 from torchfit._checkpoint import held_networks
 
 
-class WatchingUntrained:
-    """A training step, beside `weights` that no optimizer holds, each with the message that refuses it.
+class UntrainedWeights:
+    """Watches `weights` that no optimizer holds. Each comes with the message that refuses it.
 
     The user's own step may update them by hand, so there the verdict waits until the step has ended.
     """
 
-    def __init__(self, step: Step, weights: Mapping[Tensor, str], *, is_users_step: bool) -> None:
-        self.step, self.weights, self.is_users_step = step, dict(weights), is_users_step
+    def __init__(self, weights: Mapping[Tensor, str], *, is_users_step: bool) -> None:
+        self.weights, self.is_users_step = dict(weights), is_users_step
         self._reached: dict[Tensor, Tensor] = {}  # each weight that has got a gradient, and its value then
 
-    def __call__(self, raw: Any) -> StepOutput:
+    def run(self, step: Step, raw: RawBatch) -> StepOutput:
         with ExitStack() as hooks:
             for weight in filter(lambda one: one.requires_grad, self.weights):
                 hooks.enter_context(weight.register_post_accumulate_grad_hook(self._note))
-            output = self.step(raw)
+            output = step(raw)
         self.check_before_update()
         if self._reached:
             reached, self._reached = self._reached, {}

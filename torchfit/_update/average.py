@@ -10,8 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchfit._base.torch_internals import PowerIteration, foreach, power_iterations
-from torchfit._update.checksums import checksums
+from torchfit._base.torch_internals import PowerIteration
+from torchfit._base.torch_internals import foreach
+from torchfit._base.torch_internals import power_iterations
+from torchfit._base.weights import saved_tensors
+from torchfit._base.checksums import checksums
 
 # The names under which normalisation layers, also those of other libraries, keep their statistics.
 _STATISTICS = ("running_mean", "running_var", "running_std")
@@ -161,7 +164,7 @@ class WeightAverage:
 
     def _follow_module(self) -> None:
         """Find the module's tensors, which may have been added, renamed, moved or replaced."""
-        saved, before = self._module.state_dict(keep_vars=True), self._parameters
+        saved, before = saved_tensors(self._module), self._parameters
         self._parameters, self._buffers = {}, {}
         for name, tensor in itertools.chain(self._module.named_parameters(), self._module.named_buffers()):
             if name not in saved or not (tensor.dtype.is_floating_point or tensor.dtype.is_complex):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchfit._update.binding import parameters_of
-from torchfit._update.checksums import checksums
+from torchfit._base.checksums import checksums
 
 # The keys under which schedulefree's optimizers keep copies of a weight. Each of them has a "z".
 _COPIES = ("x", "y", "z")

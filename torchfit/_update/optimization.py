@@ -20,8 +20,6 @@ from torch.optim.lr_scheduler import LRScheduler
 from torchfit import optimizers
 from torchfit._base.contracts import Logs
 from torchfit._base.tree import map_leaves, map_tensors
-from torchfit._distributed import replicas
-from torchfit._fast.fused import FusedStep, obstacle
 from torchfit._update.average import WeightAverage
 from torchfit._update.binding import Binding, parameters_of, reload_state, settings_of
 from torchfit._update.clipping import Clipping
@@ -29,7 +27,7 @@ from torchfit._update.modes import OptimizerModes
 from torchfit._update.precision import check_precision, scaler_on
 from torchfit._update.rates import reconcile_rate
 from torchfit._update.schedule import FitSchedule, Schedule, checked_interval, undo_schedule
-from torchfit._update.updater import Options, Updater
+from torchfit._update.updater import FusedUpdate, Options, Updater
 from torchfit.errors import check_count
 
 Steps = int | list[int] | None  # batches in every epoch, or in each
@@ -98,8 +96,6 @@ class Optimization:
             )
         self._fitting = False
         self._first_epoch: int | None = None  # of the run with these settings, once it has begun
-        self._updater: Updater | None = None  # of the running `fit`
-        self._fused: FusedStep | None = None  # kept from one lone batch to the next
         self._fit_schedule: FitSchedule | None = None
         self._binding = Binding(owners, optimizer, learning_rate)
         self._settings = {
@@ -133,11 +129,13 @@ class Optimization:
         """`optimized` gives the parameters that any optimizer of the model holds."""
         self._binding.check_unfrozen(optimized)
 
-    def fused_obstacle(self) -> str | None:
-        """Why the fused kernels do not apply, or None."""
-        if any(isinstance(m, (nn.Embedding, nn.EmbeddingBag)) and m.sparse for m in self._module.modules()):
-            return "an embedding has sparse gradients"
-        return obstacle(self.optimizer)
+    @property
+    def has_schedule(self) -> bool:
+        return self._lr_schedule is not None
+
+    def drop_schedule(self) -> None:
+        """For a trial run on a copy of the model."""
+        self._lr_schedule = self._scheduler = None
 
     def begin_run(self, initial_epoch: int, *, has_history: bool) -> int:
         """The epoch from which the run counts, for its schedule and for a callback's patience.
@@ -155,7 +153,8 @@ class Optimization:
         *,
         steps_per_epoch: Steps,
         epochs: int | None,
-        fused: bool,
+        fuse: Callable[[Optimizer], FusedUpdate | None],
+        updater_class: Callable[..., Updater] = Updater,
         earlier: EarlierEpochs = _NO_EARLIER_EPOCHS,
         held: Iterable[Any] = (),
     ) -> Iterator[Updater]:
@@ -182,27 +181,14 @@ class Optimization:
                 if self._lr_schedule is not None and schedule is None:
                     schedule = self._fit_schedule = self._spanning_schedule(steps_per_epoch, epochs, earlier)
                     schedule.skip_earlier_epochs(earlier.logs)
-            applies = fused and self.fused_obstacle() is None
-            self._fused = (self._fused or FusedStep(optimizer)) if applies else None
             modes = OptimizerModes([optimizer, *(one for one in held if isinstance(one, Optimizer))])
-            parts = optimizer, options, schedule, self._fused, modes
-            if replicas().count == 1:
-                updater = Updater(*parts)
-            else:
-                from torchfit._distributed.updater import SharedUpdater
-
-                updater = SharedUpdater(*parts, module=self._module, divided=epochs is not None)
+            updater = updater_class(optimizer, options, schedule, fuse(optimizer), modes)
             if epochs is not None:
-                self._updater = updater
                 updater.release_weights()
             try:
                 yield updater
             finally:
                 updater.release_weights()
-
-    def between_steps(self) -> contextlib.AbstractContextManager[None]:
-        """For a callback that saves the weights in the middle of an epoch."""
-        return self._updater.between_steps() if self._updater else contextlib.nullcontext()
 
     def _spanning_schedule(self, steps_per_epoch: Steps, epochs: int, earlier: EarlierEpochs) -> FitSchedule:
         skipped = self._ticks_in(earlier.number, earlier.steps or 0)
@@ -221,7 +207,7 @@ class Optimization:
 
     def _end_fit(self) -> None:
         schedule, self._fit_schedule = self._fit_schedule, None
-        self._fitting, self._fused, self._updater = False, None, None
+        self._fitting = False
         self._options.window.clear()
         if schedule is not None:
             schedule.close()
@@ -291,7 +277,7 @@ class Optimization:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is in no `fit`."""
-        return vars(self) | {"_fitting": False, "_fit_schedule": None, "_fused": None, "_updater": None}
+        return vars(self) | {"_fitting": False, "_fit_schedule": None}
 
 
 def _place_settings(optimizer: Optimizer, running: list[dict[str, Any]]) -> None:

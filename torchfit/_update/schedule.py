@@ -86,10 +86,6 @@ class Schedule:
         self.scheduler = scheduler
         self.per_step = interval == "step"
 
-    def users_code(self) -> list[Any] | None:
-        """The user's functions that a tick calls, if they can be listed."""
-        return _code_in(self.scheduler)
-
     def tick(self, logs: Logs | None = None) -> None:
         optimizer = self.scheduler.optimizer
         reconcile_rate(optimizer)
@@ -113,18 +109,6 @@ class Schedule:
             raise ValueError(
                 f"ReduceLROnPlateau needs val_loss or loss, but the logs hold {', '.join(logs)}."
             )
-
-
-def _code_in(scheduler: LRScheduler) -> list[Any] | None:
-    if type(scheduler).__module__ != LRScheduler.__module__:
-        return None
-    code = []
-    for part in leaves(vars(scheduler)):
-        found = _code_in(part) if isinstance(part, LRScheduler) else [part] * callable(part)
-        if found is None:
-            return None
-        code += [one for one in found if getattr(one, "__module__", None) != LRScheduler.__module__]
-    return code
 
 
 class FitSchedule(Schedule):

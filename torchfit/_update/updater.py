@@ -13,9 +13,8 @@ from torch import Tensor
 from torch.optim import SGD, Adagrad, Optimizer, SparseAdam
 from torch.utils.hooks import RemovableHandle
 
-from torchfit._base.contracts import Logs, StepOutput
+from torchfit._base.contracts import Logs, RawBatch, Step, StepOutput
 from torchfit._base.torch_internals import foreach
-from torchfit._fast.fused import FusedStep, is_customised
 from torchfit._update.average import WeightAverage
 from torchfit._update.binding import is_stock, needs_closure, parameters_of
 from torchfit._update.clipping import Clipping
@@ -24,6 +23,9 @@ from torchfit._update.precision import unscale
 from torchfit._update.rates import reconcile_rate
 from torchfit._update.schedule import Schedule
 from torchfit._update.window import Window
+
+# Stands in for `optimizer.step()`, or returns False. Its argument is that of `Updater.apply`.
+FusedUpdate = Callable[[bool], bool]
 
 
 @dataclass
@@ -61,10 +63,10 @@ class Updater:
         optimizer: Optimizer,
         options: Options,
         schedule: Schedule | None,
-        fused: FusedStep | None,
+        fused: FusedUpdate | None,
         modes: OptimizerModes,
     ) -> None:
-        self._optimizer, self._options, self._schedule = optimizer, options, schedule
+        self.optimizer, self.options, self.schedule = optimizer, options, schedule
         self._fused, self.modes = fused, modes
         # Whether the module may hold other weights than the steps need.
         self.swaps_weights = options.average is not None or bool(modes)
@@ -77,22 +79,11 @@ class Updater:
             optimizer.zero_grad()
             optimizer.step()
 
-    def capture_obstacle(self) -> str | None:
-        """Why `apply` on one batch's gradients would not be the whole of `step`, or None."""
-        if self._needs_closure or not is_stock(self._optimizer) or is_customised(self._optimizer):
-            return "the optimizer has hooks, needs a closure or is the user's own code"
-        return self._options.deferring
-
-    def users_code(self, *, per_step: bool) -> list[Any] | None:
-        """The user's functions that the schedule calls after each step or epoch, if they can be listed."""
-        ticks = self._schedule is not None and self._schedule.per_step == per_step
-        return self._schedule.users_code() if self._schedule and ticks else []
-
     def use_live_weights(self) -> None:
         """Give the module the weights that training works on."""
         if not self.swaps_weights:
             return
-        if (average := self._options.average) is not None:
+        if (average := self.options.average) is not None:
             if average.swapped:
                 average.swap()
             average.catch_up()
@@ -101,13 +92,13 @@ class Updater:
     def release_weights(self) -> None:
         """Training pauses, and others may now score, save or set the weights."""
         self.modes.release()
-        if self._options.average is not None:
-            self._options.average.watch()
+        if self.options.average is not None:
+            self.options.average.watch()
 
     @contextlib.contextmanager
     def between_steps(self) -> Iterator[None]:
         """For code that may score, save or set the weights in the middle of an epoch."""
-        average = self._options.average
+        average = self.options.average
         with self.modes.evaluating():
             try:
                 yield
@@ -117,21 +108,33 @@ class Updater:
                         average.swap()
                     average.catch_up()
 
-    def step(self, forward: Callable[..., StepOutput], *batch: Any) -> StepOutput:
+    def step(self, forward: Callable[..., StepOutput], *batch: RawBatch) -> StepOutput:
         """Train on one batch, and return the output of the first call to `forward(*batch)`."""
         if self._hooks:
             return self._step_without_hooks(partial(forward, *batch))
-        options = self._options
+        self.begin_step()
+        return self.finish_step(forward(*batch), forward, *batch)
+
+    def begin_step(self) -> None:
         self.use_live_weights()
-        self._zero_grad()
-        output = forward(*batch)
+        # The stock method does no more than the loop below, but spends 20 µs on a profiler's mark.
+        if getattr(self.optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad:
+            self.optimizer.zero_grad()
+            return
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
+
+    def finish_step(self, output: StepOutput, forward: Callable[..., StepOutput], *batch: RawBatch) -> StepOutput:
+        """Learn from `output`. Some optimizers call `forward(*batch)` again."""
+        options = self.options
         objective = _objective(output)
         if output.has_diverged(objective):
             return output
         if options.accumulation_steps > 1:
             last = options.window.batches + 1 >= options.accumulation_steps
             terms = {name: term for name, term in output.terms.items() if term.factor}
-            options.window.add(terms, parameters_of(self._optimizer), self._scale, last)
+            options.window.add(terms, parameters_of(self.optimizer), self._scale, last)
             if last:
                 self.end_pass()
         elif self._needs_closure:
@@ -142,69 +145,62 @@ class Updater:
                 self.update()
             except Exception as error:
                 # SAM's `step` declares its closure optional, but needs it beside the ready gradients.
-                if is_stock(self._optimizer) or "closure" not in str(error).lower():
+                if is_stock(self.optimizer) or "closure" not in str(error).lower():
                     raise
-                options.check(self._optimizer, has_closure=True)
+                options.check(self.optimizer, has_closure=True)
                 self._update_by_closure(partial(forward, *batch), [])
         return output
 
     def end_pass(self) -> None:
         """Apply the batches that are still waiting, as a whole step."""
-        if self._options.window.batches:
-            self._options.window.close(parameters_of(self._optimizer))
+        if self.options.window.batches:
+            self.options.window.close(parameters_of(self.optimizer))
             self.update()
 
     def end_epoch(self, logs: Logs) -> None:
-        if self._schedule is not None and not self._schedule.per_step:
-            self._schedule.tick(logs)
+        if self.schedule is not None and not self.schedule.per_step:
+            self.schedule.tick(logs)
 
-    @contextlib.contextmanager
-    def hooked(self) -> Iterator[None]:
-        """Give the options to a `train_step` that calls `optimizer.step()` itself."""
+    def users_step(self, step: Step, recorded: Callable[[], StepOutput], raw: RawBatch) -> StepOutput:
+        """Run a `train_step` that may call `optimizer.step()` itself, which then gets the options by hooks.
+
+        `recorded` gives the rows and the loss terms that the step has reported so far.
+        """
         self.use_live_weights()
         self._add_hooks()
         try:
-            yield
+            return step(raw)
         finally:
             self._remove_hooks()
 
-    def _zero_grad(self) -> None:
-        # The stock method does no more than the loop below, but spends 20 µs on a profiler's mark.
-        if getattr(self._optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad:
-            self._optimizer.zero_grad()
-            return
-        for group in self._optimizer.param_groups:
-            for parameter in group["params"]:
-                parameter.grad = None
-
     def _scale(self, objective: Tensor) -> Tensor:
-        return objective if self._options.scaler is None else self._options.scaler.scale(objective)
+        return objective if self.options.scaler is None else self.options.scaler.scale(objective)
 
     def update(self) -> None:
         """Apply the gradients that a backward pass has left."""
-        scaler = self._options.scaler
+        scaler = self.options.scaler
         if scaler is None or (
-            self._with_gradients() and unscale(scaler, self._optimizer, self._options.device)
+            self._with_gradients() and unscale(scaler, self.optimizer, self.options.device)
         ):
             self.apply()
 
     def apply(self, as_before: bool = False) -> None:
-        """Apply finished gradients. `as_before` vouches that only values have changed since the last call."""
+        """Apply finished gradients. `as_before` promises that only values have changed since the last call."""
         self._before_update()
         if self._fused is None or not self._fused(as_before):
             self._densify()
-            self._optimizer.step()
+            self.optimizer.step()
         self._after_update()
 
     def _update_by_closure(self, forward: Callable[[], StepOutput], waiting: list[Tensor]) -> None:
         def closure() -> Tensor:
-            self._optimizer.zero_grad()
+            self.optimizer.zero_grad()
             objective = waiting.pop() if waiting else _objective(forward())
             objective.backward()
             return objective.detach()
 
-        reconcile_rate(self._optimizer)
-        self._optimizer.step(self._with_options(closure))
+        reconcile_rate(self.optimizer)
+        self.optimizer.step(self._with_options(closure))
         self._after_update()
 
     def _with_options(self, closure: Callable[[], Any]) -> Callable[[], Any]:
@@ -219,26 +215,26 @@ class Updater:
     def _before_update(self) -> None:
         if self.check_gradients is not None:
             self.check_gradients()
-        reconcile_rate(self._optimizer)
-        options = self._options
+        reconcile_rate(self.optimizer)
+        options = self.options
         if options.clipping is not None and (parameters := self._with_gradients()):
             options.clipping.apply(parameters)
         if options.decay:
-            for group in self._optimizer.param_groups:
+            for group in self.optimizer.param_groups:
                 if weights := [p.detach() for p in group["params"] if p.grad is not None]:
                     foreach("mul_")(weights, 1 - float(group["lr"]) * options.decay)
 
     def _after_update(self) -> None:
-        if self._options.average is not None:
-            self._options.average.update()
-        if self._schedule is not None and self._schedule.per_step:
-            self._schedule.tick()
+        if self.options.average is not None:
+            self.options.average.update()
+        if self.schedule is not None and self.schedule.per_step:
+            self.schedule.tick()
 
     def _with_gradients(self) -> list[Tensor]:
-        return [p for group in self._optimizer.param_groups for p in group["params"] if p.grad is not None]
+        return [p for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]
 
     def _densify(self) -> None:
-        optimizer = self._optimizer
+        optimizer = self.optimizer
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 gradient = parameter.grad
@@ -255,8 +251,8 @@ class Updater:
     def _add_hooks(self) -> None:
         self._depth = 0
         self._hooks = [
-            self._optimizer.register_step_pre_hook(self._before_users_step),
-            self._optimizer.register_step_post_hook(self._after_users_step),
+            self.optimizer.register_step_pre_hook(self._before_users_step),
+            self.optimizer.register_step_post_hook(self._after_users_step),
         ]
 
     def _remove_hooks(self) -> None:
@@ -264,9 +260,9 @@ class Updater:
             self._hooks.pop().remove()
 
     def _before_users_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        if self._options.deferring:
+        if self.options.deferring:
             raise RuntimeError(
-                f"`train_step` calls `optimizer.step()` itself, which bypasses {self._options.deferring}. "
+                f"`train_step` calls `optimizer.step()` itself, which bypasses {self.options.deferring}. "
                 "Override `compute_loss` instead, call `super().train_step(data)`, or drop that setting."
             )
         self._depth += 1

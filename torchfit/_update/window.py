@@ -13,7 +13,7 @@ from torchfit._base.contracts import LossTerm
 
 
 @dataclass
-class _Sum:
+class _GradientSum:
     """The gradients of one mean over several batches, each weighted by its size."""
 
     unit: Any  # sizes count in units of the first, so gradients keep a magnitude that float16 can hold
@@ -30,7 +30,7 @@ class Window:
 
     def __init__(self) -> None:
         self.batches = 0
-        self._sums: dict[str | None, _Sum] = {}  # by term; None is for terms whose weight is already final
+        self._sums: dict[str | None, _GradientSum] = {}  # by term; None is for terms whose weight is already final
 
     def add(
         self,
@@ -48,7 +48,7 @@ class Window:
         if last:
             self._join()
         for remaining, (key, objective) in enumerate(objectives.items(), start=1 - len(objectives)):
-            total = self._sums.setdefault(key, _Sum(unit=1))
+            total = self._sums.setdefault(key, _GradientSum(unit=1))
             for parameter in parameters:
                 parameter.grad = total.gradients.get(parameter)
             scale(objective).backward(retain_graph=remaining != 0)
@@ -60,7 +60,7 @@ class Window:
     def _weigh(self, name: str, term: LossTerm, last: bool) -> Any:
         """Count a batch into its mean, and give its weight, which is final only for the last."""
         size = term.size.detach() if isinstance(term.size, Tensor) else term.size
-        mean = self._sums.setdefault(name, _Sum(unit=_nonzero(size)))
+        mean = self._sums.setdefault(name, _GradientSum(unit=_nonzero(size)))
         mean.size = mean.size + size
         return term.factor * size / (_nonzero(mean.size) if last else mean.unit)
 
@@ -94,12 +94,12 @@ class Window:
         for saved in state["sums"]:
             pairs = zip(parameters, saved["gradients"], strict=True)
             gradients = {p: gradient.to(p.device) for p, gradient in pairs if gradient is not None}
-            sums[saved["term"]] = _Sum(saved["unit"], saved["size"], gradients)
+            sums[saved["term"]] = _GradientSum(saved["unit"], saved["size"], gradients)
         self.batches, self._sums = state["batches"], sums
 
     def _join(self) -> dict[Tensor, Tensor]:
         """Give every mean its final weight, and fold it into one set of gradients."""
-        final = self._sums.pop(None, _Sum(unit=1))
+        final = self._sums.pop(None, _GradientSum(unit=1))
         for mean in self._sums.values():
             weight = mean.unit / _nonzero(mean.size)
             for parameter, gradient in mean.gradients.items():

@@ -4,17 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from torchfit._base.contracts import Direction, Logs, Phase
+from torchfit._base.contracts import BatchHook, Direction, Logs, Phase
 from torchfit.callbacks._base import Callback
 from torchfit.callbacks._history import History
 from torchfit.callbacks._lazy_logs import call_lazily
-
-if TYPE_CHECKING:
-    from torchfit.model import Model
-
-BatchHook = Callable[[int], Any]
 
 
 def as_callbacks(callbacks: Any) -> list[Callback]:
@@ -47,15 +42,17 @@ def _is_users(callback: Callback) -> bool:
 
 
 class Dispatch:
-    def __init__(self, callbacks: Sequence[Callback]) -> None:
-        self.callbacks = callbacks
+    """`introduce` gives a callback its model."""
+
+    def __init__(self, callbacks: Sequence[Callback], introduce: Callable[[Callback], None]) -> None:
+        self.callbacks, self._introduce = callbacks, introduce
 
     @contextmanager
-    def attached(self, model: Model, params: dict[str, Any]) -> Iterator[None]:
+    def attached(self, params: dict[str, Any]) -> Iterator[None]:
         """Give the callbacks their model and parameters, and tear each down afterwards whatever happens."""
         with ExitStack() as stack:
             for callback in self.callbacks:
-                callback.set_model(model)
+                self._introduce(callback)
                 callback.set_params(params)
                 stack.callback(callback.on_teardown)
             yield
@@ -77,7 +74,7 @@ class Dispatch:
 
     def of_users(self) -> Dispatch:
         """The callbacks that run the user's own code, which may change the module."""
-        return Dispatch([one for one in self.callbacks if _is_users(one)])
+        return Dispatch([one for one in self.callbacks if _is_users(one)], self._introduce)
 
     def watches_batches(self, phase: Phase) -> bool:
         return any(self.listeners(f"on_{phase}_batch_{edge}") for edge in ("begin", "end"))

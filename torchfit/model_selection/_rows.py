@@ -12,10 +12,12 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from torchfit._base.contracts import Columns
 from torchfit._base.devices import HOST
-from torchfit._base.rng import preserved_random_state
+from torchfit._base.undo import preserved, saved_random_state
+from torchfit._base.rng import random_state
 from torchfit._base.tree import map_tensors
 from torchfit._data import open_source
-from torchfit._data.datasets import is_stock, read_table
+from torchfit._data.kinds import adapter_for
+from torchfit._data.labels import as_numpy, one_label_per_row, target_of
 from torchfit._data.indexed import IndexedSource
 from torchfit._data.source import length
 from torchfit._data.tables import Table
@@ -79,84 +81,11 @@ def part_of(dataset: Any, rows: np.ndarray) -> Any:
 
 def read_labels(dataset: Any) -> np.ndarray | None:
     """Each row's target, if that is one value or one-hot. Samples are read only where nothing else tells."""
-    if (labels := _listed_labels(dataset)) is not None:
+    adapter = adapter_for(dataset)
+    if (labels := one_label_per_row(adapter.labels())) is not None:
         return labels
-    with preserved_random_state(HOST):
-        return _joined(_as_labels([_target_of(dataset[row])]) for row in range(len(dataset)))
-
-
-def _listed_labels(dataset: Any) -> np.ndarray | None:
-    if is_stock(dataset, Subset):
-        whole = _listed_labels(dataset.dataset)
-        return None if whole is None else whole[np.asarray(dataset.indices)]
-    if is_stock(dataset, ConcatDataset):
-        return _joined(_listed_labels(part) for part in dataset.datasets if len(part))
-    table = dataset if isinstance(dataset, Table) else read_table(dataset, inputs=False)
-    if isinstance(table, Table):
-        blocks = table.labels(range(len(dataset)), _target_of)
-        return _joined(_as_labels(block) if isinstance(block, Tensor) else None for block in blocks)
-    if (column := _label_column(dataset)) is not None:
-        return _as_labels(column)
-    for name in ("targets", "labels"):
-        labels: Any = getattr(dataset, name, None)
-        if not isinstance(labels, Mapping) and length(labels) == len(dataset):
-            return _as_labels(labels)
-    return None
-
-
-def _label_column(dataset: Any) -> list[Any] | None:
-    """The labels of a Hugging Face Dataset, read at once, unless a transform may change them."""
-    if not type(dataset).__module__.startswith("datasets.") or dataset.format["type"] == "custom":
-        return None
-    first = dataset[0]
-    key = next((key for key in TARGET_KEYS if key in first), None)
-    if key is None or np.size(first[key]) != 1:  # Labels for each token would fill the memory.
-        return None
-    return dataset.with_format(None, columns=[key])[:][key]
-
-
-def _target_of(item: Any) -> Any:
-    """The target of a sample or of a batch."""
-    if isinstance(item, Columns):
-        return item.y
-    if isinstance(item, Mapping):
-        return next((item[key] for key in TARGET_KEYS if key in item), None)
-    if isinstance(item, (tuple, list)):
-        return item[-1] if len(item) > 1 else None
-    return getattr(item, "y", None)
-
-
-def _as_numpy(values: Any) -> np.ndarray:
-    if isinstance(values, Tensor):
-        return (values.double() if values.is_floating_point() else values).numpy(force=True)
-    if isinstance(values, list) and values and isinstance(values[0], Tensor):
-        return np.array([_as_numpy(value) for value in values])
-    return np.asarray(values)
-
-
-def _as_labels(targets: Any) -> np.ndarray | None:
-    if isinstance(targets, list) and isinstance(targets[0], tuple):
-        return None  # several outputs
-    try:
-        array = _as_numpy(targets)
-    except ValueError:  # rows of different lengths
-        return None
-    if array.dtype == object:
-        return array.astype(str) if all(isinstance(item, str) for item in array.flat) else None
-    if array.ndim > 0 and array.size == len(array):
-        return array.reshape(-1)
-    one_hot = array.ndim == 2 and np.isin(array, (0, 1)).all() and (array.sum(1) == 1).all()
-    return array.argmax(1) if one_hot else None
-
-
-def _joined(blocks: Any) -> np.ndarray | None:
-    """The blocks as one array. Stops reading at the first that holds no labels."""
-    kept = []
-    for block in blocks:
-        if block is None:
-            return None
-        kept.append(block)
-    return np.concatenate(kept)
+    with preserved(saved_random_state(HOST)):
+        return one_label_per_row([target_of(adapter.samples([row])[0])] for row in range(len(dataset)))
 
 
 def are_classes(labels: np.ndarray | None) -> bool:
@@ -173,7 +102,7 @@ def are_classes(labels: np.ndarray | None) -> bool:
 
 
 def one_per_row(values: Any, argument: str, rows: int) -> np.ndarray:
-    array = _as_numpy(values)
+    array = as_numpy(values)
     if array.shape not in ((rows,), (rows, 1)):
         raise ValueError(
             f"`{argument}` must hold one value for each of the {rows} rows, but has shape {array.shape}."

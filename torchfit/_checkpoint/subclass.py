@@ -47,9 +47,9 @@ def held_networks(attributes: Mapping[str, Any], module: nn.Module) -> dict[str,
 class SubclassState:
     """The model's attributes that training changes, also those in lists, tuples and dicts."""
 
-    def __init__(self, model: Any) -> None:
-        self._module = model.module
-        found = (pair for name, value in vars(model).items() for pair in _held(name, value))
+    def __init__(self, attributes: Mapping[str, Any], module: nn.Module) -> None:
+        self._module = module
+        found = (pair for name, value in attributes.items() for pair in _held(name, value))
         self.parts = dict(part for place, value in found for part in self._parts_of(place, value))
 
     @cached_property
@@ -66,10 +66,6 @@ class SubclassState:
 
     def optimizers(self) -> list[Optimizer]:
         return [part for part in self.parts.values() if isinstance(part, Optimizer)]
-
-    def optimized(self) -> set[Tensor]:
-        """The parameters that the held optimizers update."""
-        return {one for part in self.optimizers() for group in part.param_groups for one in group["params"]}
 
     def _is_another_network(self, value: Any) -> bool:
         if not isinstance(value, nn.Module) or hasattr(value, "update_state"):  # a metric restarts each epoch
@@ -103,12 +99,3 @@ class SubclassState:
                 part.load_state_dict(
                     state[place] if isinstance(part, nn.Module) else copy.deepcopy(state[place])
                 )
-
-    @contextmanager
-    def restored_on_error(self) -> Iterator[None]:
-        before = copy.deepcopy(self.state_dict())
-        try:
-            yield
-        except BaseException:
-            self.load_state_dict(before)
-            raise

@@ -15,20 +15,11 @@ from torchfit import optimizers
 from torchfit._base.contracts import Criterion
 from torchfit._base.output_format import OutputFormat, Task
 from torchfit._reading.outputs import part_names
-from torchfit._update import Optimization
 from torchfit.errors import unknown_name
 from torchfit.losses import as_criterion
 from torchfit.metrics._adapters import TorchmetricsScorer, as_scorers
 from torchfit.metrics._named import lookup
 from torchfit.metrics._tracker import Declared
-
-
-class Compiled(NamedTuple):
-    objectives: Objectives
-    optimization: Optimization
-    precision: str
-    run_eagerly: bool
-    jit_compile: bool
 
 
 def name_positionals(module: nn.Module, positional: tuple[Any, ...], **keywords: Any) -> dict[str, Any]:
@@ -99,14 +90,10 @@ class Objectives:
         """Name the outputs as the module does, and let a lone built-in loss serve each of several targets."""
         names, lone = list(self.criteria), self.criteria.get("")
         several = isinstance(target, (Mapping, tuple, list)) and len(target) > 1
+        is_named = part_names(self.loss) or part_names(self.task)
         if several and lone is not None and lone.format.encoding is not None:
             names = part_names(target)
-        elif (
-            several
-            and not (part_names(self.loss) or part_names(self.task))
-            and isinstance(target, Mapping)
-            and lone is None
-        ):
+        elif several and lone is None and isinstance(target, Mapping) and not is_named:
             names = [""] if self.own_loss else part_names(target)
         if isinstance(output, Mapping) and names == part_names(list(output)) and not set(names) & set(output):
             names = list(output)
@@ -194,8 +181,12 @@ class Objectives:
     def batch_dependent_metric(self) -> str | None:
         return next((key for key, metric in self.metrics.items() if not metric.scorer.rowwise), None)
 
-    def has_rowwise_loss(self) -> bool:
-        return not self.own_loss and all(one is None or one.rowwise for one in self.criteria.values())
+    def batch_dependence(self) -> str | None:
+        """Why the results may depend on how the rows are batched, or None."""
+        if self.own_loss or not all(one is None or one.rowwise for one in self.criteria.values()):
+            return "the loss may depend on the batch"
+        dependent = self.batch_dependent_metric()
+        return dependent and f"{dependent!r} may depend on the batch"
 
 
 def _is_loss_weight(weight: Any) -> bool:

@@ -1,0 +1,387 @@
+"""The Python state that a call can reach, noted by identity, so that any change of it shows.
+
+It starts from a module and its losses. Containers, layers and tensors are followed at once. Any other
+attribute is followed only when code that mentions its name starts to run, which is before that code can read
+or change it. So a data set or a logger that merely hangs on the module costs nothing.
+
+An object that keeps its state in C, such as an iterator, a NumPy array or a random generator, cannot be
+noted. Code that mentions one is refused.
+"""
+
+from __future__ import annotations
+
+import builtins
+import dis
+import gc
+import inspect
+import operator
+import re
+import sys
+import types
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextvars import ContextVar
+from functools import lru_cache, partial
+from itertools import chain, repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchfit._fast.program import Refusal
+from torchfit._fast.torch_internals import MODULE_MEMBERS, global_hooks, has_tensor_hooks
+from torchfit._fast.trusted import is_harmless, is_torchs, native_base
+
+_MISSING = object()
+_MOST_ITEMS = 10_000  # in one container, since each is compared before a replay
+_NUMBERS = {type(None), bool, int, float}
+_CONTAINERS = (OrderedDict, defaultdict, dict, list, set, deque)
+# These never change, and hold nothing that can.
+_CONSTANTS = (
+    *(object, int, float, complex, str, bytes, range, type(...), type(NotImplemented), re.Pattern),
+    *(types.CodeType, types.MemberDescriptorType, types.GetSetDescriptorType, types.GenericAlias),
+    *(types.UnionType, types.WrapperDescriptorType, types.MethodDescriptorType, types.SimpleNamespace),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo, np.ufunc),
+    *(torch.Size, type(NamedTuple("_", [("field", int)]).field), *np.sctypeDict.values()),  # type: ignore[attr-defined]
+)
+# These never change either, but what they hold may.
+_WRAPPERS = (tuple, frozenset, slice, partial, types.MethodType, property, staticmethod, classmethod)
+_CACHED_FUNCTION = type(lru_cache(len))
+# Code that mentions one of these may hand a built-in function to C, whose call of it no profiler sees.
+_CALLS_BACK = {"map", "filter", "key", "partial", "reduce", "iter", "starmap", "accumulate"}
+
+
+class _View:
+    """A live view of values that no container holds."""
+
+    def __init__(self, read: Callable[[], Iterable[Any]]) -> None:
+        self.read = read
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.read())
+
+    def __len__(self) -> int:
+        return len(list(self.read()))
+
+
+class _Noted(NamedTuple):
+    """Something whose contents can change."""
+
+    name: str
+    keys: Any  # a live view, which is empty unless the contents have names
+    values: Any  # a live view
+    saved_keys: list[Any]
+    saved_values: list[Any]
+    owner: Any
+
+    def changed_names(self) -> list[str]:
+        keys, values = list(self.keys), list(self.values)
+        if _are_same(keys, self.saved_keys) and _are_same(values, self.saved_values):
+            return []
+        before, now = dict(zip(self.saved_keys, self.saved_values, strict=False)), dict(zip(keys, values, strict=False))
+        changed = [key for key in before | now if before.get(key, _MISSING) is not now.get(key, _MISSING)]
+        return [key for key in changed if type(key) is str] or [self.name]
+
+
+class Guard:
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self.names: set[str] = set()  # all that the code which has run mentions
+        self.cached_code: set[types.CodeType] = set()  # its results outlive the call
+        self._seen: dict[int, Any] = {}
+        self._unmentioned: defaultdict[str, list[Any]] = defaultdict(list)
+        self._not_yet_run: defaultdict[types.CodeType, list[types.FunctionType]] = defaultdict(list)
+        self._entered: set[types.CodeType] = set()
+        self._inner_code: set[types.CodeType] = set()  # of functions that the call makes
+        self._python_modules: list[types.ModuleType] = []
+        self._noted: list[_Noted] = []
+        self._globals: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
+        self._tensors: list[Tensor] = []
+        self._tensor_facts: list[tuple[Any, ...]] = []
+        self._settings = _torch_settings()
+        self._quick_check: Callable[[], bool] | None = None
+        for root in (*roots, *global_hooks()):
+            self.note(root, getattr(root, "__name__", "the module"))
+
+    def holds(self) -> bool:
+        """Whether nothing has changed. It may run before every step, so the loops are all in C."""
+        self._quick_check = self._quick_check or self._make_quick_check()
+        return self._quick_check() and self._has_same_tensors()
+
+    def changed_names(self) -> list[str]:
+        """The names of what has changed."""
+        names = [name for noted in self._noted for name in noted.changed_names()]
+        names += [key for scope, key, value in self._globals.values() if scope.get(key, _MISSING) is not value]
+        return names if self._has_same_tensors() else [*names, "a tensor or a setting of torch"]
+
+    def restore(self) -> None:
+        """Put back the Python state that has changed."""
+        for noted in self._noted:
+            if noted.changed_names():
+                _refill(noted)
+        for scope, key, value in self._globals.values():
+            if value is _MISSING:
+                scope.pop(key, None)
+            else:
+                scope[key] = value
+
+    def _has_same_tensors(self) -> bool:
+        return self._tensor_facts == list(map(_facts_of, self._tensors)) and self._settings == _torch_settings()
+
+    def _make_quick_check(self) -> Callable[[], bool]:
+        sized = [noted.values for noted in self._noted]
+        lengths = [len(noted.saved_values) for noted in self._noted]
+        filled = [noted for noted in self._noted if noted.saved_values]
+        views = [view for noted in filled for view in (noted.keys, noted.values)]
+        items = [item for noted in filled for item in (*noted.saved_keys, *noted.saved_values)]
+        scopes, keys, values = ([entry[place] for entry in self._globals.values()] for place in range(3))
+        return lambda: (
+            list(map(len, sized)) == lengths
+            and all(map(operator.is_, chain.from_iterable(views), items))
+            and all(map(operator.is_, map(dict.get, scopes, keys, repeat(_MISSING)), values))
+        )
+
+    def has_met(self, value: object) -> bool:
+        return id(value) in self._seen
+
+    def knows(self, code: types.CodeType) -> bool:
+        """Whether `code` belongs to a function that was noted, or that such a function makes."""
+        return code in self._entered or code in self._not_yet_run or code in self._inner_code
+
+    def enter(self, code: types.CodeType, scope: dict[str, Any]) -> None:
+        """Note all that `code` can reach. Call it before the code runs. `scope` holds its globals."""
+        for function in self._not_yet_run.pop(code, ()):
+            self._note_closure(function)
+        if code in self._entered:
+            return
+        self._entered.add(code)
+        self._inner_code.update(one for one in code.co_consts if type(one) is types.CodeType)
+        names = _names_in(code)
+        if "getattr" in names:  # the name may be put together from the code's texts, as in f"head_{n}"
+            pieces = [piece for text in code.co_consts if type(text) is str for piece in re.findall(r"\w+", text[:40])]
+            names |= {name for name in self._unmentioned if any(piece in name for piece in pieces)}
+        if not names.isdisjoint({"vars", "__dict__"}) and not code.co_name.startswith("__"):
+            names |= set(self._unmentioned)
+        self._mention(names)
+        for name in code.co_names:
+            self._note_global(scope, name)
+            if dis.opmap["IMPORT_NAME"] in code.co_code[::2]:
+                self.note(sys.modules.get(name.partition(".")[0]), name)
+        if not names.isdisjoint(_CALLS_BACK):
+            for owner in (scope, vars(builtins), *map(vars, self._python_modules)):
+                for name in owner.keys() & set(code.co_names):
+                    self._refuse_if_harmful(owner[name])
+
+    def _mention(self, names: Iterable[str]) -> None:
+        for name in set(names) - self.names:
+            self.names.add(name)
+            for value in self._unmentioned.pop(name, ()):
+                self.note(value, name)
+            for module in list(self._python_modules):
+                if name in vars(module):
+                    self._note_global(vars(module), name)
+
+    def _note_global(self, scope: dict[str, Any], name: str) -> None:
+        if (id(scope), name) not in self._globals:
+            value, self._quick_check = scope.get(name, _MISSING), None
+            self._globals[id(scope), name] = scope, name, value
+            # A built-in function is judged when it is called, so that a `print` which is turned off is fine.
+            if type(value) is not types.BuiltinFunctionType:
+                self.note(value, name)
+
+    def note(self, value: Any, name: str) -> None:
+        """Note `value` and what it holds. None of the user's code runs for this."""
+        kind = type(value)
+        if kind is str:  # it may be meant for `getattr`
+            self._mention([value])
+        if kind is str or kind in _NUMBERS or id(value) in self._seen:
+            return
+        self._seen[id(value)], self._quick_check = value, None
+        if kind is Tensor or kind is nn.Parameter:
+            self._tensors.append(value)
+            self._tensor_facts.append(_facts_of(value))
+            self._note_attributes(value, name)
+        elif kind is types.FunctionType:
+            self._note_function(value)
+        elif kind is types.BuiltinFunctionType:
+            self._refuse_if_harmful(value)
+            self.note(value.__self__, name)
+        elif issubclass(kind, types.ModuleType):
+            self._note_python_module(value)
+        elif issubclass(kind, type):
+            self._note_class(value)
+        else:
+            self._note_native_state(value, name)
+            if kind is not native_base(kind) or kind is types.SimpleNamespace:
+                self._note_attributes(value, name)
+                self.note(kind, name)
+
+    def _refuse_if_harmful(self, value: Any) -> None:
+        if type(value) is types.BuiltinFunctionType and not is_harmless(value):
+            raise Refusal(f"it may call {value.__name__}")
+
+    def _note_native_state(self, value: Any, name: str) -> None:
+        """What `value` holds by being of a type that is written in C."""
+        base: Any = native_base(type(value))
+        parts: Iterable[Any] = ()
+        if base in _CONTAINERS:
+            if base.__len__(value) > _MOST_ITEMS:
+                raise Refusal(f"it uses `{name}`, a very long {base.__name__}")
+            if issubclass(base, dict):
+                noted = self._note_contents(value, name, base.keys(value), base.values(value))  # type: ignore[arg-type]
+            else:
+                noted = self._note_contents(value, name, (), value if type(value) is base else _View(partial(base.__iter__, value)))
+            parts = [*(key for key in noted.saved_keys if type(key) is not str), *noted.saved_values]
+            parts += [value.default_factory] if base is defaultdict else []
+        elif base is ContextVar:
+            parts = self._note_contents(value, name, (), _View(lambda: [value.get(None)])).saved_values
+        elif base is weakref.ref:
+            parts = [value()]
+        elif base in _WRAPPERS or base is types.MappingProxyType:
+            parts = gc.get_referents(value)
+        elif base is _CACHED_FUNCTION:
+            self.cached_code.add(getattr(value.__wrapped__, "__code__", None))  # type: ignore[arg-type]
+            parts = [value.__wrapped__, *_cached_results(value)]
+        elif base is type(np.prod):  # NumPy wraps each of its functions in this
+            parts = [inspect.unwrap(value)]
+        elif base not in _CONSTANTS and not issubclass(base, np.dtype):
+            raise Refusal(f"it uses `{name}`, a {type(value).__name__}, whose state cannot be seen")
+        for part in parts:
+            self.note(part, name)
+
+    def _note_contents(self, owner: Any, name: str, keys: Any, values: Any) -> _Noted:
+        self._noted.append(_Noted(name, keys, values, list(keys), list(values), owner))
+        return self._noted[-1]
+
+    def _note_attributes(self, value: Any, name: str) -> None:
+        kind = type(value)
+        if kind.__dictoffset__:
+            own = object.__getattribute__(value, "__dict__")
+            self._note_contents(own, name, own.keys(), own.values())
+            self._follow_members(own.items(), kind)
+        if slots := _slots_of(kind):
+            view = _View(lambda: [_slot_value(slot, value) for slot in slots.values()])
+            self._follow_members(zip(slots, self._note_contents(value, name, slots, view).saved_values, strict=True), kind)
+
+    def _follow_members(self, members: Iterable[tuple[str, Any]], kind: type) -> None:
+        """torch's own code is not watched, so what it reads from an object of this `kind` is followed now."""
+        read_by_torch = _names_read_by_torch(kind)
+        for name, member in list(members):
+            if name in self.names or name in read_by_torch:
+                self.note(member, name)
+            elif type(member) not in _NUMBERS:
+                self._unmentioned[name].append(member)
+
+    def _note_class(self, kind: type) -> None:
+        if native_base(kind) is kind:
+            if not is_harmless(kind):
+                raise Refusal(f"it uses {kind.__name__}, whose state cannot be seen")
+            return
+        for base in (*kind.__bases__, type(kind)):
+            if native_base(base) is not base:
+                self.note(base, base.__name__)
+        if is_torchs(kind):
+            return
+        members = vars(kind)
+        self._note_contents(kind, kind.__name__, members.keys(), members.values())
+        self._follow_members(members.items(), kind)
+        for name, member in members.items():
+            # Python calls special methods without a mention, and torch calls `forward`.
+            is_method = type(member) in (types.FunctionType, property, staticmethod, classmethod)
+            if is_method or (name.startswith("__") and callable(member)):
+                self.note(member, name)
+
+    def _note_function(self, function: types.FunctionType) -> None:
+        if is_torchs(function):  # it may wrap the user's own, as `torch.no_grad()` does
+            self._note_closure(function)
+        else:
+            self._not_yet_run[function.__code__].append(function)
+        if vars(function) or not is_torchs(function):
+            self._note_attributes(function, function.__name__)
+
+    def _note_closure(self, function: types.FunctionType) -> None:
+        self.note((function.__defaults__, function.__kwdefaults__), "a default argument")
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            view = _View(partial(gc.get_referents, cell))  # `cell_contents` would raise for an empty one
+            for content in self._note_contents(cell, name, (), view).saved_values:
+                self.note(content, name)
+
+    def _note_python_module(self, module: types.ModuleType) -> None:
+        if is_torchs(module) or module in (sys, builtins):
+            return
+        scope = vars(module)
+        self._python_modules.append(module)
+        self.note(scope.get("__getattr__"), "__getattr__")
+        self.note(type(module), "the module")
+        for name in self.names & scope.keys():
+            self._note_global(scope, name)
+
+
+def _are_same(first: Collection[Any], second: Collection[Any]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+def _facts_of(tensor: Tensor) -> tuple[Any, ...]:
+    """A replay reads a tensor's values where they lie, so only these must stay the same."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.requires_grad, has_tensor_hooks(tensor)
+
+
+def _torch_settings() -> tuple[Any, ...]:
+    return torch.is_grad_enabled(), torch.is_anomaly_enabled(), torch.get_default_dtype()
+
+
+def _refill(noted: _Noted) -> None:
+    owner, saved = noted.owner, dict(zip(noted.saved_keys, noted.saved_values, strict=False))
+    base: Any = native_base(type(owner))
+    if base in _CONTAINERS:
+        base.clear(owner)
+        for key, value in saved.items():
+            base.__setitem__(owner, key, value)
+        if not issubclass(base, dict):
+            (base.update if base is set else base.extend)(owner, noted.saved_values)
+    elif base is types.CellType:
+        owner.cell_contents = next(iter(noted.saved_values), None)
+    elif base is not ContextVar:  # a class, or an object with slots
+        root: Any = type if isinstance(owner, type) else object
+        for name in noted.changed_names():
+            if saved.get(name, _MISSING) is _MISSING:
+                root.__delattr__(owner, name)
+            else:
+                root.__setattr__(owner, name, saved[name])
+
+
+def _cached_results(function: Any) -> list[Any]:
+    """What an `lru_cache` holds. Python lists the entries of a bounded one first, and then its dict."""
+    parts = gc.get_referents(function)
+    *entries, cache = parts[: list(map(id, parts)).index(id(function.__wrapped__))]
+    return list(cache.values()) if function.cache_parameters()["maxsize"] is None else entries
+
+
+def _slot_value(slot: Any, owner: object) -> Any:
+    try:
+        return slot.__get__(owner)
+    except AttributeError:
+        return _MISSING
+
+
+@lru_cache(maxsize=1024)
+def _slots_of(kind: type) -> dict[str, Any]:
+    members = (pair for base in kind.__mro__ if "__slots__" in vars(base) for pair in vars(base).items())
+    return {name: member for name, member in members if type(member) is types.MemberDescriptorType}
+
+
+@lru_cache(maxsize=4096)
+def _names_in(code: types.CodeType) -> frozenset[str]:
+    """The attributes, globals and keywords that `code` mentions, also as texts."""
+    constants = (part for one in code.co_consts for part in (one if type(one) is tuple else [one]))
+    return frozenset({*code.co_names, *(one for one in constants if type(one) is str and one.isidentifier())})
+
+
+@lru_cache(maxsize=1024)
+def _names_read_by_torch(kind: type) -> frozenset[str]:
+    """The attributes that the methods of torch's classes among the bases of `kind` mention."""
+    bases = [base for base in kind.__mro__ if is_torchs(base) and base not in (nn.Module, Tensor, nn.Parameter)]
+    methods = [inspect.unwrap(one) for base in bases for one in vars(base).values() if inspect.isfunction(one)]
+    names = frozenset(name for method in methods if inspect.isfunction(method) for name in method.__code__.co_names)
+    return names | MODULE_MEMBERS | {"forward"} if issubclass(kind, nn.Module) else names

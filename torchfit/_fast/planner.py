@@ -1,0 +1,167 @@
+"""Takes each fast path where it is known to give the reference path's result, and records why elsewhere."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch.optim import Optimizer
+
+from torchfit._base.contracts import Observer, Sink, Step
+from torchfit._base.devices import abilities, free_bytes, is_host
+from torchfit._base.modes import eval_mode
+from torchfit._base.replicas import replicas
+from torchfit._base.undo import no_trace
+from torchfit._data import Changes, Cursor, Source
+from torchfit._engine.plan import Choice
+from torchfit._engine.planner import Planner
+from torchfit._engine.scored_pass import ScoredPass
+from torchfit._engine.setup import Setup
+from torchfit._engine.spread import Spread
+from torchfit._fast import fused
+from torchfit._fast.batch_size import choose_batch_size
+from torchfit._fast.coalescing import CoalescedTracker
+from torchfit._fast.device_cache import DeviceCache
+from torchfit._fast.gathering import gathered
+from torchfit._fast.inference import CapturedForward, gains_from_replay
+from torchfit._fast.program import Refusal
+from torchfit._fast.shrinking import Shrinking
+from torchfit._fast.training import STEPS_WORTH_RECORDING, CapturedStep
+from torchfit._fast.watch import Watch
+from torchfit._steps.batches import Batch
+from torchfit._steps.forward import Forward
+from torchfit.metrics._tracker import Tracker
+
+# Below these counts, setting a fast path up costs more than it saves.
+_BATCHES_WORTH_PROBING = 16
+_BATCHES_WORTH_RECORDING = 4
+_BATCHES_WORTH_WATCHING = 50
+_ROWS_TO_PROBE = 32
+
+
+class FastPlanner(Planner):
+    def __init__(self, setup: Setup, call: str, spread: Spread) -> None:
+        super().__init__(setup, call, spread)
+        self._cache: DeviceCache | None = None
+        self._fused: fused.FusedStep | None = None  # kept from one lone batch to the next
+        self._captured: CapturedStep | None = None
+        self._resumed: dict[str, Any] | None = None
+        self._at_load: Watch | None = None
+
+    def tracker_class(self) -> type[Tracker]:
+        dependent = self.setup.compiled.objectives.batch_dependent_metric()
+        is_allowed = self.allows("coalesced metrics", dependent and f"{dependent!r} sees each batch")
+        return CoalescedTracker if is_allowed else Tracker
+
+    def fused_update(self, optimizer: Optimizer) -> fused.FusedStep | None:
+        is_allowed = self.allows("fused optimizer", fused.obstacle(self.setup.module, optimizer))
+        self._fused = (self._fused or fused.FusedStep(optimizer)) if is_allowed else None
+        return self._fused
+
+    def reading(self, source: Source, *, is_reread: bool) -> Source:
+        device = self.setup.device
+        if abilities(device).is_proven and self._cache is None:
+            self._cache = DeviceCache(device, free_bytes(device) // 8 if is_reread and not source.changes else 0)
+        fast = gathered(source, device, self._cache)
+        self.allows("whole batches", fast if isinstance(fast, str) else None)
+        return source if isinstance(fast, str) else fast
+
+    def training_step(self, scored: ScoredPass, cursor: Cursor, epochs: int, *, is_start: bool) -> Step:
+        if self._captured is None:
+            if not self.allows("captured step", self._capture_obstacle(scored, (cursor.num_batches or 0) * epochs)):
+                return scored.step()
+            self._captured = CapturedStep(scored, cursor, epochs, partial(self.allows, "captured step"))
+        elif not cursor.source.changes:
+            return self._captured.for_epoch(self._captured.is_gathered, is_start=is_start)
+        if self._resumed is not None:
+            self._captured.resume(self._resumed, self._at_load)
+            self._resumed = self._at_load = None
+        # Then all batches are cut from one table, whose labels have been checked.
+        source = scored.source
+        is_gathered = source is not None and source.changes is not Changes.BETWEEN_BATCHES
+        is_gathered = is_gathered and not isinstance(gathered(source, self.setup.device), str)  # type: ignore[arg-type]
+        return self._captured.for_epoch(is_gathered, is_start=is_start)
+
+    def _capture_obstacle(self, scored: ScoredPass, steps: int) -> str | None:
+        """What rules a captured step out for the whole `fit`. The step itself looks for what may change."""
+        device = self.setup.device
+        if scored.runs_user_code:
+            return "a step or `compute_loss` is overridden"
+        if steps < STEPS_WORTH_RECORDING:
+            return "too few steps to gain"
+        if not (is_host(device) or (abilities(device).has_graphs and abilities(device).is_proven)):
+            return f"it is off on {device.type}"
+        if replicas().count > 1:
+            return "several processes are training"
+        return "torch.compile is on" if self.setup.compiled.jit_compile else None
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._resumed or (self._captured.state_dict() if self._captured else super().state_dict())
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The step is made only after the epoch's callbacks have run. What they change is noted from now."""
+        self._resumed = {key: state.get(key) for key in ("first form", "capture")}
+        self._at_load = Watch(self.setup.module, *self.setup.loss_modules)
+
+    def rebatched(self, source: Source, forward: Forward, obstacle: str | None) -> Source:
+        if isinstance(forward.call, CapturedForward):  # of an earlier pass, whose weights were others
+            forward.call = forward.module
+        if not self.choices["whole batches"].used:
+            obstacle = "the data is read batch by batch"
+        elif (source.num_batches or 0) < _BATCHES_WORTH_PROBING or (source.rows or 0) < _ROWS_TO_PROBE:
+            obstacle = obstacle or "too few batches to gain"
+        if not self.allows("own batch size", obstacle):
+            return source
+        rows = source.by_number()
+        assert rows is not None
+
+        def sample(count: int) -> Batch:
+            return forward.read(rows.sample(count))
+
+        module, device = forward.module, forward.device
+        # Large tensors cost a replay less, since it keeps their memory mapped.
+        stretch = 4 if gains_from_replay(module, device, rows.size) and not _replay_obstacle(forward) else 1
+        verdicts = self.setup.state.cache.setdefault(f"batch size of {self.call}", {})
+        with no_trace(module, device, is_observed=True):
+            probe = forward.guarded(forward, is_probe=True)
+            size = choose_batch_size(module, probe, sample, rows.size, device, len(rows.order), stretch, verdicts)
+        if isinstance(size, str):
+            self.allows("own batch size", size)
+            return source
+        self.choices["own batch size"] = Choice(True, f"{size} rows")
+        return replace(rows, size=size)
+
+    def prepare_forward(self, forward: Forward, cursor: Cursor, obstacle: str | None) -> None:
+        is_rowwise = self.choices["own batch size"].used
+        obstacle = obstacle or _replay_obstacle(forward)
+        if (cursor.num_batches or 0) < (_BATCHES_WORTH_RECORDING if is_rowwise else _BATCHES_WORTH_WATCHING):
+            obstacle = obstacle or "too few batches to gain"
+        if not (obstacle or gains_from_replay(forward.module, forward.device, cursor.source.batch_size or 1)):
+            obstacle = "no kernel would gain"
+        if self.allows("captured forward", obstacle):
+            report = partial(self.allows, "captured forward")
+            forward.call = CapturedForward(forward.module, forward.device, report, is_rowwise=is_rowwise)
+
+    def inference_step(self, step: Step, sink: Sink, observer: Observer | None) -> Step:
+        if not self.choices["own batch size"].used:
+            return super().inference_step(step, sink, observer)
+        return Shrinking(step, sink, observer, self._note_shrunk)
+
+    def _note_shrunk(self, rows: int) -> None:
+        self.choices["own batch size"] = Choice(True, f"{rows} rows, since more ran out of memory")
+
+    def try_out(self, call: Callable[[], object]) -> None:
+        module = self.setup.module
+        with eval_mode([module]), no_trace(module, self.setup.device), suppress(Refusal), Watch(module).trial():
+            call()
+
+
+def _replay_obstacle(forward: Forward) -> str | None:
+    if not is_host(forward.device) or forward.own_loss:
+        return "the module is not on the CPU, or computes its own loss"
+    if forward.call is not forward.module or forward.autocast_dtype or forward.integer_layers:
+        return "the module is compiled or its inputs are cast"
+    return None

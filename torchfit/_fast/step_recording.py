@@ -1,0 +1,104 @@
+"""Records the forward pass, the loss and the backward pass of one batch as one function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchfit._base.contracts import RawBatch, Step, StepOutput
+from torchfit._base.devices import abilities
+from torchfit._base.torch_internals import observe_operators
+from torchfit._base.tree import map_tensors, tensors
+from torchfit._base.undo import no_trace
+from torchfit._fast.cuda_graph import CudaGraph
+from torchfit._fast.kernels import threads_for
+from torchfit._fast.program import Refusal, values
+from torchfit._fast.recorder import Recorder
+from torchfit._fast.recording import record
+
+# A CUDA graph keeps its results to itself, and past this many elements it leaves little to gain.
+_ELEMENTS_OF_A_GRAPH = 1 << 29
+
+
+class Replay(NamedTuple):
+    function: Callable[..., tuple[Tensor, list[Tensor], StepOutput]]  # gives the loss and its gradients
+    parameters: list[Tensor]  # those that get a gradient
+    threads: AbstractContextManager[Any]
+
+
+def record_step(task: Step, raw: RawBatch, module: nn.Module, parameters: list[Tensor], device: torch.device) -> Replay:
+    """Record the loss of `task`, and its gradients for `parameters`. Nothing of it reaches the weights."""
+    trainable = [parameter for parameter in parameters if parameter.requires_grad]
+    reached: list[Tensor] = []
+    seed = torch.ones((), device=device)  # made here, or each replay would make it anew
+
+    def call(batch: Any, recorder: Recorder) -> tuple[Tensor, list[Tensor], StepOutput]:
+        output = task(batch)
+        objective = output.total_loss()
+        if _leaves_behind(objective) - {*trainable}:
+            raise Refusal("the loss has a gradient for tensors that the optimizer lacks")
+        gradients = torch.autograd.grad(objective, trainable, seed.to(objective), allow_unused=True)
+        pairs: list[tuple[Tensor, Tensor]] = [
+            pair for pair in zip(trainable, gradients, strict=True) if pair[1] is not None
+        ]
+        reached[:] = [parameter for parameter, _ in pairs]
+        return objective, _as_own_gradients(pairs, recorder), output
+
+    program = record(call, raw, module, device).program
+    function = program.function()
+    if abilities(device).has_graphs:
+        results = [values(line.results) for line in program.lines]
+        sent = [value for line in program.lines for value in line.reads if value.on_cpu and value.shape]
+        is_sent = any(value.bound is not None for value in sent)  # a copy that a graph cannot hold
+        if is_sent or any(made and all(value.on_cpu for value in made) for made in results):
+            raise Refusal("a part of it runs on the CPU")
+        if sum(value.size for made in results for value in made) > _ELEMENTS_OF_A_GRAPH:
+            raise Refusal("its tensors are too large to gain")
+        inputs = [tensor.to(device) for tensor in tensors(raw)]
+        with no_trace(module, device):
+            function = _with_copied_output(CudaGraph(function, inputs))
+    return Replay(function, reached, threads_for(program))
+
+
+def _leaves_behind(objective: Tensor) -> set[Tensor]:
+    """Every tensor that `backward` would give a gradient, such as those of a network that the loss calls."""
+    nodes: set[Any] = set()
+    edge = {objective.grad_fn}
+    while edge:
+        nodes |= edge
+        edge = {earlier for node in edge if node for earlier, _ in node.next_functions} - nodes
+    return {node.variable for node in nodes if hasattr(node, "variable")}
+
+
+def _as_own_gradients(pairs: list[tuple[Tensor, Tensor]], recorder: Recorder) -> list[Tensor]:
+    """As `backward` leaves them: each laid out like its parameter, in memory that nothing else uses."""
+    gradients, taken = [], set()
+    for parameter, gradient in pairs:
+        if gradient.is_sparse:
+            raise Refusal("it has sparse gradients")
+        memory = recorder.memory_of(gradient)
+        if memory in taken or memory not in recorder.own or gradient.stride() != parameter.stride():
+            gradient = parameter.new_empty_strided(parameter.shape, parameter.stride()).copy_(gradient)
+        taken.add(recorder.memory_of(gradient))
+        gradients.append(gradient)
+    return gradients
+
+
+def _with_copied_output(graph: CudaGraph) -> Callable[..., Any]:
+    """The next replay overwrites a graph's results, but sinks hold on to a step's output."""
+    objective, gradients, output = graph.outputs
+    results = list({id(tensor): tensor for tensor in tensors(output)}.values())
+    copier = Recorder(results, ())
+    with observe_operators(copier):
+        copied = map_tensors(Tensor.clone, output)
+    copy = copier.program(copied).function()
+
+    def replay(*inputs: Tensor) -> tuple[Tensor, list[Tensor], StepOutput]:
+        graph(*inputs)
+        return objective, gradients, copy(*results)
+
+    return replay

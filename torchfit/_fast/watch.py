@@ -1,0 +1,254 @@
+"""Watches a call of the user's code, to find out whether a recording may stand in for it.
+
+A call is *pure* if it changes no Python state, writes to no stored tensor, and reads no hidden input such as
+the clock. A pure call takes the same path again for as long as the state that it can reach stays the same,
+unless it branches on a tensor's values, which the recorder refuses.
+
+Three observers see the call. Python's profiler hook sees each function that runs, and has the `Guard` note
+what that function can reach. A function mode sees what is done with tensors in Python. An observer of
+operators sees each write. Draws from torch's generator and the running statistics of normalisation layers do
+not count as effects, since a replay has them too, and `no_trace` undoes them.
+"""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
+
+from torchfit._base.torch_internals import Operator, is_compiled, observe_operators
+from torchfit._base.tree import tensors
+from torchfit._base.undo import moving_statistics
+from torchfit._fast.guard import Guard
+from torchfit._fast.program import Refusal
+from torchfit._fast.trusted import is_harmless, is_observable, is_question, is_trusted_torch_code
+
+_CALL_OF_A_MODULE = nn.Module.__call__.__code__
+_SIZES = frozenset({"size", "shape", "len", "numel", "nelement", "stride", "nbytes"})
+_FROM_LISTS = ("tensor", "as_tensor", "new_tensor", "new", "asarray")
+# Python runs these by itself, and they keep nothing but caches.
+_BOOKKEEPING = ("abc", "typing", "weakref", "_weakrefset", "warnings")
+
+
+def cannot_watch(module: nn.Module) -> str | None:
+    """Why no call can be watched now, or None. A breakpoint must be hit at every step, and only there."""
+    tracer, monitoring = sys.gettrace(), getattr(sys, "monitoring", None)
+    is_coverage = str(getattr(tracer, "__module__", type(tracer).__module__)).startswith("coverage")
+    is_debugged = (tracer and not is_coverage) or (monitoring and monitoring.get_tool(monitoring.DEBUGGER_ID))
+    if is_debugged or sys.getprofile():
+        return "a debugger or a profiler is running"
+    return "it is compiled" if is_compiled(module) else None
+
+
+class Watch(TorchFunctionMode):
+    """Watches calls of `module` and of the `functions`, such as losses. `guard` keeps what they can reach.
+
+    `obstacle` says why a watched call was not pure. It stays None for as long as all of them were.
+    """
+
+    def __init__(self, module: nn.Module, *functions: Any) -> None:
+        super().__init__()
+        self.module, self.obstacle = module, cannot_watch(module)
+        self._is_trial = self._slices = self._is_paused = self._is_collecting = False
+        self._outermost: FrameType | None = None  # the running call of the module or of a function
+        self._skipped: FrameType | None = None  # a running call that is not looked into
+        self._judged: set[FrameType] = set()  # the running calls of code other than torch's
+        self._writable: set[StorageWeakRef] = set()
+        self.guard = Guard([])
+        for root in (module, *functions):
+            self._judge(self.guard.note, root, "the module" if root is module else "the loss")
+
+    @property
+    def reads_sizes(self) -> bool:
+        """Whether the code may take another path for another batch size. torch hides `x[:9]` on 5 rows."""
+        return self._slices or not _SIZES.isdisjoint(self.guard.names)
+
+    @contextmanager
+    def real_call(self, inputs: Any = ()) -> Iterator[None]:
+        """Watch the block without disturbing it. If it was not pure, its effects have happened once.
+
+        The call may write to the tensors in `inputs`, and to any that it makes itself.
+        """
+        with ExitStack() as watching:
+            if self.obstacle is None:
+                self._writable = set()
+                self._judge(self._allow_writes, [*moving_statistics(self.module), *tensors(inputs)])
+                self._outermost = self._skipped = None
+                watching.enter_context(observe_operators(self._see_operator))
+                watching.enter_context(self)
+                gc.callbacks.append(self._see_collection)
+                watching.callback(gc.callbacks.remove, self._see_collection)
+                watching.callback(self._judged.clear)
+                watching.callback(sys.setprofile, None)
+                sys.setprofile(self._see_python)
+            yield
+        if self.obstacle is None and not self.guard.holds():
+            self.obstacle = f"it changes `{self.guard.changed_names()[0]}`"
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """Watch a call that the plain loop would not make. Raises `Refusal` unless it is pure.
+
+        It is stopped before any effect that could not be undone, and changes of Python state are undone.
+        """
+        if self.obstacle is not None:
+            raise Refusal(self.obstacle)
+        self._is_trial = True
+        try:
+            with self.real_call():
+                yield
+        finally:
+            self._is_trial = False
+            if not self.guard.holds():
+                self.guard.restore()
+        if self.obstacle is not None:
+            raise Refusal(self.obstacle)
+
+    def _judge(self, check: Callable[..., None], *arguments: Any) -> None:
+        """Run a check, and keep the first obstacle. Only a trial is stopped by it."""
+        if self.obstacle is not None or self._is_paused or self._is_collecting:
+            return
+        self._is_paused = True  # the check itself handles tensors
+        try:
+            check(*arguments)
+        except Refusal as refusal:
+            self.obstacle = str(refusal)
+        except Exception as error:  # the reference path is always a safe answer
+            self.obstacle = f"it could not be watched ({error!r})"
+        finally:
+            self._is_paused = False
+        if self.obstacle is not None and self._is_trial:
+            raise Refusal(self.obstacle)
+
+    def _see_collection(self, phase: str, details: Any) -> None:
+        """Finalizers may run at any moment, and are no part of the call."""
+        if sys.getprofile() == self._see_python:  # or else another thread is collecting
+            self._is_collecting = phase == "start"
+
+    def _see_python(self, frame: FrameType, event: str, argument: Any) -> None:
+        if self._skipped is not None:
+            if frame is self._skipped and event == "return":
+                self._skipped = None
+        elif event == "call":
+            if self._outermost is not None or self._begins_watched_call(frame):
+                self._judge(self._check_function, frame)
+        elif event == "return":
+            if frame in self._judged:
+                self._judged.remove(frame)
+                if frame.f_code in self.guard.cached_code:
+                    self._judge(self.guard.note, argument, frame.f_code.co_name)
+            if frame is self._outermost:
+                self._outermost = None
+        elif event == "c_call" and frame in self._judged:
+            self._judge(_check_builtin, argument)
+
+    def _begins_watched_call(self, frame: FrameType) -> bool:
+        """Whether torchfit's own code is calling the user's here."""
+        if frame.f_code is _CALL_OF_A_MODULE:
+            begins = self.guard.has_met(frame.f_locals["self"])
+        else:
+            begins = self.guard.knows(frame.f_code) and _package_of(frame) not in _NEVER_OUTERMOST
+        self._outermost = frame if begins else None
+        return begins
+
+    def _check_function(self, frame: FrameType) -> None:
+        code, package = frame.f_code, _package_of(frame)
+        home, name = frame.f_globals.get("__name__", ""), code.co_name
+        if name == "__del__" or (package == "torch" and is_question(name)):
+            self._skipped = frame
+        elif package == "torch":
+            if not is_trusted_torch_code(home, name):
+                raise Refusal(f"it calls {home}.{name}")
+        elif home.startswith("torchfit._"):
+            # Our own hooks and observers. A function mode passes the call on, so it is followed.
+            self._skipped = None if name == "__torch_function__" else frame
+        elif home in _BOOKKEEPING or name == "_handle_fromlist":
+            pass
+        elif package in ("importlib", "torchfit") and not home.startswith("torchfit.losses"):
+            raise Refusal(f"it calls {home}.{name}")
+        elif package in _NEVER_OUTERMOST or self.guard.knows(code):
+            self.guard.enter(code, frame.f_globals)
+            self._judged.add(frame)
+        elif any(value is frame.f_back for value in frame.f_locals.values()):  # the handler of a signal
+            self._skipped = frame
+        else:
+            raise Refusal(f"it reaches {name} in a way that cannot be followed")
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if self._outermost is not None and self._skipped is None:
+            self._judge(self._check_tensor_use, function, args, kwargs or {})
+        return function(*args, **(kwargs or {}))
+
+    def _check_tensor_use(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        name = getattr(function, "__name__", "")
+        if name == "__get__":
+            name = function.__self__.__name__
+        is_functional = getattr(function, "__module__", "") in ("torch.nn.functional", "torch.functional")
+        if not (is_functional or is_observable(name.partition(".")[0])):
+            raise Refusal(f"it uses a tensor's {name}")
+        # torch reads the tensors in a list without any operator, and a recording would keep their values.
+        listed = [*args, *kwargs.values()] if name in _FROM_LISTS else []
+        if name in ("__getitem__", "__setitem__"):
+            index = args[1] if type(args[1]) is tuple else (args[1],)
+            listed = [*index, *args[2:]]
+            self._slices |= any(type(one) is slice and one.stop is not None for one in index)
+        if any(isinstance(one, (list, tuple)) and tensors(one) for one in listed):
+            raise Refusal("it reads the values of a list of tensors")
+
+    def _see_operator(
+        self, operator: Operator, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if self._outermost is not None:
+            self._judge(self._check_operator, operator, operator.bind(args, kwargs))
+        result = run(*args, **kwargs)
+        self._judge(self._note_made, operator, result, (args, kwargs))
+        return result
+
+    def _check_operator(self, operator: Operator, given: dict[str, Any]) -> None:
+        if "::" in operator.name or given.get("generator") is not None:
+            raise Refusal(f"it uses {operator.name}, which has code or a random generator of its own")
+        written = list(operator.writes)
+        if "inplace_view" in operator.tags:
+            written.append("self")
+        if "batch_norm" in operator.name and given.get("training"):  # torch does not declare these writes
+            written += ["running_mean", "running_var"]
+        if any(_memory_of(one) not in self._writable for one in tensors([given.get(name) for name in written])):
+            raise Refusal(f"it changes a stored tensor ({operator.name})")
+
+    def _allow_writes(self, writable: list[Tensor]) -> None:
+        self._writable.update(map(_memory_of, writable))
+
+    def _note_made(self, operator: Operator, result: Any, arguments: Any) -> None:
+        made = set(map(_memory_of, tensors(result))) - self._writable
+        if made and operator.name != "lift_fresh":  # which hands on the result of `torch.tensor([...])`
+            made -= set(map(_memory_of, tensors(arguments)))
+        self._writable |= made
+
+
+# Libraries that torchfit calls for its own work. They are watched only where the user's code calls them.
+_NEVER_OUTERMOST = frozenset({*sys.stdlib_module_names, "numpy", "torchfit"})
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+
+
+def _memory_of(tensor: Tensor) -> StorageWeakRef:
+    if tensor.layout is not torch.strided:
+        raise Refusal("it uses sparse tensors")
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def _check_builtin(function: Any) -> None:
+    if not is_harmless(function):
+        raise Refusal(f"it calls {function.__name__}")

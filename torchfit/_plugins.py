@@ -1,0 +1,52 @@
+"""The only place that loads `_fast/` and `_distributed/`, each when a call first needs it."""
+
+from __future__ import annotations
+
+import os
+
+import torch
+from torch import nn
+
+from torchfit._base.devices import choose_device
+from torchfit._base.replicas import Replicas, replicas
+from torchfit._engine.planner import Planner
+from torchfit._engine.setup import Setup
+from torchfit._engine.spread import Spread
+
+
+def planner_for(setup: Setup, call: str) -> Planner:
+    if setup.settings and setup.settings.run_eagerly:
+        return Planner(setup, call, spread())
+    from torchfit._fast import FastPlanner
+
+    return FastPlanner(setup, call, spread())
+
+
+def spread() -> Spread:
+    if replicas().count == 1:
+        return Spread()
+    from torchfit._distributed import SpreadOverProcesses
+
+    return SpreadOverProcesses()
+
+
+def device_for(module: nn.Module, asked: str | int | torch.device | None) -> torch.device:
+    """Where the module is to run. Under a launcher such as torchrun, this also meets the other processes."""
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1 and {"RANK", "MASTER_ADDR"} <= os.environ.keys():
+        from torchfit._distributed import join, local_accelerator
+
+        device = choose_device(module, asked, local_accelerator())
+        join(device)
+    else:
+        device = choose_device(module, asked, None)
+    replicas()  # several processes set up their own connection now, while all of them are here
+    return device
+
+
+def _find_several() -> Replicas:
+    from torchfit._distributed import processes
+
+    return processes()
+
+
+Replicas.find_several = _find_several
