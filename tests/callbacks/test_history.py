@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.callbacks.support import Script, build, fit
+from torchfit._checkpoint import read_versioned, write_versioned
 from torchfit.callbacks import History
 
 
@@ -63,14 +64,21 @@ def test_an_empty_history():
         History().plot()
 
 
-def test_state_loads_without_running_code():
+def test_state_loads_without_running_code(tmp_path):
     logs = {"a": np.float64(1), "b": torch.ones((), requires_grad=True), "c": np.arange(2.0), "d": range(2)}
-    file, restored = io.BytesIO(), History()
-    torch.save(record({}, logs).state_dict(), file)
-    file.seek(0)
-    restored.load_state_dict(torch.load(file, weights_only=True))
+    path, restored = tmp_path / "file", History()
+    write_versioned(path, "test", record({}, logs).state_dict())
+    torch.load(path, weights_only=True)
+    restored.load_state_dict(read_versioned(path, "test", ""))
     assert isinstance(restored.history["c"][0], np.ndarray)
     np.testing.assert_equal(restored.to_dataframe().loc[1].tolist(), [1, 1, [0, 1], "range(0, 2)"])
+
+
+def test_logged_arrays_that_a_released_file_holds_as_tensors_come_back_as_arrays():
+    restored = History()
+    restored.load_state_dict(record({"each": 0}).state_dict() | {"history": {"each": [torch.arange(2.0)]}})
+    [each] = restored.history["each"]
+    assert (type(each), each.tolist()) == (np.ndarray, [0, 1])
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from torchfit._base.contracts import Logs
+from torchfit._base.tree import map_leaves, map_tensors, to_numpy
 from torchfit._base.weights import get_weights, set_weights, state_tensors
 from torchfit._checkpoint.fingerprint import digest
 from torchfit.callbacks._base import Callback
@@ -134,6 +136,18 @@ class EarlyStopping(MonitorCallback):
             set_weights(self._beside_the_module(), self._best_beside)
         if self.model.history is not None:
             self.model.history.restored = self.best_epoch, _digest(self.best_weights)
+
+    def state_dict(self) -> dict[str, Any]:
+        # Saving copies an array but not a tensor, and the best weights are as large as the module.
+        state: dict[str, Any] = map_leaves(_array_as_tensor, super().state_dict())
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(map_tensors(to_numpy, state))
+
+
+def _array_as_tensor(value: object) -> object:
+    return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
 
 
 def _digest(weights: list[Any]) -> str:

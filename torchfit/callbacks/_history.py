@@ -6,10 +6,13 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from torchfit._base.contracts import Direction, Logs
+from torchfit._base.tree import map_leaves, map_tensors, to_numpy
 from torchfit.callbacks._base import Callback
 from torchfit.callbacks._monitor import direction_of, improves
-from torchfit.callbacks._values import as_number, from_state, on_host, to_state
+from torchfit.callbacks._values import as_number, on_host
 from torchfit.errors import require
 
 if TYPE_CHECKING:
@@ -24,6 +27,15 @@ def new_figure(width: float, height: float) -> Figure:
 
     figure: Figure = pyplot.figure(figsize=(width, height), layout="constrained", FigureClass=ShownOnce)
     return figure
+
+
+def _storable(value: Any) -> Any:
+    """Anything can be logged, so all but numbers and their arrays is saved as text, which cannot fail."""
+    if not isinstance(value, np.ndarray):
+        value = on_host(value)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return np.asarray(value)  # A file holds no subclass, such as a masked array.
+    return value if value is None or type(value) in (bool, int, float, str) else str(value)
 
 
 class History(Callback):
@@ -105,17 +117,18 @@ class History(Callback):
 
     def _state(self) -> dict[str, Any]:
         return {
-            "history": {key: to_state(list(values)) for key, values in self.history.items()},
+            "history": {key: map_leaves(_storable, list(values)) for key, values in self.history.items()},
             "epoch": list(self.epoch),
             "rows": {key: list(rows) for key, rows in self._rows.items()},
             "directions": dict(self._declared),
-            "params": to_state(dict(self.params)),
+            "params": map_leaves(_storable, dict(self.params)),
             "earlier": self.earlier and self.earlier._state(),
             "restored": self.restored,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.history = {key: from_state(list(values)) for key, values in state["history"].items()}
+        # The files of release 0.1.0 hold logged arrays as tensors.
+        self.history = {key: map_tensors(to_numpy, list(values)) for key, values in state["history"].items()}
         self.epoch = list(state["epoch"])
         self._rows = {key: list(rows) for key, rows in state["rows"].items()}
         self._declared = {**state["directions"], **self._declared}

@@ -10,7 +10,7 @@ from typing import Any
 
 from torchfit._base.contracts import Direction, Logs
 from torchfit.callbacks._base import Callback
-from torchfit.callbacks._values import as_number, from_state, to_state
+from torchfit.callbacks._values import as_number
 from torchfit.errors import unknown_name
 
 LEARNING_RATE = "learning_rate"  # logged by callbacks, so never among the keys known in advance
@@ -54,10 +54,10 @@ class MonitorCallback(Callback):
         self._appeared = False
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: to_state(getattr(self, name)) for name in ("best", "_appeared", *self._state_names)}
+        return {name: getattr(self, name) for name in ("best", "_appeared", *self._state_names)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(from_state(state))
+        vars(self).update(state)
 
     def on_log_keys(self, keys: Mapping[str, Direction | None], complete: bool) -> None:
         self._declared = dict(keys)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchfit._base.tree import map_leaves, map_tensors, to_numpy
 from torchfit.errors import check_count, unknown_name
 
 
@@ -32,20 +31,3 @@ def as_number(value: Any) -> float | None:
     if isinstance(value, np.ndarray) and value.size == 1:
         value = value.item()
     return float(value) if isinstance(value, (int, float)) else None
-
-
-def to_state(tree: Any) -> Any:
-    """`tree` in tensors and plain values, which load without running code. Other objects become text."""
-    return map_leaves(_storable, tree)
-
-
-def from_state(tree: Any) -> Any:
-    return map_tensors(to_numpy, tree)
-
-
-def _storable(value: Any) -> Any:
-    if not isinstance(value, np.ndarray):
-        value = on_host(value)
-    if isinstance(value, np.ndarray):
-        return torch.from_numpy(value) if value.dtype.kind in "biufc" else str(value)
-    return value if value is None or type(value) in (bool, int, float, str) else str(value)
