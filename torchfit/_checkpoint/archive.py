@@ -7,16 +7,19 @@ import pickle
 import zipfile
 from collections import OrderedDict
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any, BinaryIO
 
 import torch
 
 from torchfit._checkpoint.atomic import FilePath, atomic_write
 from torchfit._checkpoint.encoding import decode, encode
-from torchfit._checkpoint.notes import pending_note
 
 FORMAT_VERSION = 1
-LIGHTNING_KEY = "pytorch-lightning_version"
+# The JSON text that `notes.noting` wants on saved files. It cannot be an argument, because it has to pass
+# through `Model.save`, which users override.
+PENDING_NOTE: ContextVar[str] = ContextVar("note", default="")
+_LIGHTNING_KEY = "pytorch-lightning_version"
 _ZIP_MAGIC = b"PK\x03\x04"
 _HDF5_MAGIC = b"\x89HDF"
 _FOLDER_ATTRIBUTE = 0x10
@@ -33,7 +36,7 @@ def write_archive(path: FilePath, state: Any) -> None:
             if isinstance(error.__context__, (OSError, KeyboardInterrupt, SystemExit)):
                 raise error.__context__ from None
             raise
-        _add_comment(file, pending_note().encode())
+        _add_comment(file, PENDING_NOTE.get().encode())
 
 
 def _add_comment(file: BinaryIO, comment: bytes) -> None:
@@ -41,11 +44,6 @@ def _add_comment(file: BinaryIO, comment: bytes) -> None:
     if 0 < len(comment) <= _LONGEST_COMMENT:
         file.seek(-2, os.SEEK_END)
         file.write(len(comment).to_bytes(2, "little") + comment)
-
-
-def read_comment(path: FilePath) -> bytes:
-    with zipfile.ZipFile(path) as archive:
-        return archive.comment
 
 
 def unreadable(path: FilePath, reason: str) -> ValueError:
@@ -67,7 +65,7 @@ def _check_checksums(file: BinaryIO) -> None:
         damaged = archive.testzip() if any(record.CRC for record in records) else None
     if damaged is not None:
         raise zipfile.BadZipFile(f"the checksum of {damaged} is wrong")
-    # torch would leave such a record's tensor uninitialised.
+    # torch skips a record that is marked as a folder, and would leave its tensor uninitialised.
     if any(record.file_size and record.external_attr & _FOLDER_ATTRIBUTE for record in records):
         raise zipfile.BadZipFile("a record is marked as a folder")
 
@@ -81,8 +79,10 @@ class _Unread:
 
 
 class _UnreadDict:
+    """Stands in for a subclass of dict. torch's unpickler puts items only into the standard dicts."""
+
     def __new__(cls, *arguments: Any) -> Any:
-        return OrderedDict()  # torch's unpickler fills no other kind of object with items
+        return OrderedDict()
 
 
 def _load(file: BinaryIO) -> Any:
@@ -90,22 +90,23 @@ def _load(file: BinaryIO) -> Any:
     return torch.load(file, map_location="cpu", weights_only=True, mmap=False)
 
 
-def _load_lightning(file: BinaryIO, names: list[str]) -> dict[str, Any] | None:
+def _load_lightning(file: BinaryIO, unsafe: list[str]) -> dict[str, Any] | None:
     """The weights of a Lightning checkpoint whose hyperparameters hold objects (a path, a Namespace)."""
     stand_ins: list[Any] = [
-        (_UnreadDict if name.lower().endswith("dict") else _Unread, name) for name in names
+        (_UnreadDict if name.lower().endswith("dict") else _Unread, name) for name in unsafe
     ]
     try:
         with torch.serialization.safe_globals(stand_ins):
             content = _load(file)
-        return {LIGHTNING_KEY: content[LIGHTNING_KEY], "state_dict": encode(content["state_dict"])}
+        return {_LIGHTNING_KEY: content[_LIGHTNING_KEY], "state_dict": encode(content["state_dict"])}
     except (pickle.UnpicklingError, LookupError, TypeError):
         return None
 
 
 def _refuse_keras(path: FilePath, file: BinaryIO) -> None:
-    """Judged by the content, since our own files may have any name."""
-    start, kind = file.read(4), None
+    """Recognise a Keras file by its content, since torchfit's own files may have any name."""
+    start = file.read(4)
+    kind = None
     if start == _HDF5_MAGIC:
         kind = "an HDF5 file, as Keras writes them"
     elif start == _ZIP_MAGIC:
@@ -126,13 +127,13 @@ def read_archive(path: FilePath) -> Any:
     """What `torch.save` wrote, on the CPU."""
     with open_for_reading(path) as file:
         _refuse_keras(path, file)
-        names: list[str] = []
+        unsafe: list[str] = []  # the classes and functions that the file would have torch import
         try:
             if file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC:
                 _check_checksums(file)
                 file.seek(0)
-                names = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file))
-            content = decode(_load_lightning(file, names) if names else _load(file))
+                unsafe = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file))
+            content = decode(_load_lightning(file, unsafe) if unsafe else _load(file))
         except MemoryError:
             raise
         except pickle.UnpicklingError as error:
@@ -140,10 +141,10 @@ def read_archive(path: FilePath) -> Any:
         except Exception as error:  # damaged bytes can raise nearly anything
             reason = f"it is truncated, corrupted or not a file of weights ({type(error).__name__}: {error})."
             raise unreadable(path, reason) from error
-    if names and content is None:
+    if unsafe and content is None:
         raise unreadable(
             path,
-            f"it would run code ({', '.join(names[:5])}). If you trust it, read it with torch.load and save "
+            f"it would run code ({', '.join(unsafe[:5])}). If you trust it, read it with torch.load and save "
             "the module's state_dict() alone.",
         )
     return content

@@ -1,4 +1,8 @@
-"""Turns a state into values that `torch.load(weights_only=True)` reads, and back."""
+"""Turns a state into values that `torch.load(weights_only=True)` reads, and back.
+
+torch refuses NumPy values and bytes, so each becomes a pair of a tag and its content. The walk is not that of
+`_base/tree.py`: it must also enter sets and the keys of dicts, and refuse any subclass of a container.
+"""
 
 from __future__ import annotations
 
@@ -14,19 +18,21 @@ _READABLE = frozenset(
     {type(None), bool, int, float, complex, str}
     | {torch.Tensor, torch.nn.Parameter, torch.Size, torch.dtype, torch.device}
 )
-_MAPPINGS = (dict, OrderedDict, Counter)
 _COLLECTIONS = (list, tuple, set)
-_ARRAY, _SCALAR, _BYTES = _TAGS = ("torchfit:array", "torchfit:scalar", "torchfit:bytes")
+_CONTAINERS = (*_COLLECTIONS, dict, OrderedDict, Counter)
+_ARRAY = "torchfit:array"
+_SCALAR = "torchfit:scalar"
+_BYTES = "torchfit:bytes"
 
 
 def _map_items(function: Callable[[Any, Any], Any], container: Any) -> Any:
-    """A container like this one, of `function(item, its key or index)`."""
+    """A copy of `container` in which each item and key is replaced by `function(it, its key or index)`."""
     if type(container) in _COLLECTIONS:
         return type(container)([function(item, index) for index, item in enumerate(container)])
     mapped = container.copy()
     mapped.clear()
     if type(container) is OrderedDict:
-        vars(mapped).update(vars(container))  # a state dict's version numbers
+        vars(mapped).update(vars(container))  # A state dict keeps its layers' versions in an attribute.
     for key, item in container.items():
         mapped[function(key, key)] = function(item, key)
     return mapped
@@ -37,7 +43,7 @@ def encode(value: Any, where: tuple[Any, ...] = ()) -> Any:
     kind = type(value)
     if kind in _READABLE:
         return value
-    if kind in _MAPPINGS or kind in _COLLECTIONS:
+    if kind in _CONTAINERS:
         return _map_items(
             lambda item, key: item if type(item) in _READABLE else encode(item, (*where, key)), value
         )
@@ -46,10 +52,8 @@ def encode(value: Any, where: tuple[Any, ...] = ()) -> Any:
     if (kind is np.ndarray or isinstance(value, np.generic)) and not value.dtype.hasobject:
         npy = io.BytesIO()
         np.save(npy, value, allow_pickle=False)
-        return (
-            _ARRAY if kind is np.ndarray else _SCALAR,
-            torch.frombuffer(npy.getbuffer(), dtype=torch.uint8),
-        )
+        tag = _ARRAY if kind is np.ndarray else _SCALAR
+        return (tag, torch.frombuffer(npy.getbuffer(), dtype=torch.uint8))
     if kind in torch.serialization.get_safe_globals():
         return value
     place = "state" + "".join(f"[{key!r}]" for key in where)
@@ -65,12 +69,17 @@ def encode(value: Any, where: tuple[Any, ...] = ()) -> Any:
 
 def decode(value: Any) -> Any:
     kind = type(value)
-    if kind is tuple and len(value) == 2 and isinstance(value[0], str) and value[0] in _TAGS:
+    if (
+        kind is tuple
+        and len(value) == 2
+        and isinstance(value[0], str)
+        and value[0] in (_ARRAY, _SCALAR, _BYTES)
+    ):
         tag, content = value
         if tag == _BYTES:
             return bytes.fromhex(content)
         array = np.load(io.BytesIO(content.numpy()), allow_pickle=False)
         return array if tag == _ARRAY else array[()]
-    if kind in _MAPPINGS or kind in _COLLECTIONS:
+    if kind in _CONTAINERS:
         return _map_items(lambda item, _: decode(item), value)
     return value

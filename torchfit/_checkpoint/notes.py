@@ -1,30 +1,38 @@
 """A note on a saved file, such as the scores of a checkpoint, which is written in one piece with the file.
 
-It goes where no reader of the weights looks: into a zip archive's comment, or into safetensors' metadata.
-It reaches the writer through a context, because the call between them is `Model.save`, which users override.
+The note goes where no reader of the weights looks: into a zip archive's comment, or safetensors' metadata.
 """
 
 from __future__ import annotations
 
 import json
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
-_NOTE: ContextVar[str] = ContextVar("note", default="")
+from torchfit._checkpoint.archive import PENDING_NOTE
+from torchfit._checkpoint.safetensors import is_safetensors, read_safetensors_metadata
 
 
 @contextmanager
 def noting(note: dict[str, Any]) -> Iterator[None]:
     """Put `note` on the files that are saved inside the block."""
-    token = _NOTE.set(json.dumps(note))
+    token = PENDING_NOTE.set(json.dumps(note))
     try:
         yield
     finally:
-        _NOTE.reset(token)
+        PENDING_NOTE.reset(token)
 
 
-def pending_note() -> str:
-    """The note for a file that is being written, as JSON. It is empty outside `noting`."""
-    return _NOTE.get()
+def read_note(path: str) -> dict[str, Any]:
+    """The note on a file. It is empty if the file is damaged, or if another program wrote it."""
+    try:
+        if is_safetensors(path):
+            note = json.loads(read_safetensors_metadata(path)["note"])
+        else:
+            with zipfile.ZipFile(path) as archive:
+                note = json.loads(archive.comment)
+    except (OSError, ValueError, KeyError, zipfile.BadZipFile):
+        return {}
+    return note if isinstance(note, dict) else {}

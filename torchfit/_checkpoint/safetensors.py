@@ -1,4 +1,8 @@
-"""Weights in the safetensors format."""
+"""Weights in the safetensors format: the length of a JSON header, the header, then each tensor's bytes.
+
+Tied weights are stored once, and the header's metadata maps their other names to the stored one. The
+metadata also holds a checksum, which the format itself lacks.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchfit._checkpoint.archive import open_for_reading, unreadable
+from torchfit._checkpoint.archive import PENDING_NOTE, open_for_reading, unreadable
 from torchfit._checkpoint.atomic import FilePath, atomic_write
 from torchfit._checkpoint.matching import tied_keys
-from torchfit._checkpoint.notes import pending_note
 from torchfit.errors import require
 
 _DTYPE_NAMES = {
@@ -26,8 +29,8 @@ _DTYPE_NAMES = {
     **{getattr(torch, f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)},
     **{getattr(torch, f"uint{bits}"): f"U{bits}" for bits in (8, 16, 32, 64)},
 }
-# Our entries in the file's metadata. The others there name tied weights, or are someone else's.
-_PREFIX, _CHECKSUM = "torchfit:", "torchfit:crc32"
+_PREFIX = "torchfit:"  # marks torchfit's own entries in the metadata
+_CHECKSUM = "torchfit:crc32"
 
 
 def write_safetensors(
@@ -47,13 +50,15 @@ def write_safetensors(
     aliases = {alias: first for first, *others in tied_keys(state) for alias in others}
     # The widest dtypes go first, so that every tensor is aligned.
     keys = sorted((key for key in state if key not in aliases), key=lambda key: -state[key].element_size())
-    extra = {**(metadata or {}), **({"note": pending_note()} if pending_note() else {})}
-    entries = aliases | {_PREFIX + name: text for name, text in extra.items()}
+    entries = aliases | {_PREFIX + name: text for name, text in (metadata or {}).items()}
+    if note := PENDING_NOTE.get():
+        entries[_PREFIX + "note"] = note
     header: dict[str, Any] = {"__metadata__": {**entries, "format": "pt", _CHECKSUM: "0" * 8}}
     offset = 0
     for key in keys:
         tensor = state[key]
-        span = [offset, offset := offset + tensor.nbytes]
+        span = [offset, offset + tensor.nbytes]
+        offset += tensor.nbytes
         header[key] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
     with atomic_write(path) as file:
         file.write(_encoded(header))
@@ -80,7 +85,7 @@ def _bytes_of(tensor: Tensor) -> memoryview:
 
 
 def _checksum(state: Mapping[str, Tensor], sums: dict[str, int], entries: dict[str, str]) -> str:
-    """Of the tensors and our entries. It holds when another program writes them again in another order."""
+    """A checksum of the tensors and entries that ignores their order, which other programs may change."""
     tensors = {key: [_DTYPE_NAMES.get(state[key].dtype), state[key].shape, sums[key]] for key in sums}
     return f"{zlib.crc32(json.dumps([tensors, entries], sort_keys=True).encode()):08x}"
 
@@ -88,14 +93,15 @@ def _checksum(state: Mapping[str, Tensor], sums: dict[str, int], entries: dict[s
 def is_safetensors(path: FilePath) -> bool:
     with open_for_reading(path) as file:
         start = file.read(9)
-    return start[4:] == b"\0\0\0\0{"  # the top of the header's length, then its JSON
+    # The header's length takes 8 bytes, of which the upper 4 are zero. Then its JSON begins.
+    return start[4:] == b"\0\0\0\0{"
 
 
 def read_safetensors(path: FilePath) -> dict[str, Tensor]:
     library = require("safetensors", "Loading a safetensors file")
     try:
         with library.safe_open(path, framework="pt") as file:
-            # The library's tensors map the file, which Windows would not let us replace while one lives.
+            # The library's tensors keep the file mapped, and Windows cannot replace a mapped file.
             state = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
             metadata = file.metadata() or {}
     except library.SafetensorError as error:

@@ -14,7 +14,8 @@ _R = TypeVar("_R")
 
 # What a file system answers when it has no locks, or cannot sync a folder.
 _UNSUPPORTED = (errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)
-_PAUSES = (0.01, 0.05, 0.2, *[0.5] * 20)  # in seconds: a virus scanner or a load lets go by then
+# The seconds between tries, about ten in all. By then a virus scanner or a reader has closed the file.
+_PAUSES = (0.01, 0.05, 0.2, *[0.5] * 20)
 
 
 @contextmanager
@@ -32,7 +33,7 @@ def locked(path: FilePath, wait: bool) -> Iterator[None]:
 
     Without `wait`, a lock that is taken raises TimeoutError.
     """
-    from filelock import FileLock  # here, since it would add a third to the time that `import torchfit` takes
+    from filelock import FileLock  # At the top of the file it would slow `import torchfit` by a third.
 
     with ExitStack() as held:
         with where_supported():
@@ -41,7 +42,8 @@ def locked(path: FilePath, wait: bool) -> Iterator[None]:
         try:
             yield
         finally:
-            # After the release it may be the next holder's. Windows refuses now, and filelock deletes it.
+            # Delete the file before releasing the lock, after which it may belong to the next holder.
+            # Windows refuses this, but there filelock deletes the file itself.
             with suppress(OSError):
                 os.unlink(path)
 

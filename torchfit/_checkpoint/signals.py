@@ -26,7 +26,7 @@ class DeferredSignals:
         if threading.current_thread() is not threading.main_thread():
             return
         for number in _DEFERRED:
-            # None is a handler from outside Python, which could not be put back.
+            # None stands for a handler that was set outside Python, which could not be put back.
             if signal.getsignal(number) not in (signal.SIG_IGN, None):
                 self._previous[number] = signal.signal(number, self._handle)
 
@@ -46,7 +46,7 @@ class DeferredSignals:
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._process:
-            # A forked child. A terminal's Ctrl-C reaches the workers too, but the step may still need them.
+            # A forked child obeys the signal, unless it is a DataLoader worker that the step still needs.
             if get_worker_info() is None:
                 self.uninstall()
                 signal.raise_signal(number)
@@ -58,7 +58,7 @@ class DeferredSignals:
             self.deliver()
 
     def _outlive_workers(self) -> None:
-        """A scheduler's SIGTERM also kills the workers, and torch would raise that in mid-step."""
+        """A job scheduler's SIGTERM also kills the workers. Keep torch from raising that within the step."""
         if sys.platform != "win32" and callable(signal.getsignal(signal.SIGCHLD)):
             self._previous.setdefault(signal.SIGCHLD, signal.signal(signal.SIGCHLD, _ignore))
 

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import string
 import uuid
-import zipfile
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from torchfit._base.contracts import Direction, Logs, Phase
 from torchfit._checkpoint import as_path, check_writable
-from torchfit._checkpoint.archive import read_comment
 from torchfit._checkpoint.atomic import check_name
 from torchfit._checkpoint.model import check_model_suffix
-from torchfit._checkpoint.notes import noting
-from torchfit._checkpoint.safetensors import is_safetensors, read_safetensors_metadata
+from torchfit._checkpoint.notes import noting, read_note
 from torchfit._checkpoint.sharing import move
 from torchfit._distributed import replicas
 from torchfit.callbacks._monitor import LEARNING_RATE, MonitorCallback
@@ -112,7 +108,7 @@ class ModelCheckpoint(MonitorCallback):
             if self._fields <= logs[epoch].keys() and os.path.exists(
                 path := self._path(epoch, 0, logs[epoch])
             ):
-                scores.append(_note_on(path).get("scores", {}).get(self.monitor, value))
+                scores.append(read_note(path).get("scores", {}).get(self.monitor, value))
         return scores
 
     def on_log_keys(self, keys: Mapping[str, Direction | None], complete: bool) -> None:
@@ -180,7 +176,7 @@ class ModelCheckpoint(MonitorCallback):
         """The score of the file at `path`, if it belongs to the run that this `fit` continues."""
         if path in self._written or not os.path.isfile(path):
             return None
-        note = _note_on(path)
+        note = read_note(path)
         # A resumed run goes back to its last backup, which knows nothing of better files written after it.
         if not (self._initial_epoch or (self._run and note.get("run") == self._run)):
             return None
@@ -207,17 +203,6 @@ class ModelCheckpoint(MonitorCallback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state["monitor"])
         self._run = state["run"]
-
-
-def _note_on(path: str) -> dict[str, Any]:
-    """What was noted on a file. It is empty for one that is damaged or that something else wrote."""
-    try:
-        note = json.loads(
-            read_safetensors_metadata(path)["note"] if is_safetensors(path) else read_comment(path)
-        )
-    except (OSError, ValueError, KeyError, zipfile.BadZipFile):
-        return {}
-    return note if isinstance(note, dict) else {}
 
 
 def _log_keys_in(filepath: str) -> set[str]:
