@@ -1,4 +1,9 @@
-"""Backs a run up as it trains, and continues it when the script is started again."""
+"""Backs a run up as it trains, and continues it when the script is started again.
+
+A backup holds the run's state and a fingerprint of its module, data and settings. `fit` continues from it
+only if the fingerprints agree. Of several processes, only the first touches the folder, since the machines of
+the others may lack it.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +18,12 @@ from torchfit._checkpoint.fingerprint import differences
 from torchfit._checkpoint.sharing import locked, move
 from torchfit._checkpoint.signals import DeferredSignals
 from torchfit._distributed import replicas
-from torchfit.callbacks._base import Callback
-from torchfit.callbacks._values import check_frequency
+from torchfit.callbacks._base import Callback, check_frequency
 from torchfit.errors import NonFiniteError, warn
 
-_LATEST, _PREVIOUS, _LOCK = "torchfit-backup.pt", "torchfit-backup-previous.pt", "torchfit-backup.lock"
+_LATEST = "torchfit-backup.pt"
+_PREVIOUS = "torchfit-backup-previous.pt"
+_LOCK = "torchfit-backup.lock"
 
 
 class BackupAndRestore(Callback):
@@ -45,25 +51,21 @@ class BackupAndRestore(Callback):
         self.save_freq = save_freq
         self.double_checkpoint = double_checkpoint
         self.delete_checkpoint = delete_checkpoint
-        self._cleanup: ExitStack | None = None
+        self._cleanup = ExitStack()
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._folder = Path(self.backup_dir).absolute()
         self._signals = DeferredSignals()
         self._diverged = False
-        cleanup = ExitStack()
-        cleanup.callback(self._signals.deliver)
-        cleanup.callback(self._signals.uninstall)
-        if replicas().is_first:  # the others never touch the folder, which their machines may lack
-            self._lock(cleanup)
-        self._cleanup = cleanup
-
-    def _lock(self, cleanup: ExitStack) -> None:
+        self._cleanup.callback(self._signals.deliver)
+        self._cleanup.callback(self._signals.uninstall)
+        if not replicas().is_first:
+            return
         if self._folder.is_file():
             raise NotADirectoryError(f"`backup_dir` must be a folder, but {str(self._folder)!r} is a file.")
         self._folder.mkdir(parents=True, exist_ok=True)
         try:
-            cleanup.enter_context(locked(self._folder / _LOCK, wait=False))
+            self._cleanup.enter_context(locked(self._folder / _LOCK, wait=False))
         except TimeoutError:
             raise RuntimeError(
                 f"Another live run is using `backup_dir` {str(self._folder)!r}. Give each run its own folder."
@@ -72,20 +74,25 @@ class BackupAndRestore(Callback):
     def on_run_ready(self, run: Run) -> None:
         self._fingerprint = replicas().gather("the fingerprint", run.fingerprint())[0]
         backup = replicas().from_first("reading the backup", self._read)
-        changes = [] if backup is None else differences(backup["fingerprint"], self._fingerprint)
-        if backup is not None and backup["epochs"] > self.params["epochs"]:
-            changes.append(f"\n  it has reached epoch {backup['epochs']}, but epochs={self.params['epochs']}")
-        if backup is not None and not changes:
+        if backup is not None and self._should_continue(backup):
             run.load_state_dict(backup["run"])
-        elif backup is not None and backup["steps"]:
+        elif self.save_freq:
+            # An early backup shows at once whether the state can be saved. It also lets the logs be rewound
+            # after a kill in the first epoch.
+            self._write(run)
+        self._signals.install()
+
+    def _should_continue(self, backup: dict[str, Any]) -> bool:
+        """Whether the backup is of this run. That of another run is an error, unless it never trained."""
+        changes = differences(backup["fingerprint"], self._fingerprint)
+        if backup["epochs"] > self.params["epochs"]:
+            changes.append(f"\n  it has reached epoch {backup['epochs']}, but epochs={self.params['epochs']}")
+        if changes and backup["steps"]:
             raise ValueError(
                 f"The backup in {str(self._folder)!r} is of another run:{''.join(changes)}\nTo continue it, "
                 "undo that change. To start afresh, give another `backup_dir` or delete torchfit-backup*.pt."
             )
-        elif self.save_freq:
-            # Shows now whether the state can be saved, and lets logs rewind after a kill in the first epoch.
-            self._write(run)
-        self._signals.install()
+        return not changes
 
     def on_resume_point(self, run: Run) -> None:
         if self.save_freq == "epoch":
@@ -95,13 +102,13 @@ class BackupAndRestore(Callback):
         signal = next(filter(None, replicas().gather("the signals", self._signals.pending)), None)
         if due or signal:
             self._write(run)
-        # With several processes, one that arrives during the write waits until all know of it.
+        # A lone process also obeys a signal that came during the write. Several must all learn of it first.
         if signal or (due and replicas().count == 1):
             self._signals.pending = self._signals.pending or signal
             self._signals.deliver()
 
     def on_non_finite(self, error: NonFiniteError) -> bool:
-        self._diverged = True  # the backup may now hold the only finite weights
+        self._diverged = True  # The backup may now hold the only finite weights.
         return False
 
     def on_run_done(self) -> None:
@@ -109,13 +116,11 @@ class BackupAndRestore(Callback):
             try:
                 remove_written(self._folder / _PREVIOUS)
                 remove_written(self._folder / _LATEST)
-            except PermissionError as error:  # the script has yet to save what it has trained
+            except PermissionError as error:  # Raising would keep the script from saving its model.
                 warn(f"The backup stays, and the next `fit` will continue from it. {error}")
 
     def on_teardown(self) -> None:
-        if self._cleanup is not None:
-            cleanup, self._cleanup = self._cleanup, None
-            cleanup.close()
+        self._cleanup.close()
 
     def _read(self) -> dict[str, Any] | None:
         latest, previous = self._folder / _LATEST, self._folder / _PREVIOUS
@@ -130,12 +135,13 @@ class BackupAndRestore(Callback):
                 raise
             backup = read_versioned(previous, "backup", advice)
             warn(f"{error} Continuing from the backup before it.")
-            move(previous, latest)  # or the next write would keep the damaged one as its spare
+            move(previous, latest)  # Otherwise the next write would keep the damaged file as the spare.
             return backup
 
     def _write(self, run: Run) -> None:
-        reached = {"steps": run.steps, "epochs": run.epoch + bool(run.batch)}
-        content = {"fingerprint": self._fingerprint, **reached, "run": run.state_dict()}
+        epochs = run.epoch + 1 if run.batch else run.epoch  # counts an epoch that has only begun
+        content = {"fingerprint": self._fingerprint, "steps": run.steps, "epochs": epochs}
+        content["run"] = run.state_dict()
         if self.double_checkpoint and replicas().is_first:
             with suppress(FileNotFoundError):
                 move(self._folder / _LATEST, self._folder / _PREVIOUS)

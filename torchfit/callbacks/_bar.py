@@ -17,7 +17,7 @@ class Bar(tqdm):  # type: ignore[misc,type-arg]
     monitor_interval = 0
 
     def __init__(self, title: str, total: int | None, done: int) -> None:
-        # A notebook wraps a long line and still returns to its start; a terminal does not.
+        # A terminal cannot redraw a line that has wrapped. A notebook can, so it needs no limit.
         columns = shutil.get_terminal_size().columns if sys.stdout.isatty() else 1000
         cells = "{bar:20}" if columns >= 100 else "{bar:8}"
         meter = "{n}/{total} |" + cells + "| {remaining} left" if total else "{n}/?"
@@ -32,12 +32,13 @@ class Bar(tqdm):  # type: ignore[misc,type-arg]
             ncols=columns - 1,
             nrows=20,
         )
-        self._showwarning, warnings.showwarning = warnings.showwarning, self._warn_above
+        self._showwarning = warnings.showwarning
+        warnings.showwarning = self._warn_above
 
     def _warn_above(self, *args: Any, **kwargs: Any) -> None:
         with self.external_write_mode(sys.stdout):
             self._showwarning(*args, **kwargs)
-            sys.stderr.flush()  # or a notebook shows it after the later lines
+            sys.stderr.flush()  # Otherwise a notebook shows the warning after later output.
 
     def close(self) -> None:
         if warnings.showwarning == self._warn_above:
@@ -45,8 +46,8 @@ class Bar(tqdm):  # type: ignore[misc,type-arg]
         super().close()
 
     def show(self, done: int, text: str) -> None:
-        # `unit` carries the text, since tqdm puts a comma before a postfix.
-        self.n, self.unit = done, text
+        self.n = done
+        self.unit = text  # tqdm would put a comma before a `postfix`.
         self.refresh()
 
 

@@ -1,4 +1,4 @@
-"""The base class of all callbacks."""
+"""The base class of all callbacks, and what several of them ask of their arguments and their model."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from types import BuiltinFunctionType, FunctionType, MethodType, NoneType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from torchfit._base.contracts import Direction, Logs, Phase, Run
-from torchfit.errors import NonFiniteError
+from torchfit.errors import NonFiniteError, check_count, unknown_name
 
 if TYPE_CHECKING:
     from torchfit.model import Model
@@ -17,18 +17,31 @@ _Self = TypeVar("_Self", bound="Callback")
 _NEVER_COPIED = (NoneType, int, float, str, FunctionType, BuiltinFunctionType)
 
 
+def check_frequency(argument: str, value: object, *names: str) -> None:
+    """Refuse anything but one of `names` or a number of batches."""
+    if value is not None and not isinstance(value, str):
+        check_count(argument, value)
+    elif value not in names:
+        raise unknown_name(f"`{argument}`", value, names)
+
+
+def initial_epoch_of(model: Model) -> int:
+    """The `initial_epoch` of the running `fit`."""
+    return model.history.initial_epoch if model.history else 0
+
+
 class Given(list[Any]):
-    """The arguments of a callback's constructor. Only their identity matters, so a copy is empty."""
+    """The objects that a callback's constructor was given. Copies and pickles of this list are empty."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Given, ()
 
 
-def callbacks_in(value: Any) -> list[Callback]:
+def callbacks_in(value: object) -> list[Callback]:
     """The callbacks that `value` is, is a method of, or lists."""
-    items = (
-        value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else [value]
-    )
+    if isinstance(value, dict):
+        value = list(value.values())
+    items = value if isinstance(value, (list, tuple)) else [value]
     owners = (item.__self__ if isinstance(item, MethodType) else item for item in items)
     return [owner for owner in owners if isinstance(owner, Callback)]
 
@@ -44,7 +57,7 @@ class Callback:
     params: dict[str, Any]
 
     def __new__(cls: type[_Self], /, *args: Any, **kwargs: Any) -> _Self:
-        # A fold's copy of the callback shares these with it, so that an Optuna trial or a list hears from it.
+        # Remember the arguments, so that each fold's copy reports to the user's own list or Optuna trial.
         callback = super().__new__(cls)
         objects = [one for one in (*args, *kwargs.values()) if not isinstance(one, _NEVER_COPIED)]
         if given := Given(one for one in objects if not callbacks_in(one)):
@@ -52,7 +65,7 @@ class Callback:
         return callback
 
     def __sklearn_clone__(self: _Self) -> _Self:
-        """scikit-learn's `clone` would copy deeply. It need not copy at all, since each fit makes its own."""
+        """Keep scikit-learn's `clone` from copying the callback, since each fit makes its own copy."""
         return self
 
     def set_model(self, model: Model) -> None:

@@ -14,7 +14,7 @@ from torchfit._base.weights import get_weights, set_weights, state_tensors
 from torchfit._checkpoint.fingerprint import digest
 from torchfit.callbacks._base import Callback
 from torchfit.callbacks._monitor import MonitorCallback
-from torchfit.callbacks._progress import announce
+from torchfit.callbacks._progress import announce, announce_at
 from torchfit.errors import NonFiniteError, check_count, warn
 
 
@@ -40,11 +40,10 @@ class EarlyStopping(MonitorCallback):
         restore_best_weights: bool = False,
         start_from_epoch: int = 0,
     ) -> None:
-        super().__init__(monitor, mode, min_delta)
+        super().__init__(monitor, mode, verbose, min_delta)
         check_count("patience", patience, minimum=0)
         check_count("start_from_epoch", start_from_epoch, minimum=0)
         self.patience = patience
-        self.verbose = verbose
         self.baseline = baseline
         self.restore_best_weights = restore_best_weights
         self.start_from_epoch = start_from_epoch
@@ -53,25 +52,28 @@ class EarlyStopping(MonitorCallback):
     def _reset(self) -> None:
         self.wait = self.stopped_epoch = self.best_epoch = 0
         self.best = None
-        self.best_weights: list[Any] | None = None
-        self._best_beside: list[Any] | None = None  # the weights of the losses and the held networks
+        self.best_weights: list[np.ndarray] | None = None
+        self._best_beside: list[np.ndarray] | None = None  # the weights of the losses and the held networks
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         super().on_train_begin(logs)
-        before = self.best_epoch, self.best, self.best_weights, self._best_beside
+        previous_best = (self.best_epoch, self.best)
+        previous_weights = (self.best_weights, self._best_beside)
         self._reset()
+        # With `initial_epoch`, count the earlier epochs again to find where the patience stands.
         for epoch, value in self._earlier_values(since_compile=True).items():
             if epoch >= self.start_from_epoch:
                 self._count(epoch, value)
-        if self.wait >= self.patience:  # the user has chosen to go on after a stop
+        if self.wait >= self.patience:  # The user has chosen to go on after a stop.
             self.wait = 0
-        if self.restore_best_weights and self.best is not None:
-            if before[:2] == (self.best_epoch, self.best) and before[2]:
-                self.best_weights, self._best_beside = before[2:]
-            elif self._holds_restored_weights():
-                self._keep_weights()
-            else:  # an epoch that cannot be restored must not stand as the best
-                self._reset()
+        if not self.restore_best_weights or self.best is None:
+            return
+        if previous_best == (self.best_epoch, self.best) and previous_weights[0]:
+            self.best_weights, self._best_beside = previous_weights
+        elif self._holds_restored_weights():
+            self._keep_weights()
+        else:  # An epoch whose weights are gone must not count as the best.
+            self._reset()
 
     def _holds_restored_weights(self) -> bool:
         """Whether the module's weights are still those that an earlier `fit` restored as the best."""
@@ -83,26 +85,21 @@ class EarlyStopping(MonitorCallback):
         return nn.ModuleList(self.model._modules()[1:])
 
     def _keep_weights(self) -> None:
-        self.best_weights, self._best_beside = (
-            self.model.get_weights(),
-            get_weights(self._beside_the_module()),
-        )
+        self.best_weights = self.model.get_weights()
+        self._best_beside = get_weights(self._beside_the_module())
 
     def _layers_have_changed(self) -> bool:
         """Whether the best weights no longer fit, as after pruning or with a new layer."""
-        pairs = (self.best_weights, self.model.module), (self._best_beside, self._beside_the_module())
-        return any(
-            kept is not None
-            and [one.shape for one in kept] != [one.shape for one in state_tensors(now).values()]
-            for kept, now in pairs
-        )
+        module_fits = _fit_into(self.best_weights, self.model.module)
+        return not (module_fits and _fit_into(self._best_beside, self._beside_the_module()))
 
     def _count(self, epoch: int, value: float) -> bool:
-        """Returns whether the epoch is the best so far."""
+        """Count an epoch, and tell whether it is the best so far."""
         self.wait += 1
         if not self._is_improvement(value, self.best):
             return False
-        self.best, self.best_epoch = value, epoch
+        self.best = value
+        self.best_epoch = epoch
         if self._is_improvement(value, self.baseline):
             self.wait = 0
         return True
@@ -122,8 +119,8 @@ class EarlyStopping(MonitorCallback):
             self.model.stop_training = True
 
     def on_train_end(self, logs: Logs | None = None) -> None:
-        if self.stopped_epoch and self.verbose:
-            announce(f"Epoch {self.stopped_epoch + 1}: early stopping")
+        if self.stopped_epoch:
+            announce_at(self.stopped_epoch, "early stopping", self.verbose)
         if self.best_weights is None:
             return
         if self._layers_have_changed():
@@ -146,11 +143,17 @@ class EarlyStopping(MonitorCallback):
         super().load_state_dict(map_tensors(to_numpy, state))
 
 
+def _fit_into(weights: list[np.ndarray] | None, module: nn.Module) -> bool:
+    if weights is None:
+        return True
+    return [one.shape for one in weights] == [one.shape for one in state_tensors(module).values()]
+
+
 def _array_as_tensor(value: object) -> object:
     return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
 
 
-def _digest(weights: list[Any]) -> str:
+def _digest(weights: list[np.ndarray]) -> str:
     return digest(map(torch.as_tensor, weights))
 
 

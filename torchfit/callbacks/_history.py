@@ -11,7 +11,7 @@ import numpy as np
 from torchfit._base.contracts import Direction, Logs
 from torchfit._base.tree import map_leaves, map_tensors, to_numpy
 from torchfit.callbacks._base import Callback
-from torchfit.callbacks._monitor import direction_of, improves
+from torchfit.callbacks._monitor import direction_of
 from torchfit.callbacks._values import as_number, on_host
 from torchfit.errors import require
 
@@ -68,14 +68,16 @@ class History(Callback):
 
     def follow(self, previous: History | None, initial_epoch: int, compiled_at: int) -> None:
         """Take over what `previous`, and those before it, know of the epochs before `initial_epoch`."""
-        self.initial_epoch, self._compiled_at, self.earlier = initial_epoch, compiled_at, None
+        self.initial_epoch = initial_epoch
+        self._compiled_at = compiled_at
+        self.earlier = None
         if previous is None or not initial_epoch:
             return
         earlier = History()
         for epoch, logs in (previous.earlier_logs() | previous._logs_by_epoch()).items():
             if epoch < initial_epoch:
                 earlier.on_epoch_end(epoch, logs)
-        # A `fit` that failed at its start has only what it took over itself.
+        # If the previous `fit` failed at its start, these are known only to the History before it.
         before = previous.earlier or History()
         earlier._declared = before._declared | previous._declared
         earlier.restored = previous.restored or before.restored
@@ -94,7 +96,7 @@ class History(Callback):
         }
 
     def expect(self, epoch: int, logs: Logs) -> None:
-        """The History is the last to hear of an epoch's end, but a file saved before that must hold it."""
+        """Note an epoch that is ending. A checkpoint is saved before `on_epoch_end`, but must hold it."""
         self._ending = epoch, logs
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
@@ -167,11 +169,13 @@ class History(Callback):
         return [(self.epoch[row] + 1, number) for row, number in numbers.items() if number is not None]
 
     def _best(self, key: str) -> tuple[int, float] | None:
-        best, direction = None, direction_of(key, self._declared)
-        for epoch, value in self._curve(key):
-            if direction and improves(value, best[1] if best else None, direction):
-                best = epoch, value
-        return best
+        """The first of the best points of the key's curve, if its direction is known."""
+        direction = direction_of(key, self._declared)
+        if direction is None:
+            return None
+        points = [(epoch, value) for epoch, value in self._curve(key) if not math.isnan(value)]
+        choose = min if direction == "min" else max
+        return choose(points, key=lambda point: point[1], default=None)
 
     def _draw(self, axes: Axes, name: str) -> None:
         for key, label, colour in ((name, "training", "C0"), (f"val_{name}", "validation", "C1")):

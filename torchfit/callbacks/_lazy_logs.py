@@ -1,4 +1,4 @@
-"""A batch's logs that are computed when a hook first looks at them, since that waits for the accelerator."""
+"""A batch's logs, computed only if a hook reads them, because computing them waits for the accelerator."""
 
 from __future__ import annotations
 
@@ -14,17 +14,18 @@ class LazyLogs(dict[str, Any]):
     """A real dict, since loggers test for one. Each of its methods fills it first."""
 
     def __init__(self, read: Callable[[], Logs]) -> None:
-        super().__init__(loss=math.nan)  # json skips a dict that is empty, without calling any method
+        super().__init__(loss=math.nan)  # json writes an empty dict without calling any of its methods.
         self._read: Callable[[], Logs] | None = read
-        self.error: Exception | None = None  # of training, which reading has brought to light
+        self.error: Exception | None = None  # Reading the logs may reveal that training has failed.
 
     def fill(self) -> None:
         if self._read is not None:
             try:
-                logs, self._read = self._read(), None
+                logs = self._read()
             except Exception as error:
                 self.error = error
                 raise
+            self._read = None
             super().clear()
             super().update(logs)
 
@@ -52,9 +53,9 @@ def call_lazily(hooks: Sequence[Callable[[int, Logs], Any]], batch: int, read: C
     logs = LazyLogs(read)
     for hook in hooks:
         hook(batch, logs)
-    if logs.error is not None:  # a hook has caught it
+    if logs.error is not None:  # A hook that catches the error must not hide it.
         raise logs.error
     reference = weakref.ref(logs)
     del logs
-    if (kept := reference()) is not None:  # a hook will read them later, when the values have moved on
+    if (kept := reference()) is not None:  # A hook has kept the logs: fill them while they are current.
         kept.fill()

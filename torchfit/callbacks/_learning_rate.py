@@ -12,7 +12,7 @@ from torch import Tensor
 from torchfit._base.contracts import Logs
 from torchfit.callbacks._base import Callback
 from torchfit.callbacks._monitor import LEARNING_RATE, MonitorCallback
-from torchfit.callbacks._progress import announce
+from torchfit.callbacks._progress import announce_at
 from torchfit.callbacks._values import as_number
 from torchfit.errors import check_count
 
@@ -27,7 +27,7 @@ def learning_rates(model: Model) -> list[float]:
 def _set_learning_rates(model: Model, rates: list[float]) -> None:
     for group, rate in zip(model.optimizer.param_groups, rates, strict=True):
         if isinstance(group["lr"], Tensor):
-            group["lr"].fill_(rate)  # a captured or compiled step reads this very tensor
+            group["lr"].fill_(rate)  # A captured or compiled step goes on reading this tensor.
         else:
             group["lr"] = rate
 
@@ -62,8 +62,7 @@ class LearningRateScheduler(Callback):
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         rates = [self._next_rate(epoch, rate) for rate in learning_rates(self.model)]
         _set_learning_rates(self.model, rates)
-        if self.verbose:
-            announce(f"Epoch {epoch + 1}: LearningRateScheduler set the learning rate to {_listed(rates)}.")
+        announce_at(epoch, f"LearningRateScheduler set the learning rate to {_listed(rates)}.", self.verbose)
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         if logs is not None:
@@ -103,14 +102,13 @@ class ReduceLROnPlateau(MonitorCallback):
         cooldown: int = 0,
         min_lr: float = 0.0,
     ) -> None:
-        super().__init__(monitor, mode, min_delta)
+        super().__init__(monitor, mode, verbose, min_delta)
         if not 0 <= factor < 1:
             raise ValueError(f"`factor` must be at least 0 and below 1, but is {factor!r}.")
         check_count("patience", patience, minimum=0)
         check_count("cooldown", cooldown, minimum=0)
         self.factor = factor
         self.patience = patience
-        self.verbose = verbose
         self.cooldown = cooldown
         self.min_lr = min_lr
         self.wait = self.cooldown_counter = 0
@@ -120,17 +118,19 @@ class ReduceLROnPlateau(MonitorCallback):
         _refuse_compiled_schedule(self)
         self.best = None
         self.wait = self.cooldown_counter = 0
+        # With `initial_epoch`, count the earlier epochs again to find where the patience stands.
         for epoch, value in self._earlier_values(since_compile=True).items():
             if self._ends_patience(value):
                 if self._misses_reduction(epoch):
                     self._reduce(epoch)
-                self.wait, self.cooldown_counter = 0, self.cooldown
+                self._start_cooldown()
 
     def _misses_reduction(self, epoch: int) -> bool:
-        """A checkpoint that stands before this callback in the list is saved before its epoch's reduction."""
-        history, rate = self.model.history, learning_rates(self.model)[0]
+        """Whether the last earlier epoch was saved before its reduction, by a preceding callback."""
+        history = self.model.history
         if history is None or epoch != history.initial_epoch - 1:
             return False
+        rate = learning_rates(self.model)[0]
         return bool(history.earlier_logs()[epoch].get(LEARNING_RATE, rate) == rate)
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
@@ -145,11 +145,16 @@ class ReduceLROnPlateau(MonitorCallback):
         if self.in_cooldown():
             self.cooldown_counter -= 1
         if self._is_improvement(value, self.best):
-            self.best, self.wait = value, 0
+            self.best = value
+            self.wait = 0
         elif not self.in_cooldown():
             self.wait += 1
             return self.wait >= self.patience
         return False
+
+    def _start_cooldown(self) -> None:
+        self.wait = 0
+        self.cooldown_counter = self.cooldown
 
     def in_cooldown(self) -> bool:
         return self.cooldown_counter > 0
@@ -161,6 +166,5 @@ class ReduceLROnPlateau(MonitorCallback):
         if all(math.isclose(old, new, rel_tol=1e-6) for old, new in zip(rates, reduced, strict=True)):
             return
         _set_learning_rates(self.model, reduced)
-        self.wait, self.cooldown_counter = 0, self.cooldown
-        if self.verbose:
-            announce(f"Epoch {epoch + 1}: ReduceLROnPlateau cut the learning rate to {_listed(reduced)}.")
+        self._start_cooldown()
+        announce_at(epoch, f"ReduceLROnPlateau cut the learning rate to {_listed(reduced)}.", self.verbose)

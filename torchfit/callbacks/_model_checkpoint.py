@@ -1,4 +1,8 @@
-"""Saving the model as it trains."""
+"""Saving the model as it trains.
+
+A continued run may not know of the best file: its backup, or the model that it loaded, can be older than that
+file. So each best file carries a note with its scores and its run, which is read before the file is replaced.
+"""
 
 from __future__ import annotations
 
@@ -16,9 +20,10 @@ from torchfit._checkpoint.model import check_model_suffix
 from torchfit._checkpoint.notes import noting, read_note
 from torchfit._checkpoint.sharing import move
 from torchfit._distributed import replicas
+from torchfit.callbacks._base import check_frequency, initial_epoch_of
 from torchfit.callbacks._monitor import LEARNING_RATE, MonitorCallback
-from torchfit.callbacks._progress import announce
-from torchfit.callbacks._values import as_number, check_frequency
+from torchfit.callbacks._progress import announce_at
+from torchfit.callbacks._values import as_number
 from torchfit.errors import warn
 
 if TYPE_CHECKING:
@@ -47,12 +52,11 @@ class ModelCheckpoint(MonitorCallback):
         save_freq: str | int = "epoch",
         initial_value_threshold: float | None = None,
     ) -> None:
-        super().__init__(monitor, mode)
+        super().__init__(monitor, mode, verbose)
         check_frequency("save_freq", save_freq, "epoch")
         self.filepath = as_path(filepath, "filepath")
         if not save_weights_only:
             check_model_suffix(self.filepath)
-        self.verbose = verbose
         self.save_best_only = save_best_only
         self.save_weights_only = save_weights_only
         self.save_freq = save_freq
@@ -60,19 +64,21 @@ class ModelCheckpoint(MonitorCallback):
         self._epoch = self._batches = 0
         self._fields = _log_keys_in(self.filepath) - {"epoch"}
         self._initial_epoch = 0
-        self._run: str | None = None  # tells a backed-up run's files from those of an older run
+        self._run: str | None = None  # a random name that tells this run's files from an older run's
         self._written: set[str] = set()
-        # Whose file set the score to beat: this model's, or that of one which used the callback before.
+        # Which model wrote the best file. A callback may be used for one model after another.
         self._best_of: Literal["this", "another"] | None = None
         if save_freq == "epoch":
             return
         self._fields -= {"batch"}
-        for key in [*self._fields, *[monitor] * bool(save_best_only)]:
+        needed_keys = [*self._fields, monitor] if save_best_only else self._fields
+        for key in needed_keys:
             if key.startswith("val_"):
                 raise ValueError(
                     f"With save_freq={save_freq}, ModelCheckpoint saves between batches, where there is no "
                     f"{key!r}. Use save_freq='epoch', or a training key such as 'loss'."
                 )
+        # Set only here, so that saving by epoch costs nothing between batches.
         self.on_step = self._count_batch  # type: ignore[method-assign]
 
     def set_model(self, model: Model) -> None:
@@ -90,8 +96,9 @@ class ModelCheckpoint(MonitorCallback):
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         super().on_train_begin(logs)
-        self._run, self._written = None, set()
-        self._initial_epoch = self.model.history.initial_epoch if self.model.history else 0
+        self._run = None
+        self._written = set()
+        self._initial_epoch = initial_epoch_of(self.model)
         # A name with fields is known only later, so try a file in the last folder that is known now.
         folder = os.path.dirname(self.filepath.partition("{")[0])
         check_writable(os.path.join(folder, ".torchfit") if "{" in self.filepath else self.filepath)
@@ -103,12 +110,13 @@ class ModelCheckpoint(MonitorCallback):
     def _scores_of_files(self, earlier: dict[int, float]) -> list[float]:
         """The scores of the earlier epochs' files. A better epoch without a file must not prevent saving."""
         assert self.model.history is not None
-        logs, scores = self.model.history.earlier_logs(), []
+        logs = self.model.history.earlier_logs()
+        scores = []
         for epoch, value in earlier.items():
-            if self._fields <= logs[epoch].keys() and os.path.exists(
-                path := self._path(epoch, 0, logs[epoch])
-            ):
-                scores.append(read_note(path).get("scores", {}).get(self.monitor, value))
+            if self._fields <= logs[epoch].keys():
+                path = self._path(epoch, 0, logs[epoch])
+                if os.path.exists(path):
+                    scores.append(read_note(path).get("scores", {}).get(self.monitor, value))
         return scores
 
     def on_log_keys(self, keys: Mapping[str, Direction | None], complete: bool) -> None:
@@ -170,15 +178,16 @@ class ModelCheckpoint(MonitorCallback):
             with self._scored_weights(), noting({"scores": scores, "run": self._run}):
                 self._write(path, f"{self.monitor} improved{before} to {value:.5f}, saved {path}")
             self._written.add(path)
-            self.best, self._best_of = value, "this"
+            self.best = value
+            self._best_of = "this"
 
     def _score_to_beat(self, path: str) -> float | None:
         """The score of the file at `path`, if it belongs to the run that this `fit` continues."""
         if path in self._written or not os.path.isfile(path):
             return None
         note = read_note(path)
-        # A resumed run goes back to its last backup, which knows nothing of better files written after it.
-        if not (self._initial_epoch or (self._run and note.get("run") == self._run)):
+        is_of_this_run = self._run and note.get("run") == self._run
+        if not (self._initial_epoch or is_of_this_run):
             return None
         score: float | None = note.get("scores", {}).get(self.monitor)
         if score is None and self.best is None:
@@ -189,12 +198,12 @@ class ModelCheckpoint(MonitorCallback):
         return score
 
     def _write(self, path: str, message: str) -> None:
-        (self.model.save_weights if self.save_weights_only else self.model.save)(path)
+        save = self.model.save_weights if self.save_weights_only else self.model.save
+        save(path)
         self._say(message)
 
     def _say(self, message: str) -> None:
-        if self.verbose:
-            announce(f"Epoch {self._epoch + 1}: {message}")
+        announce_at(self._epoch, message, self.verbose)
 
     def state_dict(self) -> dict[str, Any]:
         self._run = self._run or uuid.uuid4().hex

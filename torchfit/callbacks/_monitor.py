@@ -13,38 +13,36 @@ from torchfit.callbacks._base import Callback
 from torchfit.callbacks._values import as_number
 from torchfit.errors import unknown_name
 
-LEARNING_RATE = "learning_rate"  # logged by callbacks, so never among the keys known in advance
+LEARNING_RATE = "learning_rate"  # Callbacks log it, so it is not among the keys known in advance.
 
 
 def direction_of(key: str, declared: Mapping[str, Direction | None]) -> Direction | None:
-    # Mean average precision and recall of detectors come in a dict, whose keys declare nothing.
-    by_name: Direction | None = "max" if re.match(r"(val_)?ma[pr](_|$)", key) else None
-    return declared.get(key) or ("min" if key.endswith("loss") else by_name)
+    """Which way a log key improves: as its metric declares, or else as its name suggests."""
+    if direction := declared.get(key):
+        return direction
+    if key.endswith("loss"):
+        return "min"
+    # A detector's mean average precision and recall come in a dict, whose keys declare no direction.
+    return "max" if re.match(r"(val_)?ma[pr](_|$)", key) else None
 
 
-def improves(value: float, reference: float | None, direction: Direction, min_delta: float = 0.0) -> bool:
-    """Whether `value` beats `reference` by more than `min_delta`. NaN beats nothing."""
-    if reference is None:
-        return not math.isnan(value)
-    return value + min_delta < reference if direction == "min" else value - min_delta > reference
-
-
-def _has_validation(keys: Iterable[str]) -> bool:
+def has_validation(keys: Iterable[str]) -> bool:
     return any(key.startswith("val_") for key in keys)
 
 
 class MonitorCallback(Callback):
     """A callback that acts on one log key, and refuses a key that can never appear."""
 
-    _state_names: tuple[str, ...] = ()  # the attributes that resume, beside `best`
+    _state_names: tuple[str, ...] = ()  # the attributes that a backup holds, beside `best`
 
-    def __init__(self, monitor: str, mode: str, min_delta: float = 0.0) -> None:
+    def __init__(self, monitor: str, mode: str, verbose: int, min_delta: float = 0.0) -> None:
         if not isinstance(monitor, str):
             raise TypeError(f"`monitor` must be a log key such as 'val_loss', but is {monitor!r}.")
         if mode not in ("auto", "min", "max"):
             raise unknown_name("`mode`", mode, ("auto", "min", "max"))
         self.monitor = monitor
         self.mode = mode
+        self.verbose = verbose
         self.min_delta = abs(min_delta)
         self.best: float | None = None
         self._declared: dict[str, Direction | None] = {}
@@ -82,21 +80,27 @@ class MonitorCallback(Callback):
         history = self.model.history
         if history is None or history.earlier is None:
             return {}
-        # This call's keys are announced only after its first batch.
+        # This `fit` announces its keys only after its first batch, so use the earlier directions until then.
         self._declared = history.earlier._declared | self._declared
         logs = history.earlier_logs(since_compile=since_compile)
         values = {epoch: as_number(one.get(self.monitor)) for epoch, one in logs.items()}
         return {epoch: value for epoch, value in values.items() if value is not None}
 
     def _scored_weights(self) -> AbstractContextManager[None]:
-        """Have the module hold the weights that the monitored value belongs to, wherever callbacks stand."""
+        """Put in the module the weights that validation scored, whatever the order of the callbacks."""
         average = self.model.weight_average
         if average is None or average.was_validated is None or not self.monitor.startswith("val_"):
             return nullcontext()
         return average.swapped_in(average.was_validated)
 
     def _is_improvement(self, value: float, reference: float | None) -> bool:
-        return improves(value, reference, self._direction(), self.min_delta)
+        """Whether `value` beats `reference` by more than `min_delta`. NaN beats nothing."""
+        direction = self._direction()
+        if reference is None:
+            return not math.isnan(value)
+        if direction == "min":
+            return value + self.min_delta < reference
+        return value - self.min_delta > reference
 
     def _read(self, logs: Logs) -> float | None:
         """The monitored value, or None when it is not due in this epoch."""
@@ -115,10 +119,10 @@ class MonitorCallback(Callback):
         return value
 
     def _awaits_validation(self, key: str, logs: Logs) -> bool:
-        return key.startswith("val_") and _has_validation(self._declared) and not _has_validation(logs)
+        return key.startswith("val_") and has_validation(self._declared) and not has_validation(logs)
 
     def _not_logged(self, argument: str, key: str, keys: Iterable[str]) -> ValueError:
         message = str(unknown_name(f"{type(self).__name__} {argument}", key, keys))
-        if key.startswith("val_") and not _has_validation(self._declared):
+        if key.startswith("val_") and not has_validation(self._declared):
             message += " Keys that start with 'val_' need `validation_data` or `validation_split`."
         return ValueError(message)

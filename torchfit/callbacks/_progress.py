@@ -27,7 +27,7 @@ def _can_redraw() -> bool:
 
 
 def _printable(text: str) -> str:
-    """Redirected output on Windows has a code page, which lacks most of the letters that a name may hold."""
+    """Escape the letters that stdout cannot encode, as when it is redirected on Windows."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
@@ -46,6 +46,12 @@ def announce(line: str) -> None:
         print(line, flush=True)
 
 
+def announce_at(epoch: int, message: str, verbose: int) -> None:
+    """Print what a callback has done in an epoch, if the callback is verbose."""
+    if verbose:
+        announce(f"Epoch {epoch + 1}: {message}")
+
+
 def _format_value(value: Any) -> str:
     value = on_host(value)
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.size:
@@ -61,8 +67,11 @@ def _format_logs(logs: Logs | None) -> str:
 
 def _format_pace(seconds: float, steps: int) -> str:
     pace = seconds / max(steps, 1)
-    scale, unit = (1, "s") if pace >= 1 else (1e3, "ms") if pace >= 1e-3 else (1e6, "us")
-    return f" - {pace * scale:.0f}{unit}/step"
+    if pace >= 1:
+        return f" - {pace:.0f}s/step"
+    if pace >= 1e-3:
+        return f" - {pace * 1e3:.0f}ms/step"
+    return f" - {pace * 1e6:.0f}us/step"
 
 
 class ProgbarLogger(Callback):
@@ -74,9 +83,10 @@ class ProgbarLogger(Callback):
         self._phase: Phase | None = None  # the pass whose batches are counted
         self._total: int | None = None
         self._title = self._text = ""
-        self._done = self._timed = 0  # these differ in an epoch that resumed midway
+        self._done = 0
+        self._timed = 0  # the batches since `_started`, fewer than `_done` in an epoch that resumed midway
         self._started = 0.0
-        self._redraw_at = _NEVER  # it outlasts an epoch, so that quick epochs pay for no bar of their own
+        self._redraw_at = _NEVER  # It is kept across epochs, so that quick epochs do not each draw a bar.
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._fitting = True
@@ -111,15 +121,16 @@ class ProgbarLogger(Callback):
         self._done = batch + 1
         self._timed += 1
         if self._done == self._total:
-            self._erase()  # other callbacks may print next
+            self._erase()  # Other callbacks may print next.
         elif perf_counter() >= self._redraw_at:
-            with alone():  # the other processes do not know when this one redraws
+            with alone():  # Only this process redraws, so it must not wait for the others' values.
                 self._text = "" if phase == "predict" else _format_logs(read_logs())
             self._show(_format_pace(perf_counter() - self._started, self._timed) + self._text)
 
     def on_teardown(self) -> None:
         self._erase()
-        self._fitting, self._phase = False, None
+        self._fitting = False
+        self._phase = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_bar": None}
@@ -131,7 +142,9 @@ class ProgbarLogger(Callback):
             self._redraw_at = 0.0 if draws else _NEVER
         # With no known length, the last epoch's count is the best guess.
         self._total = self.params["steps"] or (self._done if self._phase == phase else None)
-        self._phase, self._title, self._text = phase, title, ""
+        self._phase = phase
+        self._title = title
+        self._text = ""
         self._done = self._timed = 0
         self._started = perf_counter()
         if self._started >= self._redraw_at:

@@ -14,7 +14,7 @@ class SwapEMAWeights(Callback):
 
     def __init__(self, swap_on_epoch: bool = False) -> None:
         self.swap_on_epoch = swap_on_epoch
-        self._was_swapped: bool | None = None  # as the running pass found the module
+        self._was_swapped: bool | None = None  # whether the module held the average before this pass
 
     def _use_average(self, wanted: bool) -> None:
         average = self.model.weight_average

@@ -7,17 +7,20 @@ import textwrap
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
 from torchfit._base.contracts import Logs, Phase
 from torchfit._checkpoint import as_path
 from torchfit._distributed import replicas
-from torchfit.callbacks._base import Callback
+from torchfit.callbacks._base import Callback, check_frequency, initial_epoch_of
 from torchfit.callbacks._learning_rate import learning_rates
-from torchfit.callbacks._values import as_number, check_frequency
+from torchfit.callbacks._values import as_number
 from torchfit.errors import check_count, require, unknown_name
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
 
 
 def _as_image(weight: Tensor) -> Tensor:
@@ -61,18 +64,18 @@ class TensorBoard(Callback):
         self.update_freq = 1 if update_freq == "batch" else update_freq
         self.embeddings_freq = embeddings_freq
         self.embeddings_metadata = embeddings_metadata
-        self._writers: dict[str, Any] = {}
+        self._writers: dict[str, SummaryWriter] = {}
         self._labels: dict[str, list[str] | None] = {}
         self._batches = 0  # training batches, over every fit
-        self._epoch_start = (0, 0.0)
+        self._epoch_start = (0, 0.0)  # `_batches` and the time, as the epoch began
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_writers": {}}
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
-        if not self._batches and self.model.history is not None:
+        if not self._batches:
             # A new callback that continues a run must not write over the steps of its earlier epochs.
-            self._batches = self.model.history.initial_epoch * (self.params["steps"] or 0)
+            self._batches = initial_epoch_of(self.model) * (self.params["steps"] or 0)
         if not replicas().is_first:
             return
         if self.embeddings_freq:
@@ -119,7 +122,7 @@ class TensorBoard(Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._batches = state["batches"]
 
-    def _writer(self, run: str) -> Any:
+    def _writer(self, run: str) -> SummaryWriter:
         if run not in self._writers:
             library = require("torch.utils.tensorboard", "The TensorBoard callback", "tensorboard")
             self._writers[run] = library.SummaryWriter(os.path.join(self.log_dir, run))
@@ -131,7 +134,9 @@ class TensorBoard(Callback):
         return {"steps_per_second": speed} if self.write_steps_per_second else {}
 
     def _add_scalars(self, run: str, tag: str, logs: Logs, step: int) -> None:
-        for key, value in logs.items() if replicas().is_first else ():
+        if not replicas().is_first:
+            return
+        for key, value in logs.items():
             if (number := as_number(value)) is not None:
                 self._writer(run).add_scalar(tag.format(key), number, step)
 
@@ -149,8 +154,10 @@ class TensorBoard(Callback):
         layers = self.model.module.named_modules()
         sizes = {name: layer.num_embeddings for name, layer in layers if isinstance(layer, kinds)}
         files = self.embeddings_metadata or {}
+        if not isinstance(files, Mapping):
+            files = dict.fromkeys(sizes, files)
         labels: dict[str, list[str] | None] = dict.fromkeys(sizes)
-        for name, file in (files if isinstance(files, Mapping) else dict.fromkeys(sizes, files)).items():
+        for name, file in files.items():
             if name not in sizes:
                 raise unknown_name("embedding layer in `embeddings_metadata`", name, sizes)
             text = Path(as_path(file, "embeddings_metadata")).read_text(encoding="utf-8-sig")

@@ -1,4 +1,4 @@
-"""Logged values, which may be anything, and arguments, in the forms that callbacks need."""
+"""Logged values, which may be of any type, in the forms that callbacks need."""
 
 from __future__ import annotations
 
@@ -6,16 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-
-from torchfit.errors import check_count, unknown_name
-
-
-def check_frequency(argument: str, value: Any, *names: str) -> None:
-    """Refuse anything but one of `names` or a number of batches."""
-    if value is not None and not isinstance(value, str):
-        check_count(argument, value)
-    elif value not in names:
-        raise unknown_name(f"`{argument}`", value, names)
 
 
 def on_host(value: Any) -> Any:
