@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from torchfit.model import Model
 from torchfit.model_selection._callbacks import fresh_copies
 from torchfit.model_selection._fitting import (
     FIT_ARGUMENTS,
+    TrainingRows,
     check_factory,
     fit_rows,
     left_unchanged,
@@ -45,7 +46,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     ) -> None:
         self.build_model = build_model
         self.random_state = random_state
-        self._arguments = arguments  # scikit-learn allows no public attribute that the signature lacks
+        self._arguments = arguments  # scikit-learn forbids public attributes that the signature lacks.
 
     def __getattr__(self, name: str) -> Any:
         if name in vars(self).get("_arguments", ()):
@@ -53,9 +54,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         return super().__getattribute__(name)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        return self._arguments | {
-            name: value for name, value in vars(self).items() if name.strip("_") == name
-        }
+        # Names with an underscore at either end are private or were learnt by `fit`.
+        assigned = {name: value for name, value in vars(self).items() if name.strip("_") == name}
+        return self._arguments | assigned
 
     def set_params(self: _Self, **params: Any) -> _Self:
         # A search may try an argument that the constructor was not given. `fit` checks the names.
@@ -71,7 +72,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         tags.input_tags.three_d_array = tags.input_tags.sparse = True
         return tags
 
-    def _sorted_arguments(self, **sizes: int) -> tuple[Callable[[], Model], dict[str, Any]]:
+    def _split_arguments(self, **sizes: int) -> tuple[Callable[[], Model], dict[str, Any]]:
         """The factory with its arguments filled in, and the arguments of `fit`."""
         check_factory(self.build_model)
         arguments = self.get_params()
@@ -89,21 +90,18 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         wanted = {name: size for name, size in sizes.items() if name in accepted}
         return partial(self.build_model, **wanted | arguments), for_fit
 
-    def _train(
-        self, build_model: Any, arguments: dict[str, Any], data: Any, dates: Any, labels: Any = None
-    ) -> None:
-        # An estimator does not see the folds. Dates tell it that the rows have an order, or `shuffle=False`.
-        if dates is None and not arguments.get("shuffle", True):
-            dates = np.arange(len(data))
-        timeline = None if dates is None else Timeline(dates)
-        if self.random_state is None:  # so that torch.manual_seed governs it, as it does a Model
+    def _train(self, build_model: Callable[[], Model], arguments: dict[str, Any], rows: TrainingRows) -> None:
+        if rows.timeline is None and not arguments.get("shuffle", True):
+            # Rows that may not be shuffled are taken to be in time order.
+            rows = rows._replace(timeline=Timeline(np.arange(len(rows.dataset))))
+        if self.random_state is None:  # Then torch.manual_seed governs the fit, as it does a Model's.
             seed = int(torch.randint(2**31, (), device="cpu"))
         else:
             seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         with seeded(seed):
             model, shared = new_model(build_model)
             with left_unchanged(model, shared):
-                self.history_ = fit_rows(model, data, arguments, seed, labels, timeline=timeline)
+                self.history_ = fit_rows(model, rows, arguments, seed)
         self.model_ = model
 
     def _outputs(self, method: str, X: Any) -> np.ndarray:
@@ -132,14 +130,14 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        # A factory that asks how many classes there are, but not of which kind, builds for one label per row.
+        # A factory that takes `n_classes` but not `multi_label` can only build for one label per row.
         asked = inspect.signature(self.build_model).parameters if callable(self.build_model) else ()
         is_single = "n_classes" in asked and "multi_label" not in asked
         tags.classifier_tags.multi_label = self._multi_label or not is_single
         return tags
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Classifier:
-        dates = _dates_of(X, y)
+        timeline = _timeline_of_index(X, y)
         X, y = validate_data(self, X, y, multi_output=True, **_INPUTS)
         y = _dense(y)
         check_classification_targets(y)
@@ -150,12 +148,13 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
             classes, targets = np.unique(column_or_1d(y, warn=True), return_inverse=True)
         if len(classes) < 2:
             raise ValueError(f"`y` must hold at least two classes, but holds one class: {classes[0]}.")
-        build_model, arguments = self._sorted_arguments(
+        build_model, arguments = self._split_arguments(
             n_features=X.shape[1], n_classes=len(classes), multi_label=multi_label
         )
         numbers = {label: number for number, label in enumerate(classes.tolist())}
         if isinstance(weights := arguments.get("class_weight"), Mapping):
-            if numbers.keys() - weights.keys():  # otherwise a key may name a class that this fold lacks
+            # An unknown label is a mistake, unless every class has a weight: then this fold just lacks it.
+            if numbers.keys() - weights.keys():
                 _numbered(weights, numbers, "class_weight")
             arguments["class_weight"] = {number: weights.get(label, 1.0) for label, number in numbers.items()}
         if isinstance(held := arguments.get("validation_data"), (tuple, list)):
@@ -164,8 +163,9 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
             else:
                 held_targets = _numbered(column_or_1d(held[1]).tolist(), numbers, "validation_data")
             arguments["validation_data"] = (held[0], held_targets, *held[2:])
-        data = as_dataset(X, targets, _as_array(sample_weight))
-        self._train(build_model, arguments, data, dates, None if multi_label else targets)
+        data = as_dataset(X, targets, _checked_weights(sample_weight))
+        rows = TrainingRows(data, None if multi_label else targets, None, timeline)
+        self._train(build_model, arguments, rows)
         self.classes_, self._multi_label = classes, multi_label
         return self
 
@@ -176,7 +176,7 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
             return chances
         if chances.shape[1] == 1:
             return np.hstack([1 - chances, chances])
-        chances = chances[:, : len(self.classes_)]  # a fold may have fewer classes than the module has units
+        chances = chances[:, : len(self.classes_)]  # A fold may have fewer classes than the module has units.
         return chances / chances.sum(1, keepdims=True)
 
     def predict(self, X: Any) -> np.ndarray:
@@ -202,11 +202,12 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         return tags
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Regressor:
-        dates = _dates_of(X, y)
+        timeline = _timeline_of_index(X, y)
         X, y = validate_data(self, X, y, multi_output=True, y_numeric=True, **_INPUTS)
         y = _dense(y)
-        build_model, arguments = self._sorted_arguments(n_features=X.shape[1], n_outputs=y[:1].size)
-        self._train(build_model, arguments, as_dataset(X, y, _as_array(sample_weight)), dates)
+        build_model, arguments = self._split_arguments(n_features=X.shape[1], n_outputs=y[:1].size)
+        data = as_dataset(X, y, _checked_weights(sample_weight))
+        self._train(build_model, arguments, TrainingRows(data, None, None, timeline))
         self._target_shape = y.shape[1:]
         return self
 
@@ -215,12 +216,12 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         return outputs.reshape(len(outputs), *self._target_shape)
 
 
-def _dates_of(*tables: Any) -> np.ndarray | None:
-    """Each row's date as a number, if a pandas object is indexed by dates."""
+def _timeline_of_index(*tables: object) -> Timeline | None:
+    """The rows' order in time, if a pandas object is indexed by dates."""
     for table in tables:
         index: Any = getattr(table, "index", None)
         if type(index).__name__ in ("DatetimeIndex", "PeriodIndex") and index.nunique() > 1:
-            return np.asarray(index.asi8)
+            return Timeline(np.asarray(index.asi8))
     return None
 
 
@@ -238,7 +239,7 @@ def _flags(y: np.ndarray, argument: str) -> np.ndarray:
     return y.astype(np.float32)
 
 
-def _numbered(labels: Any, numbers: dict[Any, int], argument: str) -> np.ndarray:
+def _numbered(labels: Iterable[Any], numbers: dict[Any, int], argument: str) -> np.ndarray:
     for label in labels:
         if label not in numbers:
             raise ValueError(
@@ -247,7 +248,7 @@ def _numbered(labels: Any, numbers: dict[Any, int], argument: str) -> np.ndarray
     return np.array([numbers[label] for label in labels])
 
 
-def _as_array(sample_weight: Any) -> np.ndarray | None:
+def _checked_weights(sample_weight: Any) -> np.ndarray | None:
     if sample_weight is None:
         return None
     weights = np.asarray(sample_weight, dtype=np.float64)

@@ -1,4 +1,10 @@
-"""Splitting data, and judging a way of building a model by cross-validation."""
+"""Splitting data, and judging a way of building a model by cross-validation.
+
+- `_rows.py` reads arrays and Datasets as numbered rows, with their labels.
+- `_split.py` deals rows into parts by class and group, and `_time.py` cuts them by time.
+- `_fitting.py` trains a new model on some rows, with callbacks that `_callbacks.py` has copied.
+- `_cross_validation.py` does so for each fold, and `torchfit.sklearn` for each `fit` of an estimator.
+"""
 
 from torchfit.model_selection._cross_validation import CrossValidation, cross_validate
 from torchfit.model_selection._split import split

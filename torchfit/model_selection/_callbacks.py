@@ -1,4 +1,8 @@
-"""Copies of callbacks, so that no fit sees the state of another and the user still hears from each."""
+"""Copies of callbacks, so that no fit sees the state of another and the user still hears from each.
+
+A plain deep copy would also copy the list or the Optuna trial that a callback reports to. So what a callback
+got from outside is shared with its copy, as is anything that cannot be copied. The rest is copied.
+"""
 
 from __future__ import annotations
 
@@ -18,19 +22,19 @@ from torchfit.callbacks._dispatch import Dispatch, as_callbacks
 
 # A constructor may keep a part of what it is given, such as `settings["log"]` or `trial.study.storage`.
 _DEEPEST_PART = 2
-# Like all that has a `state_dict`, these would carry the state of one fit into the next.
+# These, and anything with a `state_dict`, are never shared: they would carry one fit's state into the next.
 _STATEFUL = (Callback, random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
 def fresh_copies(callbacks: Any) -> list[Callback]:
-    """What a callback made for itself is copied. What it got from outside is shared with the copy."""
     originals = as_callbacks(callbacks)
     shared: dict[int, Any] = {}
     found = {id(callback): callback for callback in originals}
     pending = list(originals)
     while pending:
         callback = pending.pop()
-        if Dispatch([callback]).of_users().callbacks:  # The others are given settings, such as a schedule.
+        # torchfit's own callbacks are given only settings, such as a schedule, which must start afresh.
+        if Dispatch([callback]).of_users().callbacks:
             _share(_from_outside(callback), shared, _DEEPEST_PART)
         for name, value in vars(callback).items():
             if id(value) in shared:
@@ -74,7 +78,7 @@ def _parts_of(value: Any) -> Iterable[Any]:
 
 
 def _can_be_copied(value: Any, memo: dict[int, Any]) -> bool:
-    """An open file or a connection cannot, and neither can what holds one."""
+    """False for an open file or a connection, and for anything that holds one."""
     try:
         copy.deepcopy(value, memo)
     except TypeError:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from torchfit._base.contracts import StepOutput
+from torchfit._base.contracts import Logs, StepOutput
 from torchfit._data.held_out import for_scoring
 from torchfit._engine.predictions import Predictions
 from torchfit.callbacks import History
@@ -19,6 +19,7 @@ from torchfit.model import Model
 from torchfit.model_selection._callbacks import fresh_copies
 from torchfit.model_selection._fitting import (
     FIT_ARGUMENTS,
+    TrainingRows,
     check_factory,
     fit_rows,
     left_unchanged,
@@ -33,11 +34,12 @@ from torchfit.model_selection._rows import (
     part_of,
     read_labels,
 )
-from torchfit.model_selection._split import check_class_sizes
-from torchfit.model_selection._time import Fold, Timeline, timeline_of
+from torchfit.model_selection._split import check_class_sizes, codes_of
+from torchfit.model_selection._time import Fold, timeline_of
 
-# The attributes under which Keras's callbacks keep a path, and how each fold gets its own.
-_FILES, _FOLDERS = ("filepath", "filename"), ("log_dir", "backup_dir")
+# The attributes in which Keras's callbacks keep a path.
+_FILES = ("filepath", "filename")
+_FOLDERS = ("log_dir", "backup_dir")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -89,7 +91,7 @@ def cross_validate(
             `validation_split` is cut from the training rows, and is 0.1 if a callback needs one.
             If the folds are in time order, it takes the latest of them.
     """
-    joblib = require("joblib", "cross_validate", "scikit-learn")  # which brings it along
+    joblib = require("joblib", "cross_validate", "scikit-learn")  # scikit-learn installs joblib.
     for name in fit_arguments:
         if name not in FIT_ARGUMENTS:
             raise unknown_name("argument of `fit`", name, FIT_ARGUMENTS)
@@ -102,22 +104,13 @@ def cross_validate(
     folds = _draw_folds(cv, len(dataset), labels, groups, seed)
     classes = labels if are_classes(labels) else None
     timeline = timeline_of(folds, len(dataset), groups, getattr(cv, "gap", 0))
+    rows = TrainingRows(dataset, classes, groups, timeline)
     with seeded(seed):
         shared = new_model(build_model)[1]
     run = joblib.delayed(_run_fold)
     seeds = np.random.SeedSequence(seed).generate_state(len(folds)).tolist()
     results = joblib.Parallel(n_jobs=n_jobs)(
-        run(
-            build_model,
-            shared,
-            dataset,
-            classes,
-            groups,
-            timeline,
-            fold,
-            fold_seed,
-            _own_arguments(fit_arguments, number),
-        )
+        run(build_model, shared, rows, fold, fold_seed, _arguments_for_fold(fit_arguments, number))
         for number, (fold, fold_seed) in enumerate(zip(folds, seeds, strict=True), 1)
     )
     logs, predictions, histories = map(list, zip(*results, strict=True))
@@ -145,9 +138,8 @@ def _draw_folds(
         folds = [(numbering[train], numbering[test]) for train, test in drawn]
     if not folds:
         raise ValueError("`cv` gave no folds. A generator can be used only once: pass the splitter itself.")
-    units, unit = (
-        (numbering, "rows") if groups is None else (np.unique(groups, return_inverse=True)[1], "groups")
-    )
+    unit = "rows" if groups is None else "groups"
+    units = numbering if groups is None else codes_of(groups)
     for number, (train, test) in enumerate(folds, 1):
         if not (len(train) and len(test)):
             raise ValueError(f"Fold {number} of `cv` has no rows to {'score' if len(train) else 'train on'}.")
@@ -159,7 +151,8 @@ def _draw_folds(
     return folds
 
 
-def _own_arguments(arguments: dict[str, Any], number: int) -> dict[str, Any]:
+def _arguments_for_fold(arguments: dict[str, Any], number: int) -> dict[str, Any]:
+    """`arguments` with copies of the callbacks, which write to files and folders of the fold's own."""
     callbacks = fresh_copies(arguments.get("callbacks"))
     for callback in callbacks:
         for name in _FILES + _FOLDERS:
@@ -174,27 +167,21 @@ def _own_arguments(arguments: dict[str, Any], number: int) -> dict[str, Any]:
 def _run_fold(
     build_model: Callable[[], Model],
     shared: list[str],
-    dataset: Any,
-    classes: np.ndarray | None,
-    groups: np.ndarray | None,
-    timeline: Timeline | None,
+    rows: TrainingRows,
     fold: Fold,
     seed: int,
     arguments: dict[str, Any],
-) -> tuple[Any, Any, History]:
+) -> tuple[Logs, Any, History]:
     train, test = fold
-    classes, groups = (None if values is None else values[train] for values in (classes, groups))
-    scored = part_of(for_scoring(dataset), test)
-    if isinstance(scored, ArrayRows):  # as in scikit-learn, weights are for fitting alone
+    scored = part_of(for_scoring(rows.dataset), test)
+    if isinstance(scored, ArrayRows):  # As in scikit-learn, sample weights do not enter the scores.
         scored = replace(scored, columns=scored.columns._replace(weight=None))
     size = arguments.get("validation_batch_size") or arguments.get("batch_size")
     with seeded(seed), left_unchanged(model := build_model(), shared):
-        history = fit_rows(
-            model, part_of(dataset, train), arguments, seed, classes, groups, timeline and timeline.of(train)
-        )
+        history = fit_rows(model, rows.take(train), arguments, seed)
         logs = model.evaluate(scored, batch_size=size, verbose=0, return_dict=True)
         predictions = model.predict(scored, batch_size=size, verbose=0)
-    del history.model  # which would keep every fold's weights alive
+    del history.model  # It would keep every fold's weights in memory.
     return logs, predictions, history
 
 

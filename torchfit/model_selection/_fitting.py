@@ -7,8 +7,9 @@ import numbers
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -35,7 +36,7 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def check_factory(build_model: Any) -> None:
+def check_factory(build_model: object) -> None:
     if isinstance(build_model, (Model, nn.Module)) or not callable(build_model):
         raise TypeError(
             "`build_model` must be a function that returns a new compiled torchfit.Model, but is a "
@@ -52,7 +53,7 @@ def _weights(model: Model) -> dict[str, Tensor]:
 
 
 def _address(weight: Tensor) -> int:
-    """Two parameters that were made from one tensor, as by `Embedding.from_pretrained`, share its memory."""
+    """Identify a weight by its memory, which two parameters share after `Embedding.from_pretrained`."""
     has_memory = not nn.parameter.is_lazy(weight) and weight.layout is torch.strided
     return (has_memory and weight.data_ptr()) or id(weight)
 
@@ -96,30 +97,40 @@ def left_unchanged(model: Model, shared: list[str]) -> Iterator[None]:
             raise _leak(f"the same weight {name!r} twice, and training has changed it")
 
 
-def fit_rows(
-    model: Model,
-    dataset: Any,
-    arguments: dict[str, Any],
-    seed: int,
-    labels: Any = None,
-    groups: Any = None,
-    timeline: Timeline | None = None,
-) -> History:
-    """`fit`, with a validation part that is the end of the `timeline`, or else is cut as `split` cuts."""
+class TrainingRows(NamedTuple):
+    """A data set, with all that decides which of its rows validate."""
+
+    dataset: Any
+    classes: np.ndarray | None
+    groups: np.ndarray | None
+    timeline: Timeline | None
+
+    def take(self, rows: np.ndarray) -> TrainingRows:
+        classes = None if self.classes is None else self.classes[rows]
+        groups = None if self.groups is None else self.groups[rows]
+        timeline = None if self.timeline is None else self.timeline.of(rows)
+        return TrainingRows(part_of(self.dataset, rows), classes, groups, timeline)
+
+    def cut(self, share: float, seed: int) -> list[np.ndarray]:
+        """The rows that train, and the `share` that validates: the latest, or else as `split` picks them."""
+        if self.timeline is None or self.timeline.sorts_classes(self.classes):
+            return deal(len(self.dataset), (1 - share, share), self.classes, self.groups, seed)
+        return self.timeline.cut(share)
+
+
+def fit_rows(model: Model, rows: TrainingRows, arguments: dict[str, Any], seed: int) -> History:
+    """`fit`, with validation rows held out if `validation_split` or a callback asks for them."""
     arguments = {"verbose": 0, **arguments}
     share = arguments.pop("validation_split", None) or 0
     if not (isinstance(share, numbers.Real) and 0 <= float(share) < 1):
         raise ValueError(f"`validation_split` must be a number between 0 and 1, but is {share!r}.")
     if arguments.get("validation_data") is not None:
-        return model.fit(dataset, validation_split=float(share), **arguments)
+        return model.fit(rows.dataset, validation_split=float(share), **arguments)
     monitors = [str(getattr(callback, "monitor", "")) for callback in arguments["callbacks"]]
     if not share and any(monitor.startswith("val_") for monitor in monitors):
         share = _VALIDATION_SHARE
-    if share:
-        if timeline is None or timeline.sorts(labels):
-            parts = deal(len(dataset), (1 - float(share), float(share)), labels, groups, seed)
-        else:
-            parts = timeline.cut(float(share))
-        arguments["validation_data"] = part_of(for_scoring(dataset), parts[1])
-        dataset = part_of(dataset, parts[0])
-    return model.fit(dataset, **arguments)
+    if not share:
+        return model.fit(rows.dataset, **arguments)
+    train, held_out = rows.cut(float(share), seed)
+    arguments["validation_data"] = part_of(for_scoring(rows.dataset), held_out)
+    return model.fit(part_of(rows.dataset, train), **arguments)

@@ -47,9 +47,8 @@ def split(
 
 def _check_fractions(fractions: Any) -> None:
     shares = list(fractions) if np.iterable(fractions) else []
-    if len(shares) < 2 or not all(
-        isinstance(share, numbers.Real) and 0 < float(share) < 1 for share in shares
-    ):
+    are_shares = all(isinstance(share, numbers.Real) and 0 < float(share) < 1 for share in shares)
+    if len(shares) < 2 or not are_shares:
         raise ValueError(f"`fractions` must be two or more numbers between 0 and 1, but is {fractions!r}.")
     if not math.isclose(sum(shares), 1, abs_tol=1e-6):
         raise ValueError(f"`fractions` must sum to 1, but {fractions!r} sum to {sum(shares):g}.")
@@ -78,18 +77,28 @@ def check_class_sizes(
 ) -> None:
     """Refuse a class that cannot appear in each of `count` parts."""
     classes, codes = np.unique(labels, return_inverse=True)
-    if groups is not None:
-        codes = np.unique(_codes(groups) * len(classes) + codes) % len(classes)
-    sizes, unit = np.bincount(codes), "row" if groups is None else "group"
+    unit = "row"
+    if groups is not None:  # Count each class once in each group that has it.
+        codes = np.unique(codes_of(groups) * len(classes) + codes) % len(classes)
+        unit = "group"
+    sizes = np.bincount(codes)
     if sizes.min() < count:
+        size = f"{sizes.min()} {unit}s" if sizes.min() > 1 else f"1 {unit}"
         raise ValueError(
-            f"Class {classes.tolist()[sizes.argmin()]!r} is too small to stratify: it has {sizes.min()} "
-            f"{unit}{'s' * int(sizes.min() > 1)} for {count} {parts}. Merge or drop rare classes, or {fix}."
+            f"Class {classes.tolist()[sizes.argmin()]!r} is too small to stratify: it has {size} for "
+            f"{count} {parts}. Merge or drop rare classes, or {fix}."
         )
 
 
-def _codes(values: np.ndarray) -> np.ndarray:
+def codes_of(values: np.ndarray) -> np.ndarray:
+    """Each value's position among the sorted distinct values."""
     return np.unique(values, return_inverse=True)[1]
+
+
+def nearest_cut(sizes: np.ndarray, share: float, lowest: int, highest: int) -> int:
+    """How many of the leading groups come nearest to `share` of the rows, within the given bounds."""
+    nearest = int(np.abs(sizes.cumsum() - share * sizes.sum()).argmin()) + 1
+    return min(max(nearest, lowest), highest)
 
 
 def deal(
@@ -101,27 +110,27 @@ def deal(
 ) -> list[np.ndarray]:
     """The row numbers of each part. scikit-learn has no splitter for fractions, classes and groups at once.
 
-    The groups are lined up at random with each class spread evenly along the line, which is then cut.
+    The groups are lined up at random with each class spread evenly along the line, so that any stretch of it
+    holds its share of each class. The line is then cut between groups. Without `groups`, each row is one.
     """
-    group_of = np.arange(rows) if groups is None else _codes(groups)
+    group_of = np.arange(rows) if groups is None else codes_of(groups)
     sizes = np.bincount(group_of)
     if len(sizes) < len(fractions):
         unit = "rows" if groups is None else "groups"
         raise ValueError(f"{len(fractions)} parts need as many {unit}, but there are only {len(sizes)}.")
     strata = np.zeros_like(sizes) if labels is None else _rarest_classes(labels, group_of)
     line = _line_up(sizes, strata, np.random.default_rng(seed))
-    ends = sizes[line].cumsum()
     cuts = [0]
     for number, share in enumerate(np.cumsum(fractions)[:-1], 1):
-        nearest = int(np.abs(ends - share * rows).argmin()) + 1
-        cuts.append(min(max(nearest, cuts[-1] + 1), len(line) - len(fractions) + number))  # no part is empty
-    order = np.argsort(np.argsort(line)[group_of], kind="stable")
-    return np.split(order, ends[np.array(cuts[1:]) - 1])
+        later_parts = len(fractions) - number  # Each part needs at least one group.
+        cuts.append(nearest_cut(sizes[line], share, cuts[-1] + 1, len(line) - later_parts))
+    rows_in_line = np.argsort(np.argsort(line)[group_of], kind="stable")
+    return np.split(rows_in_line, [sizes[line[:cut]].sum() for cut in cuts[1:]])
 
 
 def _rarest_classes(labels: np.ndarray, group_of: np.ndarray) -> np.ndarray:
     """For each group the rarest class among its rows, as that class's rank by size."""
-    codes = _codes(labels)
+    codes = codes_of(labels)
     ranks = np.argsort(np.argsort(np.bincount(codes), kind="stable"))
     rarest = np.full(group_of.max() + 1, len(ranks))
     np.minimum.at(rarest, group_of, ranks[codes])
@@ -129,11 +138,12 @@ def _rarest_classes(labels: np.ndarray, group_of: np.ndarray) -> np.ndarray:
 
 
 def _line_up(sizes: np.ndarray, strata: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """An order of the groups, in which those of each stratum are spaced evenly between 0 and 1."""
     shuffled = random.permutation(len(sizes))
     by_stratum = shuffled[np.argsort(strata[shuffled], kind="stable")]
     places = np.empty(len(sizes))
     for members in np.split(by_stratum, np.flatnonzero(np.diff(strata[by_stratum])) + 1):
         own = sizes[members]
         places[members] = (own.cumsum() - random.random() * own) / own.sum()
-        places[members[0]] = 0  # so that the first part, which trains, sees every class
+        places[members[0]] = 0  # The first part trains, so it must see every class.
     return shuffled[np.argsort(places[shuffled], kind="stable")]

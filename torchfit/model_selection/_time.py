@@ -8,24 +8,27 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchfit.model_selection._split import codes_of, nearest_cut
+
 Fold = tuple[np.ndarray, np.ndarray]
 
 
 class Timeline(NamedTuple):
     """When each row happened. Rows of one moment stay together."""
 
-    moments: np.ndarray | None  # None if the rows have an order, but nothing tells which
-    gap: int = 0  # how many moments neither train nor validate
+    moments: np.ndarray | None  # None if the rows have an order in time, but it is unknown
+    gap: int = 0  # how many moments are left out between training and validation
 
     def of(self, rows: np.ndarray) -> Timeline:
         return self if self.moments is None else self._replace(moments=self.moments[rows])
 
-    def sorts(self, labels: np.ndarray | None) -> bool:
-        """Whether each class comes in one run. The latest rows would then leave training without a class."""
+    def sorts_classes(self, labels: np.ndarray | None) -> bool:
+        """Whether the classes come one after another, so that a cut by time could take a whole class."""
         if labels is None or self.moments is None:
             return False
         labels = labels[np.argsort(self.moments, kind="stable")]
-        return 0 < int(np.count_nonzero(labels[1:] != labels[:-1])) < len(np.unique(labels))
+        changes = int(np.count_nonzero(labels[1:] != labels[:-1]))
+        return 0 < changes < len(np.unique(labels))
 
     def cut(self, share: float) -> list[np.ndarray]:
         """The numbers of the earlier rows, and those of the latest `share`."""
@@ -40,19 +43,21 @@ class Timeline(NamedTuple):
                 f"Training and validation need {2 + self.gap} points in time, but there are only "
                 f"{len(sizes)}. Use fewer folds or a smaller gap."
             )
-        nearest = int(np.abs(sizes.cumsum() - (1 - share) * len(rank)).argmin()) + 1
-        first_held = min(max(nearest, 1 + self.gap), len(sizes) - 1)
+        first_held = nearest_cut(sizes, 1 - share, 1 + self.gap, len(sizes) - 1)
         return [np.flatnonzero(rank < first_held - self.gap), np.flatnonzero(rank >= first_held)]
 
 
 def timeline_of(folds: Sequence[Fold], rows: int, groups: np.ndarray | None, gap: int) -> Timeline | None:
-    """The order of time, if every fold trains on the past and scores the future."""
+    """The order of time, if every fold trains on the past and scores the future.
+
+    Splitters do not say whether they follow time, so each likely order is tried against the folds.
+    """
     clocks = [np.arange(rows)]
     if groups is not None:
-        codes = np.unique(groups, return_inverse=True)[1]
+        codes = codes_of(groups)
         last_rows = np.zeros(codes.max() + 1, int)
         np.maximum.at(last_rows, codes, np.arange(rows))
-        clocks = [codes, last_rows[codes]]  # Groups may be dates. If they are mere names, their rows tell.
+        clocks = [codes, last_rows[codes]]  # Groups are in order either by value, as dates are, or by row.
     for moments in [*clocks, *(-clock for clock in clocks)]:  # The newest rows may come first.
         if all(moments[train].max() < moments[test].min() for train, test in folds):
             return Timeline(moments, gap)
