@@ -23,7 +23,7 @@ from torchfit.model_selection._fitting import (
     seeded,
 )
 from torchfit.model_selection._rows import as_dataset
-from torchfit.model_selection._time import Timeline
+from torchfit.model_selection._split import Timeline
 
 require("sklearn", "torchfit.sklearn", "scikit-learn")
 

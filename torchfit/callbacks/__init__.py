@@ -1,10 +1,9 @@
 """Keras's callbacks, with Keras's arguments."""
 
-# A callback has a file named after it, and a line in `__all__`. The other files serve several callbacks:
-#   _base.py       the base class with every hook
+# To add a callback, give it a file and export it here. These files serve several callbacks:
+#   _base.py       the base class with every hook, and small shared helpers
 #   _dispatch.py   calls the hooks, with the logs of `_lazy_logs.py` on an accelerator
 #   _monitor.py    decides whether a logged value has improved
-#   _values.py     turns logged values into numbers
 #   _progress.py   all printing; `_bar.py` and `_figure.py` hold what needs tqdm and matplotlib
 
 from torchfit.callbacks._backup import BackupAndRestore

@@ -1,4 +1,4 @@
-"""The base class of all callbacks, and what several of them ask of their arguments and their model."""
+"""The base class of all callbacks, and the helpers that several of them share."""
 
 from __future__ import annotations
 
@@ -6,28 +6,17 @@ from collections.abc import Callable, Mapping
 from types import BuiltinFunctionType, FunctionType, MethodType, NoneType
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+import torch
+
 from torchfit._base.contracts import Direction, Logs, Phase, Run
 from torchfit.errors import NonFiniteError, check_count, unknown_name
 
 if TYPE_CHECKING:
     from torchfit.model import Model
 
-
 _Self = TypeVar("_Self", bound="Callback")
 _NEVER_COPIED = (NoneType, int, float, str, FunctionType, BuiltinFunctionType)
-
-
-def check_frequency(argument: str, value: object, *names: str) -> None:
-    """Refuse anything but one of `names` or a number of batches."""
-    if value is not None and not isinstance(value, str):
-        check_count(argument, value)
-    elif value not in names:
-        raise unknown_name(f"`{argument}`", value, names)
-
-
-def initial_epoch_of(model: Model) -> int:
-    """The `initial_epoch` of the running `fit`."""
-    return model.history.initial_epoch if model.history else 0
 
 
 class Given(list[Any]):
@@ -153,3 +142,31 @@ class Callback:
 
     def on_teardown(self) -> None:
         """Called last in every `fit`, `evaluate` and `predict`, also after an exception. Close files here."""
+
+
+def check_frequency(argument: str, value: object, *names: str) -> None:
+    """Refuse anything but one of `names` or a number of batches."""
+    if value is not None and not isinstance(value, str):
+        check_count(argument, value)
+    elif value not in names:
+        raise unknown_name(f"`{argument}`", value, names)
+
+
+def initial_epoch_of(model: Model) -> int:
+    """The `initial_epoch` of the running `fit`."""
+    return model.history.initial_epoch if model.history else 0
+
+
+def on_host(value: Any) -> Any:
+    """A Python number for a scalar and a NumPy copy of a longer tensor or array. Anything else is kept."""
+    if isinstance(value, (torch.Tensor, np.ndarray, np.generic)):
+        return np.array(value.tolist()) if value.ndim else value.item()
+    return value
+
+
+def as_number(value: Any) -> float | None:
+    """The value as a float, or None unless it is one real number."""
+    value = on_host(value)
+    if isinstance(value, np.ndarray) and value.size == 1:
+        value = value.item()
+    return float(value) if isinstance(value, (int, float)) else None

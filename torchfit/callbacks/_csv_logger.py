@@ -21,9 +21,8 @@ from torchfit._checkpoint import as_path, check_writable
 from torchfit._checkpoint.atomic import replacing
 from torchfit._checkpoint.sharing import once_free
 from torchfit._distributed import replicas
-from torchfit.callbacks._base import Callback, initial_epoch_of
+from torchfit.callbacks._base import Callback, initial_epoch_of, on_host
 from torchfit.callbacks._monitor import has_validation
-from torchfit.callbacks._values import on_host
 
 
 def _cell(value: Any) -> str:

@@ -10,9 +10,8 @@ import numpy as np
 
 from torchfit._base.contracts import Direction, Logs
 from torchfit._base.tree import map_leaves, map_tensors, to_numpy
-from torchfit.callbacks._base import Callback
+from torchfit.callbacks._base import Callback, as_number, on_host
 from torchfit.callbacks._monitor import direction_of
-from torchfit.callbacks._values import as_number, on_host
 from torchfit.errors import require
 
 if TYPE_CHECKING:

@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from torchfit._base.contracts import Logs
-from torchfit.callbacks._base import Callback
+from torchfit.callbacks._base import Callback, as_number
 from torchfit.callbacks._monitor import LEARNING_RATE, MonitorCallback
 from torchfit.callbacks._progress import announce_at
-from torchfit.callbacks._values import as_number
 from torchfit.errors import check_count
 
 if TYPE_CHECKING:

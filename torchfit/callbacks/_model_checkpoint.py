@@ -20,10 +20,9 @@ from torchfit._checkpoint.model import check_model_suffix
 from torchfit._checkpoint.notes import noting, read_note
 from torchfit._checkpoint.sharing import move
 from torchfit._distributed import replicas
-from torchfit.callbacks._base import check_frequency, initial_epoch_of
+from torchfit.callbacks._base import as_number, check_frequency, initial_epoch_of
 from torchfit.callbacks._monitor import LEARNING_RATE, MonitorCallback
 from torchfit.callbacks._progress import announce_at
-from torchfit.callbacks._values import as_number
 from torchfit.errors import warn
 
 if TYPE_CHECKING:

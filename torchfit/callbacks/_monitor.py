@@ -9,8 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torchfit._base.contracts import Direction, Logs
-from torchfit.callbacks._base import Callback
-from torchfit.callbacks._values import as_number
+from torchfit.callbacks._base import Callback, as_number
 from torchfit.errors import unknown_name
 
 LEARNING_RATE = "learning_rate"  # Callbacks log it, so it is not among the keys known in advance.

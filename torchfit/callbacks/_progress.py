@@ -11,8 +11,7 @@ import numpy as np
 
 from torchfit._base.contracts import Logs, Phase
 from torchfit._distributed import alone, replicas
-from torchfit.callbacks._base import Callback
-from torchfit.callbacks._values import on_host
+from torchfit.callbacks._base import Callback, on_host
 
 if TYPE_CHECKING:
     from torchfit.callbacks._bar import Bar

@@ -14,9 +14,8 @@ from torch import Tensor, nn
 from torchfit._base.contracts import Logs, Phase
 from torchfit._checkpoint import as_path
 from torchfit._distributed import replicas
-from torchfit.callbacks._base import Callback, check_frequency, initial_epoch_of
+from torchfit.callbacks._base import Callback, as_number, check_frequency, initial_epoch_of
 from torchfit.callbacks._learning_rate import learning_rates
-from torchfit.callbacks._values import as_number
 from torchfit.errors import check_count, require, unknown_name
 
 if TYPE_CHECKING:

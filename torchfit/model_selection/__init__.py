@@ -1,7 +1,7 @@
 """Splitting data, and judging a way of building a model by cross-validation.
 
 - `_rows.py` reads arrays and Datasets as numbered rows, with their labels.
-- `_split.py` deals rows into parts by class and group, and `_time.py` cuts them by time.
+- `_split.py` divides rows into parts, by class and group or by time.
 - `_fitting.py` trains a new model on some rows, with callbacks that `_callbacks.py` has copied.
 - `_cross_validation.py` does so for each fold, and `torchfit.sklearn` for each `fit` of an estimator.
 """

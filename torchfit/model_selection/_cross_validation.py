@@ -34,8 +34,7 @@ from torchfit.model_selection._rows import (
     part_of,
     read_labels,
 )
-from torchfit.model_selection._split import check_class_sizes, codes_of
-from torchfit.model_selection._time import Fold, timeline_of
+from torchfit.model_selection._split import Fold, check_class_sizes, codes_of, timeline_of
 
 # The attributes in which Keras's callbacks keep a path.
 _FILES = ("filepath", "filename")

@@ -19,8 +19,7 @@ from torchfit._data.held_out import for_scoring
 from torchfit.callbacks import History
 from torchfit.model import Model
 from torchfit.model_selection._rows import part_of
-from torchfit.model_selection._split import deal
-from torchfit.model_selection._time import Timeline
+from torchfit.model_selection._split import Timeline, deal
 
 FIT_ARGUMENTS = [name for name in inspect.signature(Model.fit).parameters if name not in ("self", "x", "y")]
 _VALIDATION_SHARE = 0.1
