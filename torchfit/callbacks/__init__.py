@@ -1,5 +1,11 @@
 """Keras's callbacks, with Keras's arguments."""
 
+# To add a callback, give it a file and export it here. These files serve several callbacks:
+#   _base.py       the base class with every hook, and small shared helpers
+#   _dispatch.py   calls the hooks, with the logs of `_lazy_logs.py` on an accelerator
+#   _monitor.py    decides whether a logged value has improved
+#   _progress.py   all printing; `_bar.py` and `_figure.py` hold what needs tqdm and matplotlib
+
 from torchfit.callbacks._backup import BackupAndRestore
 from torchfit.callbacks._base import Callback
 from torchfit.callbacks._csv_logger import CSVLogger

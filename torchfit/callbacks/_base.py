@@ -1,4 +1,4 @@
-"""The base class of all callbacks."""
+"""The base class of all callbacks, and the helpers that several of them share."""
 
 from __future__ import annotations
 
@@ -6,29 +6,31 @@ from collections.abc import Callable, Mapping
 from types import BuiltinFunctionType, FunctionType, MethodType, NoneType
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+import torch
+
 from torchfit._base.contracts import Direction, Logs, Phase, Run
-from torchfit.errors import NonFiniteError
+from torchfit.errors import NonFiniteError, check_count, unknown_name
 
 if TYPE_CHECKING:
     from torchfit.model import Model
-
 
 _Self = TypeVar("_Self", bound="Callback")
 _NEVER_COPIED = (NoneType, int, float, str, FunctionType, BuiltinFunctionType)
 
 
 class Given(list[Any]):
-    """The arguments of a callback's constructor. Only their identity matters, so a copy is empty."""
+    """The objects that a callback's constructor was given. Copies and pickles of this list are empty."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Given, ()
 
 
-def callbacks_in(value: Any) -> list[Callback]:
+def callbacks_in(value: object) -> list[Callback]:
     """The callbacks that `value` is, is a method of, or lists."""
-    items = (
-        value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else [value]
-    )
+    if isinstance(value, dict):
+        value = list(value.values())
+    items = value if isinstance(value, (list, tuple)) else [value]
     owners = (item.__self__ if isinstance(item, MethodType) else item for item in items)
     return [owner for owner in owners if isinstance(owner, Callback)]
 
@@ -44,7 +46,7 @@ class Callback:
     params: dict[str, Any]
 
     def __new__(cls: type[_Self], /, *args: Any, **kwargs: Any) -> _Self:
-        # A fold's copy of the callback shares these with it, so that an Optuna trial or a list hears from it.
+        # Remember the arguments, so that each fold's copy reports to the user's own list or Optuna trial.
         callback = super().__new__(cls)
         objects = [one for one in (*args, *kwargs.values()) if not isinstance(one, _NEVER_COPIED)]
         if given := Given(one for one in objects if not callbacks_in(one)):
@@ -52,7 +54,7 @@ class Callback:
         return callback
 
     def __sklearn_clone__(self: _Self) -> _Self:
-        """scikit-learn's `clone` would copy deeply. It need not copy at all, since each fit makes its own."""
+        """Keep scikit-learn's `clone` from copying the callback, since each fit makes its own copy."""
         return self
 
     def set_model(self, model: Model) -> None:
@@ -140,3 +142,31 @@ class Callback:
 
     def on_teardown(self) -> None:
         """Called last in every `fit`, `evaluate` and `predict`, also after an exception. Close files here."""
+
+
+def check_frequency(argument: str, value: object, *names: str) -> None:
+    """Refuse anything but one of `names` or a number of batches."""
+    if value is not None and not isinstance(value, str):
+        check_count(argument, value)
+    elif value not in names:
+        raise unknown_name(f"`{argument}`", value, names)
+
+
+def initial_epoch_of(model: Model) -> int:
+    """The `initial_epoch` of the running `fit`."""
+    return model.history.initial_epoch if model.history else 0
+
+
+def on_host(value: Any) -> Any:
+    """A Python number for a scalar and a NumPy copy of a longer tensor or array. Anything else is kept."""
+    if isinstance(value, (torch.Tensor, np.ndarray, np.generic)):
+        return np.array(value.tolist()) if value.ndim else value.item()
+    return value
+
+
+def as_number(value: Any) -> float | None:
+    """The value as a float, or None unless it is one real number."""
+    value = on_host(value)
+    if isinstance(value, np.ndarray) and value.size == 1:
+        value = value.item()
+    return float(value) if isinstance(value, (int, float)) else None

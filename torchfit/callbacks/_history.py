@@ -6,10 +6,12 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from torchfit._base.contracts import Direction, Logs
-from torchfit.callbacks._base import Callback
-from torchfit.callbacks._monitor import direction_of, improves
-from torchfit.callbacks._values import as_number, from_state, on_host, to_state
+from torchfit._base.tree import map_leaves, map_tensors, to_numpy
+from torchfit.callbacks._base import Callback, as_number, on_host
+from torchfit.callbacks._monitor import direction_of
 from torchfit.errors import require
 
 if TYPE_CHECKING:
@@ -24,6 +26,15 @@ def new_figure(width: float, height: float) -> Figure:
 
     figure: Figure = pyplot.figure(figsize=(width, height), layout="constrained", FigureClass=ShownOnce)
     return figure
+
+
+def _storable(value: Any) -> Any:
+    """Anything can be logged, so all but numbers and their arrays is saved as text, which cannot fail."""
+    if not isinstance(value, np.ndarray):
+        value = on_host(value)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return np.asarray(value)  # A file holds no subclass, such as a masked array.
+    return value if value is None or type(value) in (bool, int, float, str) else str(value)
 
 
 class History(Callback):
@@ -56,14 +67,16 @@ class History(Callback):
 
     def follow(self, previous: History | None, initial_epoch: int, compiled_at: int) -> None:
         """Take over what `previous`, and those before it, know of the epochs before `initial_epoch`."""
-        self.initial_epoch, self._compiled_at, self.earlier = initial_epoch, compiled_at, None
+        self.initial_epoch = initial_epoch
+        self._compiled_at = compiled_at
+        self.earlier = None
         if previous is None or not initial_epoch:
             return
         earlier = History()
         for epoch, logs in (previous.earlier_logs() | previous._logs_by_epoch()).items():
             if epoch < initial_epoch:
                 earlier.on_epoch_end(epoch, logs)
-        # A `fit` that failed at its start has only what it took over itself.
+        # If the previous `fit` failed at its start, these are known only to the History before it.
         before = previous.earlier or History()
         earlier._declared = before._declared | previous._declared
         earlier.restored = previous.restored or before.restored
@@ -82,7 +95,7 @@ class History(Callback):
         }
 
     def expect(self, epoch: int, logs: Logs) -> None:
-        """The History is the last to hear of an epoch's end, but a file saved before that must hold it."""
+        """Note an epoch that is ending. A checkpoint is saved before `on_epoch_end`, but must hold it."""
         self._ending = epoch, logs
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
@@ -105,17 +118,18 @@ class History(Callback):
 
     def _state(self) -> dict[str, Any]:
         return {
-            "history": {key: to_state(list(values)) for key, values in self.history.items()},
+            "history": {key: map_leaves(_storable, list(values)) for key, values in self.history.items()},
             "epoch": list(self.epoch),
             "rows": {key: list(rows) for key, rows in self._rows.items()},
             "directions": dict(self._declared),
-            "params": to_state(dict(self.params)),
+            "params": map_leaves(_storable, dict(self.params)),
             "earlier": self.earlier and self.earlier._state(),
             "restored": self.restored,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.history = {key: from_state(list(values)) for key, values in state["history"].items()}
+        # The files of release 0.1.0 hold logged arrays as tensors.
+        self.history = {key: map_tensors(to_numpy, list(values)) for key, values in state["history"].items()}
         self.epoch = list(state["epoch"])
         self._rows = {key: list(rows) for key, rows in state["rows"].items()}
         self._declared = {**state["directions"], **self._declared}
@@ -154,11 +168,13 @@ class History(Callback):
         return [(self.epoch[row] + 1, number) for row, number in numbers.items() if number is not None]
 
     def _best(self, key: str) -> tuple[int, float] | None:
-        best, direction = None, direction_of(key, self._declared)
-        for epoch, value in self._curve(key):
-            if direction and improves(value, best[1] if best else None, direction):
-                best = epoch, value
-        return best
+        """The first of the best points of the key's curve, if its direction is known."""
+        direction = direction_of(key, self._declared)
+        if direction is None:
+            return None
+        points = [(epoch, value) for epoch, value in self._curve(key) if not math.isnan(value)]
+        choose = min if direction == "min" else max
+        return choose(points, key=lambda point: point[1], default=None)
 
     def _draw(self, axes: Axes, name: str) -> None:
         for key, label, colour in ((name, "training", "C0"), (f"val_{name}", "validation", "C1")):
