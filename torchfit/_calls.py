@@ -79,7 +79,9 @@ def evaluate(
     setup.state.require_compiled()
     setup.place()
     dispatch, params = _dispatch(setup, "evaluate", callbacks, verbose), {"verbose": verbose, "epochs": 1}
-    source = open_source(*data, training=False, batch_size=batch_size, steps=steps, columns=setup.state.columns)
+    source = open_source(
+        *data, training=False, batch_size=batch_size, steps=steps, columns=setup.state.columns
+    )
     evaluation = Evaluation(planner_for(setup, "evaluate"), source, steps, dispatch, observer)
     with Turn.at(setup.modules()), setup.precision(), dispatch.attached(params):
         logs = evaluation.run(params)
@@ -90,7 +92,13 @@ def evaluate(
 
 
 def predict(
-    setup: Setup, step: Predicting, x: Any, batch_size: int | None, verbose: Verbose, steps: int | None, callbacks: Callbacks
+    setup: Setup,
+    step: Predicting,
+    x: Any,
+    batch_size: int | None,
+    verbose: Verbose,
+    steps: int | None,
+    callbacks: Callbacks,
 ) -> Any:
     check_count("batch_size", batch_size)
     setup.place()
@@ -162,7 +170,7 @@ def _score_batch(scored: ScoredPass, batch: Columns, return_dict: bool) -> Any:
 
 
 def listed(scored: ScoredPass) -> Any:
-    """The values of `metrics_names`, or all values if there are none of those. A lone one is not in a list."""
+    """The values of `metrics_names`, or all values if there are none of those. A lone one is bare."""
     values, keys = scored.tracker.values, scored.objectives.keys
     if 0 < len(scored.scoring.outputs) < len(scored.objectives.criteria):  # eval mode has left an output out
         values = dict.fromkeys(keys, math.nan) | values

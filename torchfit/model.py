@@ -521,12 +521,16 @@ class Model:
         setup = setup_of(self)
         optimization = setup.settings and setup.settings.optimization
         history = self.history.state_dict() if self.history else None
-        _checkpoint.save_model(path, self.module, optimization, history, setup.subclass_state(), setup.meaning())
+        _checkpoint.save_model(
+            path, self.module, optimization, history, setup.subclass_state(), setup.meaning()
+        )
 
     def load(self, path: FilePath) -> None:
         """Fill this compiled model from a file that `save` wrote."""
         setup = setup_of(self)
-        saved, meaning = _checkpoint.load_model(path, self.module, setup.compiled.optimization, setup.subclass_state())
+        saved, meaning = _checkpoint.load_model(
+            path, self.module, setup.compiled.optimization, setup.subclass_state()
+        )
         setup.state.columns, self.history = meaning.columns, None
         self.plan.readings.load_state_dict(meaning.readings)
         if saved is not None:

@@ -16,20 +16,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 
 from torchfit._base.contracts import Logs
 from torchfit._base.devices import is_host, is_out_of_memory
-from torchfit._base.undo import Undo, preserved, saved_items, saved_random_state
-from torchfit._base.rng import random_state
 from torchfit._base.tree import tensors
+from torchfit._base.undo import Undo, preserved, saved_items, saved_random_state
 from torchfit._data import Source, open_source
-from torchfit._data.samplers import with_samplers
-from torchfit._data.source import length
 from torchfit.callbacks import Callback
 from torchfit.callbacks._history import new_figure
-from torchfit.model import Model, setup_of
 from torchfit.errors import NonFiniteError, check_count, warn
+from torchfit.model import Model, setup_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -184,7 +180,9 @@ def _bytes_per_step(trial: Model, data: dict[str, Any], steps: int) -> int:
 
 
 def _open(model: Model, x: Any, y: Any, batch_size: int | None) -> Source:
-    source = open_source(x, y, training=True, batch_size=batch_size, columns=dict(setup_of(model).state.columns))
+    source = open_source(
+        x, y, training=True, batch_size=batch_size, columns=dict(setup_of(model).state.columns)
+    )
     if source.one_shot:
         raise ValueError(
             "`x` is a one-shot iterator, and the search would use up its batches. Pass a list, a DataLoader "

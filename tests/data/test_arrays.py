@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from torchfit._data import as_batch, memory, open_source
+from torchfit._fast.gathering import gathered
 
 CPU = torch.device("cpu")
 GRID = np.arange(24).reshape(6, 4)
@@ -53,7 +54,7 @@ def field():
 def test_every_numpy_layout_is_read(array, dtype, large, monkeypatch):
     monkeypatch.setattr(memory, "_LARGE_BYTES", large)
     source = open_source(array, np.arange(6), training=True, shuffle=True, batch_size=4)
-    for x, y, _ in [read(array, np.arange(6)), *source.batches(), *source.gathered(CPU).batches()]:
+    for x, y, _ in [read(array, np.arange(6)), *source.batches(), *gathered(source, CPU).batches()]:
         assert (x.dtype, x.is_contiguous()) == (dtype, True)
         assert x.tolist() == array[y.numpy()].tolist()
     assert read(array).x.data_ptr() % 64 == 0
@@ -71,7 +72,7 @@ def test_a_memory_map_is_read_in_place(tmp_path):
 def test_batches_are_private_copies(data, large, monkeypatch):
     monkeypatch.setattr(memory, "_LARGE_BYTES", large)
     source = open_source(data, training=False)
-    for batch in [*source.batches(), *source.gathered(CPU).batches(), source.sample(2)]:
+    for batch in [*source.batches(), *gathered(source, CPU).batches(), source.sample(2)]:
         batch.x.zero_()
     assert np.asarray(data).sum() == 8
 
@@ -81,7 +82,7 @@ def test_only_a_small_table_is_copied_for_shuffling(limit, seen, monkeypatch):
     monkeypatch.setattr(memory, "ROW_MAJOR_BYTES", limit)
     table = np.asfortranarray(np.arange(2600).reshape(1300, 2))
     source = open_source(table, np.arange(1300), training=True, shuffle=True, batch_size=1300)
-    batches = source.gathered(CPU).batches()
+    batches = gathered(source, CPU).batches()
     table += 7
     x, y, _ = next(batches)
     assert (x - 2 * y[:, None]).unique(dim=0).tolist() == [[seen, seen + 1]]
@@ -96,7 +97,7 @@ def test_nestings_keep_their_type():
     pair = namedtuple("pair", "left right")
     x = {"a": [GRID, GRID], "b": pair(GRID, list(range(6)))}
     source = open_source(x, (GRID, GRID), training=False, batch_size=4)
-    for batch in [*source.batches(), *source.gathered(CPU).batches()]:
+    for batch in [*source.batches(), *gathered(source, CPU).batches()]:
         assert [type(part) for part in (batch.x, *batch.x.values(), batch.y)] == [dict, list, pair, tuple]
         assert (batch.x["b"].right * 4).tolist() == batch.x["a"][1][:, 0].tolist()
         assert batch.weight is None

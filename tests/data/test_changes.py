@@ -15,7 +15,7 @@ import torchfit
 from tests.data.test_loader import vision
 from torchfit import callbacks
 from torchfit._data import Changes, open_source
-from torchfit._engine.plan import changes_to
+from torchfit._engine.hooks import changes_to
 from torchfit.callbacks import LambdaCallback
 from torchfit.callbacks._dispatch import Dispatch
 
@@ -274,4 +274,4 @@ def test_a_hook_that_is_assigned_to_a_callback_reaches_the_step(make):
 def test_built_in_callbacks_cannot_change_the_data(tmp_path):
     source = open_source(np.ones(4), training=True)
     ours = [callbacks.ModelCheckpoint(tmp_path / "last.pt", save_freq=100), callbacks.EarlyStopping("loss")]
-    assert changes_to(source, Dispatch(ours), "train", is_overridden=False) is Changes.NEVER
+    assert changes_to(source, Dispatch(ours, print), "train", is_overridden=False) is Changes.NEVER

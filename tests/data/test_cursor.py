@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 
 import torchfit._base.rng as rng
 from torchfit._data import Cursor, open_source, tables
+from torchfit._fast.gathering import gathered
 
 CPU = torch.device("cpu")
 ROWS = torch.arange(10)
@@ -106,7 +107,7 @@ def test_an_iterator_that_rewinds_serves_many():
 
 def test_an_empty_pass_is_an_error():
     source = open_source(DataLoader(PAIRS, 11, drop_last=True), training=True)
-    for variant in (source, source.gathered(CPU)):
+    for variant in (source, gathered(source, CPU)):
         with pytest.raises(ValueError, match="drop_last"):
             epochs(Cursor(variant, CPU, carry_on=True), 1)
 
@@ -121,7 +122,7 @@ def test_closing_ends_the_workers():
 
 def opened(x, gather=False, **options):
     source = open_source(x, training=True, shuffle=True, **options)
-    return source.gathered(CPU) if gather else source
+    return gathered(source, CPU) if gather else source
 
 
 def stateful_loader():

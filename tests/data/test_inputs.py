@@ -6,6 +6,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from torchfit._data import check_validation_classes, open_source, open_validation, split_for_validation
+from torchfit._fast.gathering import gathered
 
 CPU = torch.device("cpu")
 ROWS = torch.arange(10)
@@ -57,7 +58,7 @@ def test_a_shuffled_pass_draws_one_seed(x, shuffle):
     for _ in range(2 * shuffle):
         torch.empty((), dtype=torch.int64).random_()
     expected, runs = torch.get_rng_state(), []
-    for variant in (source, source.gathered(CPU)):
+    for variant in (source, gathered(source, CPU)):
         torch.manual_seed(0)
         runs.append(rows_of(variant) + rows_of(variant))
         assert torch.equal(torch.get_rng_state(), expected)
@@ -93,12 +94,12 @@ def test_a_lone_row_joins_the_batch_before(kind, rows):
     if kind is not Stream:
         assert source.has_lone_row == (rows in (4, 7))
         assert (joined.num_batches, joined.has_lone_row) == (len(sizes), False)
-        assert rows_of(joined.gathered(CPU)) == rows_of(joined)
+        assert rows_of(gathered(joined, CPU)) == rows_of(joined)
 
 
 def test_a_lone_row_in_a_loader_names_drop_last():
     source = open_source(DataLoader(PAIRS, 3), training=True)
-    for variant in (source, source.gathered(CPU)):
+    for variant in (source, gathered(source, CPU)):
         with pytest.raises(ValueError, match="drop_last"):
             variant.without_lone_row()
     assert not open_source(DataLoader(PAIRS, 3, drop_last=True), training=True).has_lone_row

@@ -1,6 +1,7 @@
 import copy
 import functools
 import random
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from torchvision import datasets, transforms
 from torchvision.transforms import v2
 
 from torchfit._data import Cursor, memory, open_source, tables
+from torchfit._fast.gathering import gathered
 
 CPU = torch.device("cpu")
 ROWS = torch.arange(23)
@@ -106,7 +108,7 @@ def resized(loader):
     ],
 )
 def test_gathering_gives_the_loaders_rows_and_random_numbers(make):
-    loader, source = make(), open_source(make(), training=True).gathered(CPU)
+    loader, source = make(), gathered(open_source(make(), training=True), CPU)
     assert trace(source.batches) == trace(loader.__iter__)
     assert trace(open_source(make(), training=True).batches) == trace(make().__iter__)
     assert (source.num_batches, source.rows) == (len(loader), sum(len(x) for x, _ in loader))
@@ -127,7 +129,7 @@ def test_gathering_gives_the_loaders_rows_and_random_numbers(make):
 )
 def test_images_are_converted_bit_for_bit(kind, transform):
     loader = DataLoader(vision(kind, transform), 3, shuffle=True)
-    assert trace(open_source(loader, training=True).gathered(CPU).batches) == trace(loader.__iter__)
+    assert trace(gathered(open_source(loader, training=True), CPU).batches) == trace(loader.__iter__)
 
 
 def patched(item, name):
@@ -177,7 +179,7 @@ def hooked():
     ],
 )
 def test_the_users_code_is_never_skipped(loader):
-    assert isinstance(open_source(loader, training=True).gathered(CPU), str)
+    assert isinstance(gathered(open_source(loader, training=True), CPU), str)
 
 
 @pytest.mark.parametrize(
@@ -191,9 +193,9 @@ def test_the_users_code_is_never_skipped(loader):
 )
 def test_a_method_that_is_wrapped_on_its_class_is_not_skipped(kind, name, monkeypatch):
     loader, method = DataLoader(Subset(vision(datasets.MNIST, v2.ToImage()), [0])), getattr(kind, name)
-    assert not isinstance(open_source(loader, training=True).gathered(CPU), str)
+    assert not isinstance(gathered(open_source(loader, training=True), CPU), str)
     monkeypatch.setattr(kind, name, functools.wraps(method)(lambda *arguments: method(*arguments)))
-    assert isinstance(open_source(loader, training=True).gathered(CPU), str)
+    assert isinstance(gathered(open_source(loader, training=True), CPU), str)
 
 
 def random_number(image):
@@ -215,20 +217,20 @@ def count_samples(samples):
 )
 def test_a_loader_that_is_changed_between_passes_is_followed(change):
     loader = DataLoader(vision(datasets.MNIST, transforms.ToTensor()), 4, shuffle=True, num_workers=1)
-    source = open_source(loader, training=True).gathered(CPU)
+    source = gathered(open_source(loader, training=True), CPU)
     change(loader)
     assert trace(source.batches) == trace(loader.__iter__)
 
 
 def test_a_transform_swapped_between_passes_is_run():
     dataset = vision(datasets.MNIST, transforms.ToTensor())
-    source = open_source(dataset, training=True).gathered(CPU)
+    source = gathered(open_source(dataset, training=True), CPU)
     dataset.transform = lambda image: torch.tensor(7)
     assert rows_of(source) == [[7] * 11]
 
 
 def test_a_batch_may_be_changed_in_place_before_an_earlier_backward():
-    source = open_source(torch.ones(4, 1), training=True, batch_size=2).gathered(CPU)
+    source = gathered(open_source(torch.ones(4, 1), training=True, batch_size=2), CPU)
     first, second = (batch.x for batch in source.batches())
     weight = torch.ones((), requires_grad=True)
     loss = (first * weight).sum()
@@ -240,10 +242,9 @@ def test_a_batch_may_be_changed_in_place_before_an_earlier_backward():
 def test_rebatching_keeps_the_cut_of_drop_last():
     with pytest.warns(UserWarning, match="3 of its 23 rows"):
         source = open_source(DataLoader(PAIRS, 4, shuffle=True, drop_last=True), training=False)
-    larger = source.gathered(CPU).rebatched(15)
+    larger = replace(gathered(source, CPU).by_number(), size=15)
     assert rows_of(larger) == [list(range(15)), list(range(15, 20))]
     assert (larger.rows, larger.num_batches) == (20, 2)
-    assert isinstance(source.rebatched(15), str)
 
 
 @pytest.mark.parametrize(

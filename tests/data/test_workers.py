@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset, get_worker_info
 import torchfit
 from tests.resume.scenarios import Crash, Cut
 from torchfit._data import open_source
+from torchfit._fast.gathering import gathered
 from torchfit.callbacks import BackupAndRestore
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*set_vital")
@@ -164,7 +165,7 @@ class Noise(data.Dataset):
 def test_reading_for_evaluation_leaves_the_global_generator_alone(loader, monkeypatch):
     monkeypatch.setattr(torch, "set_rng_state", pytest.fail)
     state, source = torch.get_rng_state(), open_source(loader, training=False)
-    for variant in (source, source.gathered(torch.device("cpu"))):
+    for variant in (source, gathered(source, torch.device("cpu"))):
         assert isinstance(variant, str) or list(variant.batches())
     assert torch.equal(torch.get_rng_state(), state)
 

@@ -10,6 +10,7 @@ from torchvision.transforms import ToTensor
 from torchfit._base.devices import accelerator
 from torchfit._data import open_source
 from torchfit._fast.device_cache import DeviceCache
+from torchfit._fast.gathering import gathered
 
 
 def digits():
@@ -23,7 +24,7 @@ def digits():
 @pytest.mark.parametrize("room", [0, 1 << 30])
 def test_batches_are_the_loaders_own(device, room):
     device, loader = torch.device(device), DataLoader(Subset(digits(), range(5, 3000, 7)), 50, shuffle=True)
-    source = open_source(loader, training=True).gathered(device, DeviceCache(device, room))
+    source = gathered(open_source(loader, training=True), device, DeviceCache(device, room))
     for seed in range(2):
         torch.manual_seed(seed)
         expected = [[part.to(device) for part in batch] for batch in loader]
@@ -34,7 +35,7 @@ def test_batches_are_the_loaders_own(device, room):
 @pytest.mark.parametrize(("room", "kept"), [(79, False), (80, True)])
 def test_only_what_fits_is_kept(room, kept):
     x, cpu = np.arange(10.0)[::-1], torch.device("cpu")
-    source = open_source(x, training=False).gathered(cpu, DeviceCache(cpu, room))
+    source = gathered(open_source(x, training=False), cpu, DeviceCache(cpu, room))
     next(source.batches()).x.zero_()
     x[0] = -1
     assert next(source.batches()).x.tolist() == [9 if kept else -1, *range(8, -1, -1)]

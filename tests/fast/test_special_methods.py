@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import torchfit
-from torchfit._fast.purity import impurity
+from tests.fast.support import impurity
 
 CALLS = []
 
@@ -34,7 +34,7 @@ def module_with(body, **names):
 
 def assert_refused(module):
     CALLS.clear()
-    assert impurity(module)
+    assert impurity(module, torch.ones(2, 2))
     assert not CALLS
     module(torch.ones(2, 2))
     assert CALLS
@@ -169,7 +169,7 @@ def test_plain_settings_pass(body):
     level = enum.IntEnum("Level", "LOW HIGH").HIGH
     module = module_with(body, config=Config(Mode.FAST, level, Size(2), np.float32(0.5)))
     assert module(torch.ones(2, 2)).shape == (2, 2)
-    assert impurity(module) is None
+    assert impurity(module, torch.ones(2, 2)) is None
 
 
 def test_a_comparison_that_counts_runs_at_every_step():

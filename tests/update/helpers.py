@@ -5,6 +5,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from torchfit._base.contracts import LossTerm, StepOutput
+from torchfit._fast.fused import FusedStep, obstacle
 from torchfit._update import Optimization
 
 
@@ -37,7 +38,10 @@ def compiled(module, losses=(), device="cpu", **settings):
 
 
 def fitting(optimization, steps=100, epochs=1, fused=True):
-    return optimization.updater(steps_per_epoch=steps, epochs=epochs, fused=fused)
+    def fuse(optimizer):
+        return FusedStep(optimizer) if fused and not obstacle(optimization._module, optimizer) else None
+
+    return optimization.updater(steps_per_epoch=steps, epochs=epochs, fuse=fuse)
 
 
 def output(**terms):

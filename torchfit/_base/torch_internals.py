@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import ctypes
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import cache, partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.optim.optimizer import __name__ as _OPTIMIZER_MODULE
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
-from torchfit._base.tree import map_tensors
 from torchfit._base.turns import ProcessWide
 
 
@@ -34,7 +31,6 @@ CONV_BASE = _base(
 )
 
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-
 
 
 def foreach(name: str) -> Callable[..., Any]:

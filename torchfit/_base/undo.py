@@ -22,8 +22,7 @@ from torch.nn.parameter import is_lazy
 from torchfit._base.contracts import Stateful
 from torchfit._base.devices import HOST, torchmetrics_in
 from torchfit._base.rng import random_state, set_random_state
-from torchfit._base.torch_internals import NORM_BASE
-from torchfit._base.torch_internals import random_operators_seen
+from torchfit._base.torch_internals import NORM_BASE, random_operators_seen
 from torchfit._base.tree import map_tensors
 
 Undo = Callable[[], object]

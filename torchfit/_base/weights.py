@@ -25,7 +25,9 @@ def saved_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 def weights_with_values(module: nn.Module) -> dict[str, Tensor]:
     """`saved_tensors`, detached, and without those of lazy layers that have not run yet."""
-    return {name: one.detach() for name, one in saved_tensors(module).items() if not nn.parameter.is_lazy(one)}
+    return {
+        name: one.detach() for name, one in saved_tensors(module).items() if not nn.parameter.is_lazy(one)
+    }
 
 
 def get_weights(module: nn.Module) -> list[np.ndarray]:

@@ -11,9 +11,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import BinaryIO
 
+from torchfit._base.replicas import replicas
 from torchfit._checkpoint.sharing import FilePath as FilePath
 from torchfit._checkpoint.sharing import locked, once_free, where_supported
-from torchfit._base.replicas import replicas
 
 _FORBIDDEN_IN_NAMES = '<>:"|?*' if sys.platform == "win32" else ""
 

@@ -6,17 +6,13 @@ import dis
 import hashlib
 import inspect
 import numbers
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache, partial
 from types import CodeType
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, IterableDataset, Subset
-
-from torchfit._base.tree import tensors
-from torchfit._base.checksums import bytes_of
 
 _NOT_SETTINGS = ("training", "epoch", "dataset", "data_source")
 # The last two change no result, and are what one changes after running out of memory.

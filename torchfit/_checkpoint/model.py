@@ -5,14 +5,15 @@ from __future__ import annotations
 import json
 from collections import OrderedDict
 from collections.abc import Mapping
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from torchfit._base.contracts import Stateful
+from torchfit._base.replicas import replicas
 from torchfit._base.torch_internals import unwrap
 from torchfit._base.tree import describe
+from torchfit._base.undo import preserved, saved_state, saved_weights
 from torchfit._checkpoint.archive import (
     is_versioned,
     read_archive,
@@ -22,16 +23,14 @@ from torchfit._checkpoint.archive import (
     write_versioned,
 )
 from torchfit._checkpoint.atomic import FilePath, as_path
-from torchfit._checkpoint.subclass import SubclassState
 from torchfit._checkpoint.matching import fill_module
-from torchfit._base.undo import preserved, saved_state, saved_weights
 from torchfit._checkpoint.safetensors import (
     is_safetensors,
     read_safetensors,
     read_safetensors_metadata,
     write_safetensors,
 )
-from torchfit._base.replicas import replicas
+from torchfit._checkpoint.subclass import SubclassState
 
 _MEANING = "meaning"
 

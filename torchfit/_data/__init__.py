@@ -13,13 +13,30 @@ from torchfit._data.arrays import as_batch
 from torchfit._data.cursor import Cursor
 from torchfit._data.epochs import has_users_hooks
 from torchfit._data.frames import ColumnNames
-from torchfit._data.inputs import DEFAULT_BATCH_SIZE, check_validation_classes, open_source, open_validation, split_for_validation
+from torchfit._data.inputs import (
+    DEFAULT_BATCH_SIZE,
+    check_validation_classes,
+    open_source,
+    open_validation,
+    split_for_validation,
+)
 from torchfit._data.samplers import without_resampling
 from torchfit._data.source import Changes, Source
 from torchfit._data.values import find_non_finite, warn_of_rounding
 
 __all__ = [
-    "DEFAULT_BATCH_SIZE", "Changes", "ColumnNames", "Cursor", "Source", "as_batch", "check_validation_classes",
-    "find_non_finite", "has_users_hooks", "open_source", "open_validation", "split_for_validation",
-    "warn_of_rounding", "without_resampling",
+    "DEFAULT_BATCH_SIZE",
+    "Changes",
+    "ColumnNames",
+    "Cursor",
+    "Source",
+    "as_batch",
+    "check_validation_classes",
+    "find_non_finite",
+    "has_users_hooks",
+    "open_source",
+    "open_validation",
+    "split_for_validation",
+    "warn_of_rounding",
+    "without_resampling",
 ]

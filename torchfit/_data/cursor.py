@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from torchfit._base.undo import preserved, saved_random_state
-from torchfit._base.rng import random_state, random_state, set_random_state
+from torchfit._base.rng import random_state, set_random_state
 from torchfit._base.tree import leaves, map_leaves
+from torchfit._base.undo import preserved, saved_random_state
 from torchfit._data.epochs import call_hooks, state_of_hooks
 from torchfit._data.source import Source
 from torchfit.errors import warn

@@ -10,13 +10,13 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from torchfit._data.vision import is_vision_transform
+from torchfit._base.checksums import digest
 from torchfit._data.epochs import has_users_hooks
 from torchfit._data.indexed import IndexedSource, Span
-from torchfit._base.checksums import digest
 from torchfit._data.kinds import Adapter, adapter_for
 from torchfit._data.source import Source
 from torchfit._data.tables import Table
+from torchfit._data.vision import is_vision_transform
 from torchfit.errors import warn
 
 _ATTRIBUTES = ("transform", "transforms", "target_transform")

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from torch.utils.data import default_collate
 
-from torchfit._data.epochs import all_parts
 from torchfit._data.memory import to_tensor
 from torchfit._data.numeric import is_array
 

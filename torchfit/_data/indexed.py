@@ -86,7 +86,7 @@ class IndexedSource(Source):
         return edges
 
     def read(self, rows: Rows, edges: list[int], start: int) -> Iterator[RawBatch]:
-        """The batches from number `start` on. They stay on the host, where their labels are quick to check."""
+        """The batches from number `start` on. They stay on the host, where labels are quick to check."""
         if self.gather and (gathered := self.gather(self, rows, edges, start)) is not None:
             return gathered
         batches = (rows[low:high] for low, high in pairwise(edges[start:]))

@@ -13,20 +13,19 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from torchfit._base.contracts import Columns
 from torchfit._base.devices import HOST
-from torchfit._base.undo import preserved, saved_random_state
-from torchfit._base.rng import random_state
 from torchfit._base.tree import leaves
+from torchfit._base.undo import preserved, saved_random_state
 from torchfit._data.arrays import GivenArrays, is_nesting, no_rows
 from torchfit._data.frames import ColumnNames, check_names
 from torchfit._data.held_out import held_out_rows
 from torchfit._data.hugging_face import is_hugging_face, refuse_splits
 from torchfit._data.indexed import IndexedSource, Span
+from torchfit._data.kinds import adapter_for, is_dataset, is_known_kind
 from torchfit._data.loader import LoaderSource
 from torchfit._data.numeric import is_array, is_listed, wrong_type
 from torchfit._data.sequences import SequenceSource, is_sequence
 from torchfit._data.source import Source, generators_of
 from torchfit._data.streams import IterableSource, StreamSource
-from torchfit._data.kinds import adapter_for, is_dataset, is_known_kind
 from torchfit._data.tables import Table
 from torchfit.errors import check_count
 

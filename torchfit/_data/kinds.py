@@ -6,8 +6,7 @@ a kind, subclass `Adapter`, override what differs, and list the class in `_KINDS
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
 from torchfit._base.checksums import digest
-from torchfit._base.contracts import TARGET_KEYS, Columns, RawBatch
+from torchfit._base.contracts import TARGET_KEYS, RawBatch
 from torchfit._data.epochs import all_parts
 from torchfit._data.hugging_face import collate_rows, is_hugging_face
 from torchfit._data.labels import one_label_per_row, target_of
@@ -40,7 +39,9 @@ class Adapter:
         """Whether `data` is of this kind."""
         if isinstance(data, IterableDataset) or is_array(data):
             return False
-        is_indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__") and not isinstance(data, Iterable)
+        is_indexed = (
+            hasattr(data, "__getitem__") and hasattr(data, "__len__") and not isinstance(data, Iterable)
+        )
         return isinstance(data, Dataset) or hasattr(type(data), "__getitems__") or is_indexed
 
     def length(self) -> int | None:
@@ -81,12 +82,16 @@ class Adapter:
         return [one for one in getattr(self.data, "__dict__", {}).values() if isinstance(one, Dataset)]
 
     def identity(self) -> list[Any]:
-        """What is equal in two processes that hold the same rows, as far as is known without the user's code."""
+        """What two processes with the same rows agree on, as far as it is known without the user's code."""
         rows = self.length()
         if isinstance(table := self.table(), Table) and rows:
             compared = range(0, rows, rows // min(_ROWS_COMPARED, table.block_rows()) + 1)
             return [rows, digest([Table(table.columns, table.subset).take(compared)])]
-        return [rows, digest(map(as_indices, self.picks())), [adapter_for(one).identity() for one in self.parts()]]
+        return [
+            rows,
+            digest(map(as_indices, self.picks())),
+            [adapter_for(one).identity() for one in self.parts()],
+        ]
 
 
 class ArraysAdapter(Adapter):
@@ -110,7 +115,9 @@ class TensorsAdapter(Adapter):
 
     def table(self, *, inputs: bool = True, rows: list[int] | None = None) -> Table | str:
         columns = list(self.data.tensors)
-        if any(type(one) is not Tensor or one.layout != torch.strided or one.requires_grad for one in columns):
+        if any(
+            type(one) is not Tensor or one.layout != torch.strided or one.requires_grad for one in columns
+        ):
             return "the TensorDataset holds tensors that are sparse, subclassed or need gradients"
         return Table(columns, None if rows is None else as_indices(rows))
 
@@ -131,7 +138,7 @@ class ImagesAdapter(Adapter):
 class SubsetAdapter(Adapter):
     """A subclass may read its rows in another way, so only a plain Subset is looked into."""
 
-    def __init__(self, data: Subset[Any]) -> None:
+    def __init__(self, data: Any) -> None:
         super().__init__(data)
         self.is_plain = is_stock(data, Subset) and lists_rows(data.indices)
         self._whole = adapter_for(data.dataset)

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
-from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -17,18 +15,17 @@ from torch.utils.data import (
     DistributedSampler,
     IterableDataset,
     IterDataPipe,
-    RandomSampler,
     default_collate,
 )
 
-from torchfit._data import samplers
-from torchfit._data.stock import is_stock
-from torchfit._data.kinds import adapter_for, length
 from torchfit._base.checksums import digest
+from torchfit._data import samplers
 from torchfit._data.indexed import IndexedSource
+from torchfit._data.kinds import adapter_for, length
 from torchfit._data.memory import Rows, as_indices
 from torchfit._data.samplers import Loader
 from torchfit._data.source import Changes, Source, is_one_shot, skip
+from torchfit._data.stock import is_stock
 from torchfit._data.worker_pass import WorkerPass
 from torchfit._data.workers import RepeatedStream
 from torchfit.errors import warn
@@ -158,7 +155,9 @@ class LoaderSource(Source):
     def trial_arguments(self, batch_size: int | None) -> dict[str, Any]:
         if batch_size is None:  # a copy, so that the loader's persistent workers do not advance
             return {"x": samplers.with_samplers(self.loader)}
-        loader = DataLoader(self.loader.dataset, batch_size, collate_fn=self.loader.collate_fn, drop_last=True)
+        loader = DataLoader(
+            self.loader.dataset, batch_size, collate_fn=self.loader.collate_fn, drop_last=True
+        )
         return {"x": loader, "batch_size": None}
 
     def without_lone_row(self) -> Source:

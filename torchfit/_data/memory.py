@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import zlib
 from collections.abc import Sequence
 from functools import cache
 from types import SimpleNamespace
@@ -14,9 +13,7 @@ import torch
 from torch import Tensor
 
 from torchfit._base.devices import send
-from torchfit._base.tree import leaves
 from torchfit._data.sparse import SparseRows
-from torchfit._base.checksums import bytes_of
 
 Array = np.ndarray | Tensor | SparseRows
 Rows = range | np.ndarray
@@ -58,7 +55,9 @@ def as_indices(rows: Any) -> np.ndarray:
 
 def pick(values: Any, rows: list[int]) -> Any:
     """Some items of an array or a list, as an array."""
-    return values[rows] if isinstance(values, (Tensor, np.ndarray)) else np.array([values[row] for row in rows])
+    return (
+        values[rows] if isinstance(values, (Tensor, np.ndarray)) else np.array([values[row] for row in rows])
+    )
 
 
 def take(rows: Rows, column: Array | None) -> Tensor | None:

@@ -22,11 +22,11 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from torchfit._data.stock import is_stock, lists_rows
-from torchfit._data.indexed import permutation
-from torchfit._data.memory import Rows, as_indices
-from torchfit._data.kinds import length
 from torchfit._base.replicas import replicas
+from torchfit._data.indexed import permutation
+from torchfit._data.kinds import length
+from torchfit._data.memory import Rows, as_indices
+from torchfit._data.stock import is_stock, lists_rows
 
 Loader = DataLoader[Any]
 

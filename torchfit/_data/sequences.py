@@ -12,14 +12,13 @@ from torch.utils.data import Dataset, IterableDataset
 
 from torchfit._base.devices import HOST
 from torchfit._base.undo import preserved, saved_random_state
-from torchfit._base.rng import random_state
 from torchfit._data.arrays import as_batch, is_nesting
 from torchfit._data.epochs import KERAS_HOOKS, KERAS_PACKAGES, hook_of
 from torchfit._data.frames import ColumnNames
 from torchfit._data.indexed import permutation
+from torchfit._data.kinds import length
 from torchfit._data.numeric import is_array
 from torchfit._data.source import Source, generators_of
-from torchfit._data.kinds import length
 
 
 class SequenceSource(Source):

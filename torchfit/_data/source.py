@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, Sampler, Subset
+from torch.utils.data import BatchSampler, DataLoader, Dataset, Sampler, Subset
 
 from torchfit._base.contracts import RawBatch, Stateful
-from torchfit._data.frames import ColumnNames, library
-from torchfit._data.kinds import collate_for, length
-from torchfit._data.memory import Rows
-from torchfit._data.tables import ReadTarget, Table
-from torchfit._data.sparse import is_scipy
+from torchfit._data.tables import ReadTarget
 
 if TYPE_CHECKING:
     from torchfit._data.indexed import IndexedSource
@@ -100,7 +96,7 @@ class Source:
         return self.rows
 
     def trial_arguments(self, batch_size: int | None) -> dict[str, Any]:
-        """The arguments of `fit` that must differ for a trial run, in batches of `batch_size` if that is set."""
+        """The arguments of `fit` that differ in a trial run, in batches of `batch_size` if that is set."""
         return {}
 
     def without_lone_row(self) -> Source:

@@ -32,5 +32,3 @@ def lists_rows(indices: Any) -> bool:
         return False
     first = indices[0] if len(indices) else 0
     return type(first.tolist() if hasattr(first, "tolist") else first) is int
-
-

@@ -5,16 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import repeat
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from torchfit._base.contracts import Columns, RawBatch
-from torchfit._base.devices import is_host, send
-from torchfit._base.tree import leaves, map_leaves, map_tensors, tensors
+from torchfit._base.tree import leaves, map_leaves, tensors
 from torchfit._data.arrays import GivenArrays
 from torchfit._data.frames import ColumnNames
 from torchfit._data.memory import Rows, as_indices, take

@@ -11,7 +11,6 @@ from torch import Tensor
 from torchfit._base.contracts import Columns
 from torchfit._base.tree import leaves, tensors
 from torchfit._data.indexed import IndexedSource
-from torchfit._data.loader import LoaderSource
 from torchfit._data.memory import take
 from torchfit._data.source import Source
 from torchfit._data.tables import Table

@@ -17,8 +17,8 @@ import torch
 
 from torchfit._base.contracts import Stateful
 from torchfit._base.devices import HOST
+from torchfit._base.rng import random_state, set_random_state
 from torchfit._base.undo import preserved, saved_random_state
-from torchfit._base.rng import random_state, random_state, set_random_state
 from torchfit._checkpoint.signals import signal_is_pending, signals_are_deferred
 from torchfit._data.samplers import Loader, live_iterators
 from torchfit._data.source import skip

@@ -17,12 +17,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterDataPipe, get_worker_info
 
+from torchfit._base.checksums import bytes_of, digest
 from torchfit._base.contracts import Stateful
 from torchfit._base.tree import leaves, tensors
 from torchfit._data.epochs import all_parts
-from torchfit._base.checksums import digest
 from torchfit._data.worker_pass import WorkerPass
-from torchfit._base.checksums import bytes_of
 from torchfit.errors import warn
 
 _TRIAL_SAMPLES = 64  # from each worker

@@ -8,19 +8,18 @@ import pickle
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.data import BatchSampler, DistributedSampler
 
 from torchfit._base.devices import abilities, accelerator, hardware_id, is_host
-from torchfit._distributed import transport
 from torchfit._base.replicas import Replicas, alone
 from torchfit._data import samplers
-from torch.utils.data import BatchSampler, DistributedSampler
+from torchfit._distributed import transport
 from torchfit.errors import NonFiniteError
 
 _T = TypeVar("_T")

@@ -11,26 +11,26 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import IterableDataset, default_collate
 
+from torchfit._base.checksums import digest
 from torchfit._base.devices import HOST
-from torchfit._base.undo import preserved, saved_random_state
-from torchfit._base.rng import random_state, random_state, set_random_state
+from torchfit._base.replicas import replicas
+from torchfit._base.rng import random_state, set_random_state
 from torchfit._base.tree import describe, leaves, map_leaves
+from torchfit._base.undo import preserved, saved_random_state
 from torchfit._data import samplers
 from torchfit._data.indexed import IndexedSource
 from torchfit._data.loader import LoaderSource
 from torchfit._data.memory import as_indices
 from torchfit._data.numeric import is_array
 from torchfit._data.source import Changes, Source
-from torchfit._base.replicas import replicas
 from torchfit._distributed.group import distributed_sampler
-from torchfit._base.checksums import digest
 from torchfit.errors import warn
 
 _BATCHES_PER_DRAW = 4096  # a sampler may be endless
 
 
 class FillerBatch(NamedTuple):
-    """Another process's rows. A process that has none runs these to stay in step, and they count for nothing."""
+    """Another process's rows. A process without rows runs these to stay in step. They count nowhere."""
 
     batch: Any
 
@@ -59,7 +59,7 @@ def sharded(source: Source, least: int = 1) -> Source:
 
 
 def _own_part(rows: int, least: int) -> tuple[slice, bool]:
-    """This process's rows of a batch, and whether they are only a filler. No part has fewer than `least` rows."""
+    """This process's rows of a batch, at least `least` of them, and whether they are only a filler."""
     group = replicas()
     parts = min(group.count, max(1, rows // least))
     if group.rank >= parts:

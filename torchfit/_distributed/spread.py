@@ -39,7 +39,10 @@ class SpreadOverProcesses(Spread):
             updater = running and running.updater
             undos = [running.tracker.saved_own_metrics()] if running else []
             undos += [saved_torchmetrics(nn.ModuleList(setup.modules()[1:]))] if running else []
-            with preserved(*undos), updater.uncounted() if isinstance(updater, SharedUpdater) else nullcontext():
+            with (
+                preserved(*undos),
+                updater.uncounted() if isinstance(updater, SharedUpdater) else nullcontext(),
+            ):
                 return plain(raw.batch)._replace(rows=0, terms={}, scored={}, output=None)
 
         return run

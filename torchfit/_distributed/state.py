@@ -13,8 +13,8 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from torchfit._base.rng import random_state, set_random_state
 from torchfit._base.tree import tensors
-from torchfit._distributed.group import processes
 from torchfit._base.weights import saved_tensors
+from torchfit._distributed.group import processes
 
 _NONE, _SPARSE, _DENSE = range(3)
 

@@ -20,9 +20,9 @@ from torch.overrides import TorchFunctionMode
 
 from torchfit._base.contracts import LossTerm, RawBatch, Step, StepOutput
 from torchfit._base.weights import saved_tensors
-from torchfit._engine.setup import Setup
 from torchfit._distributed.group import processes
 from torchfit._distributed.state import sum_gradients
+from torchfit._engine.setup import Setup
 from torchfit._update.binding import parameters_of
 from torchfit._update.updater import Updater
 
@@ -119,7 +119,7 @@ class SharedUpdater(Updater):
         super()._after_update()
 
     def users_step(self, step: Step, recorded: Callable[[], StepOutput], raw: RawBatch) -> StepOutput:
-        """Gradients are summed as each `backward` ends, so the step's own clipping and optimizers see them whole."""
+        """Gradients are summed as each `backward` ends, before the step's own clipping and optimizers."""
         self._modules, self._recorded, self._row_share = self._setup.modules()[1:], recorded, None
 
         def followed(raw: RawBatch) -> StepOutput:

@@ -54,7 +54,16 @@ class Fit:
                         step, (before, after) = self._step(), self._hooks()
                         # Closed here, or a kept traceback would keep the loader's workers alive.
                         with closing(run.cursor.epoch()) as batches:
-                            run_pass(batches, step, run.scored.tracker, run.progress, before, after, self._stops, turn)
+                            run_pass(
+                                batches,
+                                step,
+                                run.scored.tracker,
+                                run.progress,
+                                before,
+                                after,
+                                self._stops,
+                                turn,
+                            )
                     logs = self.sink.result()
                     self.updater.end_pass()
                 self.updater.release_weights()
@@ -74,7 +83,9 @@ class Fit:
             replicas().together("fit"),
             spread.same_weights([*setup.modules(), *(one for one in held if isinstance(one, nn.Module))]),
             spread.own_randomness(setup.device),
-            self.dispatch.attached({"verbose": verbose, "epochs": epochs.stop, "steps": run.cursor.num_batches}),
+            self.dispatch.attached(
+                {"verbose": verbose, "epochs": epochs.stop, "steps": run.cursor.num_batches}
+            ),
             self.optimization.updater(
                 steps_per_epoch=run.cursor.epoch_lengths(len(epochs)),
                 epochs=len(epochs),
@@ -142,7 +153,9 @@ class Fit:
 
     def _step(self) -> Step:
         run = self.run
-        step = run.planner.training_step(run.scored, run.cursor, len(run.request.epochs), is_start=not run.progress.batch)
+        step = run.planner.training_step(
+            run.scored, run.cursor, len(run.request.epochs), is_start=not run.progress.batch
+        )
         return self.spread.with_fillers(step, step, self.setup, run.scored.running)
 
     def _hooks(self) -> tuple[list[BatchHook], list[BatchHook]]:

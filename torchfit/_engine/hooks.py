@@ -13,7 +13,9 @@ from torchfit.callbacks import LearningRateScheduler
 from torchfit.callbacks._dispatch import Dispatch
 
 
-def batch_hooks(setup: Setup, dispatch: Dispatch, phase: Phase, sink: Sink) -> tuple[list[BatchHook], list[BatchHook]]:
+def batch_hooks(
+    setup: Setup, dispatch: Dispatch, phase: Phase, sink: Sink
+) -> tuple[list[BatchHook], list[BatchHook]]:
     """What to call before and after each batch."""
     # Reading the logs waits for an accelerator. But several processes must all compute them together.
     lazily = not is_host(setup.device) and replicas().count == 1

@@ -76,7 +76,12 @@ class Evaluation(Inference):
     phase = "test"
 
     def __init__(
-        self, planner: Planner, source: Source, steps: int | None, dispatch: Dispatch, observer: Observer | None = None
+        self,
+        planner: Planner,
+        source: Source,
+        steps: int | None,
+        dispatch: Dispatch,
+        observer: Observer | None = None,
     ) -> None:
         super().__init__(planner, source, steps, dispatch)
         self.observer, self.is_validation = observer, planner.call == "validation"

@@ -6,7 +6,7 @@ import inspect
 import math
 import numbers
 from collections.abc import Mapping
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 
 from torch import Tensor, nn
 from torch.optim import Optimizer

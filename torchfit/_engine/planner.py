@@ -25,7 +25,7 @@ _EAGER = "run_eagerly=True"
 
 
 class Planner:
-    """Its choices show in `model.plan` under the name `call`. Those of a call on one batch, named "", do not."""
+    """Its choices show in `model.plan` under the name `call`. A call on one batch has no name."""
 
     def __init__(self, setup: Setup, call: str, spread: Spread) -> None:
         self.setup, self.call, self.spread = setup, call, spread
@@ -70,7 +70,7 @@ class Planner:
         return step if observer is None else partial(_observed, step, observer)
 
     def try_out(self, call: Callable[[], object]) -> None:
-        """Make an extra `call` of the module, to see it fail early, if that can be done without any effect."""
+        """Make an extra `call` of the module, to see it fail early, if that call can have no effect."""
 
     def state_dict(self) -> dict[str, Any]:
         """What a resumed run needs in order to choose as the unbroken one does."""

@@ -22,7 +22,10 @@ def check_frozen_as_in_torch(setup: Setup) -> None:
     """On a layer, `trainable = False` and `requires_grad = False` set attributes that torch never reads."""
     stock = ("torch", "torchvision", "timm", "transformers")
     layers = [part for part in setup.module.modules() if type(part).__module__.partition(".")[0] in stock]
-    owners = [("Model", setup.attributes, setup.module), *((type(one).__name__, vars(one), one) for one in layers)]
+    owners = [
+        ("Model", setup.attributes, setup.module),
+        *((type(one).__name__, vars(one), one) for one in layers),
+    ]
     for name, attributes, layer in owners:
         for flag in ("trainable", "requires_grad"):
             if attributes.get(flag) is False and any(one.requires_grad for one in layer.parameters()):

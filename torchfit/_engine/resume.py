@@ -15,10 +15,17 @@ from torchfit._base.contracts import Stateful
 from torchfit._base.replicas import replicas
 from torchfit._base.rng import random_state, set_random_state
 from torchfit._base.undo import preserved, saved_weights
-from torchfit._checkpoint.fingerprint import LAYER_SETTINGS, is_plain, is_torch_layer, layer_settings, settings_of
+from torchfit._checkpoint.fingerprint import (
+    LAYER_SETTINGS,
+    is_plain,
+    is_torch_layer,
+    layer_settings,
+    settings_of,
+)
 from torchfit._engine.loop import Progress
 from torchfit._engine.training_run import TrainingRun
 from torchfit._update import Updater
+from torchfit.callbacks._history import storable
 from torchfit.errors import warn
 
 # For a module whose backed-up `fit` broke off: the settings that it began with, and those that it left.
@@ -108,7 +115,9 @@ class Resumable:
             "data length": source.rows,
             "steps per epoch": run.cursor.num_batches,
             # A named schedule spans the epochs. A torch scheduler runs on for any number of them.
-            "epochs of the schedule": len(request.epochs) if isinstance(settings["lr_schedule"], str) else None,
+            "epochs of the schedule": len(request.epochs)
+            if isinstance(settings["lr_schedule"], str)
+            else None,
             "shuffle": source.shuffles,
             **settings_of(source.order_settings()),
             "validation length": request.validation and request.validation.source.rows,
@@ -138,7 +147,7 @@ class Resumable:
         return {
             "progress": asdict(run.progress),
             "stopped": run.setup.state.should_stop["train"],
-            "logs": run.logs,
+            "logs": storable(run.logs),
             "log keys": run.announced,
             "weights": weights,
             **run.setup.meaning()._asdict(),

@@ -53,7 +53,9 @@ class ScoredPass:
 
         self.forward = setup.forward(own_loss=objectives.own_loss and compute_loss is None)
         self.forward.stacks_rows = source is not None and source.stacks_rows
-        first = FirstBatch(setup.module, objectives, setup.plan.readings, self._all_targets, training=training)
+        first = FirstBatch(
+            setup.module, objectives, setup.plan.readings, self._all_targets, training=training
+        )
         self.scoring = Scoring(first, stage, keep_pairs=bool(objectives.metrics) or is_observed)
         if not is_host(setup.device):
             # Knowing the padding changes how a loss rounds there, so the first loss must know it too.
@@ -63,7 +65,9 @@ class ScoredPass:
 
         self.updater: Updater | None = None
         self.after_first: Callable[[StepOutput], None] | None = None
-        self.formats: dict[str, OutputFormat] = {}  # how the loss, or else a metric, reads each output's classes
+        self.formats: dict[
+            str, OutputFormat
+        ] = {}  # how the loss, or else a metric, reads each output's classes
         self._untrained: UntrainedWeights | None = None
 
     @property
@@ -116,7 +120,9 @@ class ScoredPass:
                 state.running = previous
 
     def weigh_classes(self, class_weight: Any, read_targets: Callable[[], Iterator[Any]]) -> None:
-        self.scoring.class_weights = None if class_weight is None else ClassWeights(class_weight, read_targets)
+        self.scoring.class_weights = (
+            None if class_weight is None else ClassWeights(class_weight, read_targets)
+        )
 
     def target_of(self, raw: RawBatch) -> Any:
         batch = self.forward.reader.read(raw, own_loss=self.forward.own_loss)

@@ -81,13 +81,17 @@ class ModelState:
     is_spread: bool = False  # the user has put the module on several devices, where it stays
     columns: ColumnNames = field(default_factory=dict)
     never_finite: set[str] = field(default_factory=set)  # weights that were not finite before training
-    should_stop: dict[str, bool] = field(default_factory=lambda: dict.fromkeys(("train", "test", "predict"), False))
+    should_stop: dict[str, bool] = field(
+        default_factory=lambda: dict.fromkeys(("train", "test", "predict"), False)
+    )
     running: RunningPass | None = None
     cache: dict[str, Any] = field(default_factory=dict)  # emptied when the settings or the device change
 
     def require_compiled(self) -> Compiled:
         if self.compiled is None:
-            raise RuntimeError("The model has no loss yet. Call `compile` first, as in model.compile(loss='mse').")
+            raise RuntimeError(
+                "The model has no loss yet. Call `compile` first, as in model.compile(loss='mse')."
+            )
         return self.compiled
 
     def __getstate__(self) -> dict[str, Any]:
@@ -149,7 +153,9 @@ class Setup(NamedTuple):
                 place(nn.ParameterList([weight]), self.device)
 
     def precision(self) -> AbstractContextManager[None]:
-        return tensorfloat32 if self.settings and self.settings.precision == "tensorfloat32" else nullcontext()
+        return (
+            tensorfloat32 if self.settings and self.settings.precision == "tensorfloat32" else nullcontext()
+        )
 
     def guards(self) -> Guards:
         return Guards(self.modules, self.device, is_jitted=bool(self.settings and self.settings.jit_compile))

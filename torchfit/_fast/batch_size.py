@@ -9,12 +9,11 @@ import torch
 from torch import nn
 
 from torchfit._base.devices import is_host
-from torchfit._base.tree import tensors
+from torchfit._base.tree import describe, tensors
 from torchfit._fast.buffers import hidden_bytes
 from torchfit._fast.program import Refusal
 from torchfit._fast.rows import Proof, Trace
 from torchfit._fast.watch import Watch, cannot_watch
-from torchfit._base.tree import describe, tensors
 
 # The bytes of the largest tensor or buffer.
 # On the CPU a larger one leaves the cache and is mapped afresh each time.

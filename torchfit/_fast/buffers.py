@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torchfit._base.devices import is_host
-from torchfit._fast.rows import TracedTensor, TracedStep
+from torchfit._fast.rows import TracedStep, TracedTensor
 
 
 def hidden_bytes(step: TracedStep, device: torch.device) -> int:

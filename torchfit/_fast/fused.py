@@ -13,8 +13,7 @@ from torch.autograd.graph import increment_version
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from torchfit._base.devices import abilities, send
-from torchfit._fast.torch_internals import fused_kernel
-from torchfit._fast.torch_internals import has_step_hooks
+from torchfit._fast.torch_internals import fused_kernel, has_step_hooks
 
 _DENORMAL, _EPSILON_HIDING_DENORMALS = 5e-324, 1e-10
 _NO_STATE: dict[str, Any] = {}

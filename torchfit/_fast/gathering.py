@@ -60,7 +60,9 @@ class _Gather:
         self.device, self.cache = device, cache
         self._row_major: Table | None = None
 
-    def __call__(self, source: IndexedSource, rows: Rows, edges: list[int], start: int) -> Iterator[RawBatch] | None:
+    def __call__(
+        self, source: IndexedSource, rows: Rows, edges: list[int], start: int
+    ) -> Iterator[RawBatch] | None:
         are_arrays = isinstance(source.data, Table)
         if source.changes is Changes.BETWEEN_BATCHES:
             batches = (rows[low:high] for low, high in pairwise(edges[start:]))
@@ -75,7 +77,9 @@ class _Gather:
             table = self._row_major
         return chain.from_iterable(self._blocks(table, source.size, rows, edges, start))
 
-    def _blocks(self, table: Table, size: int, rows: Rows, edges: list[int], start: int) -> Iterator[Iterator[RawBatch]]:
+    def _blocks(
+        self, table: Table, size: int, rows: Rows, edges: list[int], start: int
+    ) -> Iterator[Iterator[RawBatch]]:
         count = min(max(1, table.block_rows() // size), _BLOCK_BATCHES)
         # Blocks begin at the same batches after a seek, since alignment in memory can affect rounding.
         for first in range(start - start % count, len(edges) - 1, count):

@@ -80,7 +80,10 @@ class _Noted(NamedTuple):
         keys, values = list(self.keys), list(self.values)
         if _are_same(keys, self.saved_keys) and _are_same(values, self.saved_values):
             return []
-        before, now = dict(zip(self.saved_keys, self.saved_values, strict=False)), dict(zip(keys, values, strict=False))
+        before, now = (
+            dict(zip(self.saved_keys, self.saved_values, strict=False)),
+            dict(zip(keys, values, strict=False)),
+        )
         changed = [key for key in before | now if before.get(key, _MISSING) is not now.get(key, _MISSING)]
         return [key for key in changed if type(key) is str] or [self.name]
 
@@ -112,7 +115,9 @@ class Guard:
     def changed_names(self) -> list[str]:
         """The names of what has changed."""
         names = [name for noted in self._noted for name in noted.changed_names()]
-        names += [key for scope, key, value in self._globals.values() if scope.get(key, _MISSING) is not value]
+        names += [
+            key for scope, key, value in self._globals.values() if scope.get(key, _MISSING) is not value
+        ]
         return names if self._has_same_tensors() else [*names, "a tensor or a setting of torch"]
 
     def restore(self) -> None:
@@ -127,7 +132,9 @@ class Guard:
                 scope[key] = value
 
     def _has_same_tensors(self) -> bool:
-        return self._tensor_facts == list(map(_facts_of, self._tensors)) and self._settings == _torch_settings()
+        return (
+            self._tensor_facts == list(map(_facts_of, self._tensors)) and self._settings == _torch_settings()
+        )
 
     def _make_quick_check(self) -> Callable[[], bool]:
         sized = [noted.values for noted in self._noted]
@@ -139,7 +146,7 @@ class Guard:
         return lambda: (
             list(map(len, sized)) == lengths
             and all(map(operator.is_, chain.from_iterable(views), items))
-            and all(map(operator.is_, map(dict.get, scopes, keys, repeat(_MISSING)), values))
+            and all(map(operator.is_, map(dict.get, scopes, keys, repeat(_MISSING)), values))  # type: ignore[arg-type]
         )
 
     def has_met(self, value: object) -> bool:
@@ -159,7 +166,12 @@ class Guard:
         self._inner_code.update(one for one in code.co_consts if type(one) is types.CodeType)
         names = _names_in(code)
         if "getattr" in names:  # the name may be put together from the code's texts, as in f"head_{n}"
-            pieces = [piece for text in code.co_consts if type(text) is str for piece in re.findall(r"\w+", text[:40])]
+            pieces = [
+                piece
+                for text in code.co_consts
+                if type(text) is str
+                for piece in re.findall(r"\w+", text[:40])
+            ]
             names |= {name for name in self._unmentioned if any(piece in name for piece in pieces)}
         if not names.isdisjoint({"vars", "__dict__"}) and not code.co_name.startswith("__"):
             names |= set(self._unmentioned)
@@ -192,7 +204,7 @@ class Guard:
 
     def note(self, value: Any, name: str) -> None:
         """Note `value` and what it holds. None of the user's code runs for this."""
-        kind = type(value)
+        kind: Any = type(value)
         if kind is str:  # it may be meant for `getattr`
             self._mention([value])
         if kind is str or kind in _NUMBERS or id(value) in self._seen:
@@ -223,7 +235,7 @@ class Guard:
 
     def _note_native_state(self, value: Any, name: str) -> None:
         """What `value` holds by being of a type that is written in C."""
-        base: Any = native_base(type(value))
+        base: Any = native_base(type(value))  # type: ignore[arg-type]
         parts: Iterable[Any] = ()
         if base in _CONTAINERS:
             if base.__len__(value) > _MOST_ITEMS:
@@ -231,7 +243,9 @@ class Guard:
             if issubclass(base, dict):
                 noted = self._note_contents(value, name, base.keys(value), base.values(value))  # type: ignore[arg-type]
             else:
-                noted = self._note_contents(value, name, (), value if type(value) is base else _View(partial(base.__iter__, value)))
+                noted = self._note_contents(
+                    value, name, (), value if type(value) is base else _View(partial(base.__iter__, value))
+                )
             parts = [*(key for key in noted.saved_keys if type(key) is not str), *noted.saved_values]
             parts += [value.default_factory] if base is defaultdict else []
         elif base is ContextVar:
@@ -255,14 +269,16 @@ class Guard:
         return self._noted[-1]
 
     def _note_attributes(self, value: Any, name: str) -> None:
-        kind = type(value)
+        kind: Any = type(value)
         if kind.__dictoffset__:
             own = object.__getattribute__(value, "__dict__")
             self._note_contents(own, name, own.keys(), own.values())
             self._follow_members(own.items(), kind)
         if slots := _slots_of(kind):
             view = _View(lambda: [_slot_value(slot, value) for slot in slots.values()])
-            self._follow_members(zip(slots, self._note_contents(value, name, slots, view).saved_values, strict=True), kind)
+            self._follow_members(
+                zip(slots, self._note_contents(value, name, slots, view).saved_values, strict=True), kind
+            )
 
     def _follow_members(self, members: Iterable[tuple[str, Any]], kind: type) -> None:
         """torch's own code is not watched, so what it reads from an object of this `kind` is followed now."""
@@ -333,7 +349,7 @@ def _torch_settings() -> tuple[Any, ...]:
 
 def _refill(noted: _Noted) -> None:
     owner, saved = noted.owner, dict(zip(noted.saved_keys, noted.saved_values, strict=False))
-    base: Any = native_base(type(owner))
+    base: Any = native_base(type(owner))  # type: ignore[arg-type]
     if base in _CONTAINERS:
         base.clear(owner)
         for key, value in saved.items():
@@ -381,7 +397,13 @@ def _names_in(code: types.CodeType) -> frozenset[str]:
 @lru_cache(maxsize=1024)
 def _names_read_by_torch(kind: type) -> frozenset[str]:
     """The attributes that the methods of torch's classes among the bases of `kind` mention."""
-    bases = [base for base in kind.__mro__ if is_torchs(base) and base not in (nn.Module, Tensor, nn.Parameter)]
-    methods = [inspect.unwrap(one) for base in bases for one in vars(base).values() if inspect.isfunction(one)]
-    names = frozenset(name for method in methods if inspect.isfunction(method) for name in method.__code__.co_names)
+    bases = [
+        base for base in kind.__mro__ if is_torchs(base) and base not in (nn.Module, Tensor, nn.Parameter)
+    ]
+    methods = [
+        inspect.unwrap(one) for base in bases for one in vars(base).values() if inspect.isfunction(one)
+    ]
+    names = frozenset(
+        name for method in methods if inspect.isfunction(method) for name in method.__code__.co_names
+    )
     return names | MODULE_MEMBERS | {"forward"} if issubclass(kind, nn.Module) else names

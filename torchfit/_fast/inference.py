@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from torchfit._base.devices import is_host
-from torchfit._base.tree import map_tensors
 from torchfit._base.torch_internals import write_count
-from torchfit._fast.watch import Watch
+from torchfit._base.tree import map_tensors
 from torchfit._fast.kernels import prefers_onednn, threads_for
 from torchfit._fast.program import Refusal
 from torchfit._fast.recording import form_of, prefers_channels_last, record, weights_of
+from torchfit._fast.watch import Watch
 
 _MULTIPLICATIONS_WORTH_REPLAYING = 1 << 23
 
@@ -29,7 +29,7 @@ def gains_from_replay(module: nn.Module, device: torch.device, rows: int) -> boo
 class CapturedForward:
     """Stands in for a pure module in eval mode, for as long as its weights stay as the first call saw them.
 
-    The first call is recorded, and batches of another form go to the module. If the module `is_rowwise`, it is
+    The first call is recorded, and batches of another form go to the module. A module that `is_rowwise` is
     known to be pure, to draw no random numbers and to move no statistics, so the recording gives the first
     result. Any other module is watched in a real first call, and its guard is checked before each replay.
     """
@@ -56,7 +56,9 @@ class CapturedForward:
         return self.module(*args, **kwargs)
 
     def _still_holds(self) -> bool:
-        if self.watch and not (self.watch.guard.holds() and self.writes == list(map(write_count, self.weights))):
+        if self.watch and not (
+            self.watch.guard.holds() and self.writes == list(map(write_count, self.weights))
+        ):
             self.report("your code has changed the module between two batches")
             self.replay = None
         return self.replay is not None

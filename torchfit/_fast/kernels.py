@@ -11,10 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchfit._fast.torch_internals import OneThread
-from torchfit._fast.torch_internals import onednn_convolution
-from torchfit._fast.torch_internals import onednn_product
 from torchfit._fast.program import Line, Program, is_channels_last, values
+from torchfit._fast.torch_internals import OneThread, onednn_convolution, onednn_product
 
 # Below these sizes, handing work to a second core costs more than it saves.
 _SMALL_TENSOR, _SMALL_PRODUCT = 1 << 16, 1 << 21

@@ -64,14 +64,18 @@ class FastPlanner(Planner):
     def reading(self, source: Source, *, is_reread: bool) -> Source:
         device = self.setup.device
         if abilities(device).is_proven and self._cache is None:
-            self._cache = DeviceCache(device, free_bytes(device) // 8 if is_reread and not source.changes else 0)
+            self._cache = DeviceCache(
+                device, free_bytes(device) // 8 if is_reread and not source.changes else 0
+            )
         fast = gathered(source, device, self._cache)
         self.allows("whole batches", fast if isinstance(fast, str) else None)
         return source if isinstance(fast, str) else fast
 
     def training_step(self, scored: ScoredPass, cursor: Cursor, epochs: int, *, is_start: bool) -> Step:
         if self._captured is None:
-            if not self.allows("captured step", self._capture_obstacle(scored, (cursor.num_batches or 0) * epochs)):
+            if not self.allows(
+                "captured step", self._capture_obstacle(scored, (cursor.num_batches or 0) * epochs)
+            ):
                 return scored.step()
             self._captured = CapturedStep(scored, cursor, epochs, partial(self.allows, "captured step"))
         elif not cursor.source.changes:
@@ -127,7 +131,9 @@ class FastPlanner(Planner):
         verdicts = self.setup.state.cache.setdefault(f"batch size of {self.call}", {})
         with no_trace(module, device, is_observed=True):
             probe = forward.guarded(forward, is_probe=True)
-            size = choose_batch_size(module, probe, sample, rows.size, device, len(rows.order), stretch, verdicts)
+            size = choose_batch_size(
+                module, probe, sample, rows.size, device, len(rows.order), stretch, verdicts
+            )
         if isinstance(size, str):
             self.allows("own batch size", size)
             return source
@@ -155,7 +161,12 @@ class FastPlanner(Planner):
 
     def try_out(self, call: Callable[[], object]) -> None:
         module = self.setup.module
-        with eval_mode([module]), no_trace(module, self.setup.device), suppress(Refusal), Watch(module).trial():
+        with (
+            eval_mode([module]),
+            no_trace(module, self.setup.device),
+            suppress(Refusal),
+            Watch(module).trial(),
+        ):
             call()
 
 

@@ -14,7 +14,7 @@ from torchfit._base.tree import leaves
 
 
 class Refusal(BaseException):
-    """A fast path does not apply, and the message says why. The user's `except Exception` must not catch it."""
+    """Says why a fast path does not apply. The user's `except Exception` must not catch it."""
 
 
 class Value:

@@ -12,10 +12,9 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from torchfit._base.torch_internals import Operator
-from torchfit._fast.torch_internals import direct_call
-from torchfit._fast.torch_internals import without_writing
 from torchfit._base.tree import map_tensors, tensors
-from torchfit._fast.program import Line, Refusal, Program, Value, values
+from torchfit._fast.program import Line, Program, Refusal, Value, values
+from torchfit._fast.torch_internals import direct_call, without_writing
 
 # These read lengths or keep random state where no recording sees it.
 _OPAQUE = ("pack_padded_sequence", "ctc_loss", "higher_order", "resize", "set")
@@ -144,7 +143,11 @@ def _refuse_data_dependence(operator: Operator, given: dict[str, Any]) -> None:
         dynamic = any(index.dtype in (torch.bool, torch.uint8) for index in tensors(given["indices"]))
     else:
         dynamic = "dynamic_output_shape" in operator.tags
-    if dynamic or "data_dependent_output" in operator.tags or name in ("is_nonzero", "equal", "linalg_check_errors"):
+    if (
+        dynamic
+        or "data_dependent_output" in operator.tags
+        or name in ("is_nonzero", "equal", "linalg_check_errors")
+    ):
         raise Refusal(f"its shapes or branches depend on the data ({name})")
     if name.startswith(_OPAQUE) or (name == "cudnn_rnn" and given["dropout"]) or "::" in name:
         raise Refusal(f"it uses {name}")

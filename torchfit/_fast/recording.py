@@ -10,13 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from torchfit._base.devices import is_host
-from torchfit._base.undo import no_trace
-from torchfit._base.modes import eval_mode
 from torchfit._base.torch_internals import observe_operators
 from torchfit._base.tree import map_tensors, tensors
+from torchfit._base.undo import no_trace
 from torchfit._fast.channels_last import ChannelsLast
 from torchfit._fast.kernels import choose_kernels
-from torchfit._fast.program import Refusal, Program
+from torchfit._fast.program import Program, Refusal
 from torchfit._fast.recorder import Recorder
 from torchfit._fast.rewrites import lighten_unpooling, pool_before_relu, reuse_memory, sum_without_view
 

@@ -12,13 +12,11 @@ from math import prod
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from torchfit._base.torch_internals import Operator
-from torchfit._base.torch_internals import observe_operators
+from torchfit._base.torch_internals import SPATIAL, Operator, observe_operators, words
 from torchfit._base.tree import leaves
 from torchfit._fast.program import Refusal
-from torchfit._base.torch_internals import SPATIAL, words
 
 # Besides those that torch tags as pointwise.
 _ELEMENTWISE = words(

@@ -30,7 +30,9 @@ class Replay(NamedTuple):
     threads: AbstractContextManager[Any]
 
 
-def record_step(task: Step, raw: RawBatch, module: nn.Module, parameters: list[Tensor], device: torch.device) -> Replay:
+def record_step(
+    task: Step, raw: RawBatch, module: nn.Module, parameters: list[Tensor], device: torch.device
+) -> Replay:
     """Record the loss of `task`, and its gradients for `parameters`. Nothing of it reaches the weights."""
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
     reached: list[Tensor] = []

@@ -13,9 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import __name__ as _OPTIMIZER_MODULE
 
-from torchfit._base.torch_internals import MODULE_HOOKS
-from torchfit._base.torch_internals import Observing
-from torchfit._base.torch_internals import Operator
+from torchfit._base.torch_internals import MODULE_HOOKS, Observing, Operator
 from torchfit._base.tree import map_tensors
 
 # The attributes of every module that torch reads when the module is called.
@@ -45,7 +43,9 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 
 def has_tensor_hooks(tensor: Tensor) -> bool:
     """Whether a hook would see the gradient of this parameter."""
-    return bool(getattr(tensor, "_backward_hooks", True) or getattr(tensor, "_post_accumulate_grad_hooks", True))
+    return bool(
+        getattr(tensor, "_backward_hooks", True) or getattr(tensor, "_post_accumulate_grad_hooks", True)
+    )
 
 
 class _Dispatched(Exception):

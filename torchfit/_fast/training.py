@@ -39,7 +39,9 @@ STEPS_WORTH_RECORDING = 100
 class CapturedStep:
     """Stands in for the reference step. `report` is told each obstacle, and None when a recording is made."""
 
-    def __init__(self, scored: ScoredPass, cursor: Cursor, epochs: int, report: Callable[[str | None], Any]) -> None:
+    def __init__(
+        self, scored: ScoredPass, cursor: Cursor, epochs: int, report: Callable[[str | None], Any]
+    ) -> None:
         assert scored.updater is not None
         self.scored, self.updater, self.report = scored, scored.updater, report
         self.epochs, self.batch_size = epochs, cursor.source.batch_size
@@ -85,7 +87,7 @@ class CapturedStep:
             return self._on_reference_path(raw)
         if self.needs_check and not self._check():
             return self(raw)
-        for parameter in (latest.parameters if latest else parameters_of(self.updater.optimizer)):
+        for parameter in latest.parameters if latest else parameters_of(self.updater.optimizer):
             parameter.grad = None  # so that the new gradient takes its place, in memory and in the cache
         with replay.threads:
             try:
@@ -143,7 +145,12 @@ class CapturedStep:
         """What a recording depends on outside the user's code."""
         scoring, weights = self.scored.scoring, self.scored.scoring.class_weights
         parameters = list(map(id, parameters_of(self.updater.optimizer)))
-        return [self.is_gathered, dict(scoring.padding), weights and (weights.given, weights.counts), parameters]
+        return [
+            self.is_gathered,
+            dict(scoring.padding),
+            weights and (weights.given, weights.counts),
+            parameters,
+        ]
 
     def _rest(self, obstacle: str, least: int) -> None:
         self.report(obstacle)
@@ -155,7 +162,11 @@ class CapturedStep:
         """The step for a form of batch that has not been seen yet."""
         if not self._check():
             return self(raw)
-        is_rare = self.is_gathered and len(tensors(raw)[0]) != self.batch_size and self.epochs < STEPS_WORTH_RECORDING
+        is_rare = (
+            self.is_gathered
+            and len(tensors(raw)[0]) != self.batch_size
+            and self.epochs < STEPS_WORTH_RECORDING
+        )
         replay = None
         if not is_rare:
             if obstacle := self._obstacle():
@@ -195,7 +206,10 @@ class CapturedStep:
     def _record(self, raw: RawBatch) -> Replay | None:
         scoring, setup = self.scored.scoring, self.scored.setup
         module, parameters = nn.ModuleList(setup.modules()), parameters_of(self.updater.optimizer)
-        before, scoring.padding = scoring.padding, scoring.padding if self.is_gathered else self._padding_of(raw)
+        before, scoring.padding = (
+            scoring.padding,
+            scoring.padding if self.is_gathered else self._padding_of(raw),
+        )
         try:
             replay = record_step(self.scored.task, raw, module, parameters, setup.device)
         except (Refusal, Exception) as obstacle:  # if it is a real error, the reference step will raise it
@@ -227,7 +241,9 @@ class CapturedStep:
         schedule = self.updater.schedule
         if schedule is None or not schedule.per_step:
             return False
-        holds_code = any(callable(one) or isinstance(one, LRScheduler) for one in leaves(vars(schedule.scheduler)))
+        holds_code = any(
+            callable(one) or isinstance(one, LRScheduler) for one in leaves(vars(schedule.scheduler))
+        )
         return holds_code or type(schedule.scheduler).__module__ != LRScheduler.__module__
 
     def state_dict(self) -> dict[str, Any]:

@@ -18,33 +18,41 @@ from torchfit._base.torch_internals import words
 _HEAP_TYPE = 1 << 9  # the flag of a class that was made while the program ran
 
 # Libraries in C whose functions and types only compute.
-_COMPUTING = words("""builtins math cmath operator _operator functools _functools itertools collections _collections types
+_COMPUTING = words(
+    """builtins math cmath operator _operator functools _functools itertools collections _collections types
     typing _typing abc _abc weakref _weakref _contextvars re numpy numpy.dtypes numpy._core._multiarray_umath
-    numpy.core._multiarray_umath""")
+    numpy.core._multiarray_umath"""
+)
 _WITH_EFFECTS = words("print input exec eval breakpoint globals __import__ fromfile tofile")
 # A method of these changes at most its own object, which is either noted or was made in the call.
-_VALUES = (
+_VALUES: tuple[type, ...] = (
     *(str, bytes, int, float, complex, tuple, list, dict, set, frozenset, deque, slice, range, BaseException),
     *(types.GeneratorType, types.MappingProxyType, type({}.keys()), re.Pattern, re.Match, ContextVar),
     *(Tensor, torch.dtype, torch.device, np.generic, np.ndarray, np.ufunc),
 )
 
-# The parts of torch in Python that compute with their arguments. They may call the user's code, which is seen.
+# The parts of torch in Python that only compute. Any code of the user's that they call is still seen.
 _TORCH_MODULES = tuple(
     f"torch.{name}"
-    for name in """nn.modules nn.functional nn._reduction nn.parameter nn.utils.parametriz nn.utils.rnn
-    nn.utils.weight_norm functional _tensor _VF _ops _jit_internal overrides amp autograd.grad_mode
-    utils._contextlib backends distributions""".split()
+    for name in words(
+        """nn.modules nn.functional nn._reduction nn.parameter nn.utils.parametriz nn.utils.rnn functional
+        _tensor _VF _jit_internal overrides amp autograd.grad_mode utils._contextlib backends
+        distributions"""
+    )
 )
 _QUESTION = re.compile(r"_*(is|has|are)_|_?get_(default|autocast|tracing)")
 _TORCH_HELPERS = words("tensor as_tensor from_numpy typename _assert _check _check_with __getattr__")
 
 # What a tensor offers besides operators and questions.
-_TENSOR_MEMBERS = words("""shape dtype device ndim layout requires_grad data T mT H real imag itemsize nbytes names float double
-    half bfloat16 long int short bool byte char type cpu cuda new new_tensor ndimension nelement norm unique""")
+_TENSOR_MEMBERS = words(
+    """shape dtype device ndim layout requires_grad data T mT H real imag itemsize nbytes names float double
+    half bfloat16 long int short bool byte char type cpu cuda new new_tensor ndimension nelement unique"""
+)
 # No observer of operators sees these read a tensor's values or change it.
-_UNOBSERVED = words("""tensor_split backward retain_grad record_stream requires_grad_ detach_ __array__ __dlpack__ __repr__
-    __format__ __reduce_ex__ __deepcopy__ __set__ __delete__""")
+_UNOBSERVED = words(
+    """tensor_split backward retain_grad record_stream requires_grad_ detach_ __array__ __dlpack__ __repr__
+    __format__ __reduce_ex__ __deepcopy__ __set__ __delete__"""
+)
 
 
 def home_of(item: Any) -> str:
@@ -95,16 +103,16 @@ def is_harmless(builtin: Any) -> bool:
     return home in _COMPUTING
 
 
+def is_torch_plumbing(module: str, function: str) -> bool:
+    """Whether this code of torch's only looks up an operator or a setting, and need not be followed."""
+    return module in ("torch._ops", "torch._library.simple_registry") or bool(_QUESTION.match(function))
+
+
 def is_trusted_torch_code(module: str, function: str) -> bool:
     return module.startswith(_TORCH_MODULES) or (module == "torch" and function in _TORCH_HELPERS)
-
-
-def is_question(function: str) -> bool:
-    """Whether one of torch's functions only tells how torch is set up, as `torch.jit.is_tracing` does."""
-    return bool(_QUESTION.match(function))
 
 
 def is_observable(name: str) -> bool:
     """Whether all that this function, method or attribute of tensors does shows in its operators."""
     is_known = name.startswith("__") or name in _TENSOR_MEMBERS or name in _TORCH_HELPERS
-    return name not in _UNOBSERVED and (is_known or is_question(name) or _is_operator(name))
+    return name not in _UNOBSERVED and (is_known or bool(_QUESTION.match(name)) or _is_operator(name))

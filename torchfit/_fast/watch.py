@@ -29,7 +29,7 @@ from torchfit._base.tree import tensors
 from torchfit._base.undo import moving_statistics
 from torchfit._fast.guard import Guard
 from torchfit._fast.program import Refusal
-from torchfit._fast.trusted import is_harmless, is_observable, is_question, is_trusted_torch_code
+from torchfit._fast.trusted import is_harmless, is_observable, is_torch_plumbing, is_trusted_torch_code
 
 _CALL_OF_A_MODULE = nn.Module.__call__.__code__
 _SIZES = frozenset({"size", "shape", "len", "numel", "nelement", "stride", "nbytes"})
@@ -162,7 +162,7 @@ class Watch(TorchFunctionMode):
     def _check_function(self, frame: FrameType) -> None:
         code, package = frame.f_code, _package_of(frame)
         home, name = frame.f_globals.get("__name__", ""), code.co_name
-        if name == "__del__" or (package == "torch" and is_question(name)):
+        if name == "__del__" or (package == "torch" and is_torch_plumbing(home, name)):
             self._skipped = frame
         elif package == "torch":
             if not is_trusted_torch_code(home, name):
@@ -222,7 +222,9 @@ class Watch(TorchFunctionMode):
             written.append("self")
         if "batch_norm" in operator.name and given.get("training"):  # torch does not declare these writes
             written += ["running_mean", "running_var"]
-        if any(_memory_of(one) not in self._writable for one in tensors([given.get(name) for name in written])):
+        if any(
+            _memory_of(one) not in self._writable for one in tensors([given.get(name) for name in written])
+        ):
             raise Refusal(f"it changes a stored tensor ({operator.name})")
 
     def _allow_writes(self, writable: list[Tensor]) -> None:

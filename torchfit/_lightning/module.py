@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from torchfit._base.contracts import Logs, LossTerm
-from torchfit._base.tree import describe
 from torchfit._base.replicas import replicas
+from torchfit._base.tree import describe
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 _STAGES = ("train", "validation", "test", "predict")

@@ -7,18 +7,18 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 
 from torchfit._base.contracts import Logs, LossTerm, StepOutput
 from torchfit._base.tree import describe, map_tensors
+from torchfit._engine.setup import ModelState, RunningPass
 from torchfit._lightning.hooks import Hooks, without_val
 from torchfit._lightning.module import Guest
 from torchfit._lightning.schedulers import Schedulers, read_configuration
 from torchfit._steps.custom import rows_of
 from torchfit._update import Optimization
-from torchfit._engine.setup import ModelState, RunningPass
 
 
 class _NoLoss(Exception):
@@ -28,7 +28,9 @@ class _NoLoss(Exception):
 class Lightning:
     """Made by `compile`. `optimize` builds the Optimization from `compile`'s arguments."""
 
-    def __init__(self, module: nn.Module, state: ModelState, optimize: partial[Optimization], jit_compile: bool) -> None:
+    def __init__(
+        self, module: nn.Module, state: ModelState, optimize: partial[Optimization], jit_compile: bool
+    ) -> None:
         if jit_compile:
             raise ValueError("`jit_compile` does not reach a LightningModule's steps. Compile its layers.")
         self.state, self.optimize = state, optimize

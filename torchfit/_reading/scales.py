@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from torchfit._base.output_format import Scale
-from torchfit._base.torch_internals import SPATIAL, Operator, words
-from torchfit._base.torch_internals import observe_operators
+from torchfit._base.torch_internals import SPATIAL, Operator, observe_operators, words
 
 _SLACK = 1e-2  # room for an added epsilon, for weights such as 0.333, and for half precision
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import numbers
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -18,12 +18,9 @@ from torch.nn.utils.rnn import PackedSequence
 from torchfit._base.contracts import TARGET_KEYS
 from torchfit._base.devices import is_host, is_out_of_memory, send
 from torchfit._base.late_checks import refuse_any
-from torchfit._base.undo import preserved, saved_random_state, saved_statistics
-from torchfit._base.rng import random_state, set_random_state
-from torchfit._base.torch_internals import CONV_BASE
-from torchfit._base.torch_internals import NORM_BASE
-from torchfit._base.torch_internals import write_count
+from torchfit._base.torch_internals import CONV_BASE, NORM_BASE, write_count
 from torchfit._base.tree import describe, map_leaves, map_tensors, tensors
+from torchfit._base.undo import preserved, saved_random_state, saved_statistics
 from torchfit._reading import hugging_face
 from torchfit._reading.outputs import fits, without_own_loss
 from torchfit._reading.scales import trace_scales

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from torchfit._base.devices import is_host
 from torchfit._base.late_checks import check_later
-from torchfit._base.torch_internals import is_compiled
-from torchfit._base.torch_internals import is_transformed
+from torchfit._base.torch_internals import is_compiled, is_transformed
 from torchfit._steps.mistakes import EMBEDDINGS, explain_devices, table_rows, unknown_id
 
 _A = TypeVar("_A")
@@ -39,7 +38,9 @@ class Guards:
     such a layer runs in train mode without dropout, which computes the same.
     """
 
-    def __init__(self, modules: Callable[[], Sequence[nn.Module]], device: torch.device, *, is_jitted: bool) -> None:
+    def __init__(
+        self, modules: Callable[[], Sequence[nn.Module]], device: torch.device, *, is_jitted: bool
+    ) -> None:
         self.is_needed = not is_host(device)
         guarded = modules() if self.is_needed else []
         # Compiled code would keep the hooks that it met first.

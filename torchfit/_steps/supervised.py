@@ -11,10 +11,10 @@ from typing import Any
 from torch import Tensor
 
 from torchfit._base.contracts import Columns, LossTerm, StepOutput
-from torchfit._base.undo import preserved, saved_statistics
 from torchfit._base.modes import loss_mode
 from torchfit._base.output_format import spread_weight
 from torchfit._base.tree import describe, map_tensors
+from torchfit._base.undo import preserved, saved_statistics
 from torchfit._reading import hugging_face
 from torchfit._reading.evidence import stated_format
 from torchfit._reading.outputs import own_losses

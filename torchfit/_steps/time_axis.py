@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchfit._base.undo import no_trace, preserved, saved_items
-from torchfit._base.modes import eval_mode, eval_mode
+from torchfit._base.modes import eval_mode
 from torchfit._base.tree import describe, map_tensors, tensors
+from torchfit._base.undo import no_trace, preserved, saved_items
 
 _SEQUENCE_LAYERS = (nn.RNNBase, nn.MultiheadAttention)
 

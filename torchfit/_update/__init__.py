@@ -12,4 +12,12 @@ from torchfit._update.binding import parameters_of, reload_state
 from torchfit._update.optimization import EarlierEpochs, Optimization
 from torchfit._update.updater import FusedUpdate, Updater
 
-__all__ = ["EarlierEpochs", "FusedUpdate", "Optimization", "Updater", "WeightAverage", "parameters_of", "reload_state"]
+__all__ = [
+    "EarlierEpochs",
+    "FusedUpdate",
+    "Optimization",
+    "Updater",
+    "WeightAverage",
+    "parameters_of",
+    "reload_state",
+]

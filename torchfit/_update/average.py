@@ -10,11 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchfit._base.torch_internals import PowerIteration
-from torchfit._base.torch_internals import foreach
-from torchfit._base.torch_internals import power_iterations
-from torchfit._base.weights import saved_tensors
 from torchfit._base.checksums import checksums
+from torchfit._base.torch_internals import PowerIteration, foreach, power_iterations
+from torchfit._base.weights import saved_tensors
 
 # The names under which normalisation layers, also those of other libraries, keep their statistics.
 _STATISTICS = ("running_mean", "running_var", "running_std")

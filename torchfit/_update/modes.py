@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchfit._update.binding import parameters_of
 from torchfit._base.checksums import checksums
+from torchfit._update.binding import parameters_of
 
 # The keys under which schedulefree's optimizers keep copies of a weight. Each of them has a "z".
 _COPIES = ("x", "y", "z")

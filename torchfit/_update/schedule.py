@@ -11,7 +11,6 @@ from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from torchfit._base.contracts import Logs
-from torchfit._base.tree import leaves
 from torchfit._update.binding import settings_of
 from torchfit._update.rates import reconcile_rate, set_group_rate
 from torchfit.errors import ignored_warnings, unknown_name

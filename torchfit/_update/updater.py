@@ -125,7 +125,9 @@ class Updater:
             for parameter in group["params"]:
                 parameter.grad = None
 
-    def finish_step(self, output: StepOutput, forward: Callable[..., StepOutput], *batch: RawBatch) -> StepOutput:
+    def finish_step(
+        self, output: StepOutput, forward: Callable[..., StepOutput], *batch: RawBatch
+    ) -> StepOutput:
         """Learn from `output`. Some optimizers call `forward(*batch)` again."""
         options = self.options
         objective = _objective(output)
@@ -162,7 +164,7 @@ class Updater:
             self.schedule.tick(logs)
 
     def users_step(self, step: Step, recorded: Callable[[], StepOutput], raw: RawBatch) -> StepOutput:
-        """Run a `train_step` that may call `optimizer.step()` itself, which then gets the options by hooks.
+        """Run a `train_step` that may call `optimizer.step()` itself. Hooks then apply the options.
 
         `recorded` gives the rows and the loss terms that the step has reported so far.
         """
@@ -185,7 +187,7 @@ class Updater:
             self.apply()
 
     def apply(self, as_before: bool = False) -> None:
-        """Apply finished gradients. `as_before` promises that only values have changed since the last call."""
+        """Apply finished gradients. `as_before` says that only values have changed since the last call."""
         self._before_update()
         if self._fused is None or not self._fused(as_before):
             self._densify()

@@ -30,7 +30,9 @@ class Window:
 
     def __init__(self) -> None:
         self.batches = 0
-        self._sums: dict[str | None, _GradientSum] = {}  # by term; None is for terms whose weight is already final
+        self._sums: dict[
+            str | None, _GradientSum
+        ] = {}  # by term; None is for terms whose weight is already final
 
     def add(
         self,

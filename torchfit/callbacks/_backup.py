@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from torchfit._base.contracts import Logs, Run
+from torchfit._base.replicas import replicas
 from torchfit._checkpoint import as_path, read_versioned, remove_written, write_versioned
 from torchfit._checkpoint.fingerprint import differences
 from torchfit._checkpoint.sharing import locked, move
 from torchfit._checkpoint.signals import DeferredSignals
-from torchfit._distributed import replicas
 from torchfit.callbacks._base import Callback, check_frequency
 from torchfit.errors import NonFiniteError, warn
 

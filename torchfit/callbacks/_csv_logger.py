@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchfit._base.contracts import Direction, Logs
+from torchfit._base.replicas import replicas
 from torchfit._checkpoint import as_path, check_writable
 from torchfit._checkpoint.atomic import replacing
 from torchfit._checkpoint.sharing import once_free
-from torchfit._distributed import replicas
 from torchfit.callbacks._base import Callback, initial_epoch_of, on_host
 from torchfit.callbacks._monitor import has_validation
 

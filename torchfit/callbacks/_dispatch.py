@@ -34,7 +34,7 @@ def _is_ours(code: object) -> bool:
     return home.startswith("torchfit.callbacks.")
 
 
-def _is_users(callback: Callback) -> bool:
+def is_users(callback: Callback) -> bool:
     """Whether it is of the user's own class, or has been given a method of the user's, as a lambda is."""
     kind = type(callback)
     assigned = [value for name, value in vars(callback).items() if callable(getattr(kind, name, None))]
@@ -74,7 +74,7 @@ class Dispatch:
 
     def of_users(self) -> Dispatch:
         """The callbacks that run the user's own code, which may change the module."""
-        return Dispatch([one for one in self.callbacks if _is_users(one)], self._introduce)
+        return Dispatch([one for one in self.callbacks if is_users(one)], self._introduce)
 
     def watches_batches(self, phase: Phase) -> bool:
         return any(self.listeners(f"on_{phase}_batch_{edge}") for edge in ("begin", "end"))
@@ -110,4 +110,4 @@ class Dispatch:
     def announce_keys(self, keys: Mapping[str, Direction | None], complete: bool) -> None:
         for callback in self.callbacks:
             callback.on_log_keys(keys, complete)
-            complete = complete and not (_is_users(callback) and _overrides(callback, "on_epoch_end"))
+            complete = complete and not (is_users(callback) and _overrides(callback, "on_epoch_end"))

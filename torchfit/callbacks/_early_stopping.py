@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from torchfit._base.checksums import digest
 from torchfit._base.contracts import Logs
 from torchfit._base.tree import map_leaves, map_tensors, to_numpy
-from torchfit._base.weights import get_weights, set_weights, state_tensors
-from torchfit._checkpoint.fingerprint import digest
+from torchfit._base.weights import get_weights, set_weights, weights_with_values
 from torchfit.callbacks._base import Callback
 from torchfit.callbacks._monitor import MonitorCallback
 from torchfit.callbacks._progress import announce, announce_at
@@ -79,10 +79,10 @@ class EarlyStopping(MonitorCallback):
         """Whether the module's weights are still those that an earlier `fit` restored as the best."""
         history = self.model.history
         restored = history and history.earlier and history.earlier.restored
-        return bool(restored) and restored == (self.best_epoch, _digest(self.model.get_weights()))
+        return bool(restored) and restored == (self.best_epoch, digest(self.model.get_weights()))
 
     def _beside_the_module(self) -> nn.Module:
-        return nn.ModuleList(self.model._modules()[1:])
+        return nn.ModuleList(self.model.all_modules()[1:])
 
     def _keep_weights(self) -> None:
         self.best_weights = self.model.get_weights()
@@ -132,7 +132,7 @@ class EarlyStopping(MonitorCallback):
         if self._best_beside is not None:
             set_weights(self._beside_the_module(), self._best_beside)
         if self.model.history is not None:
-            self.model.history.restored = self.best_epoch, _digest(self.best_weights)
+            self.model.history.restored = self.best_epoch, digest(self.best_weights)
 
     def state_dict(self) -> dict[str, Any]:
         # Saving copies an array but not a tensor, and the best weights are as large as the module.
@@ -146,15 +146,11 @@ class EarlyStopping(MonitorCallback):
 def _fit_into(weights: list[np.ndarray] | None, module: nn.Module) -> bool:
     if weights is None:
         return True
-    return [one.shape for one in weights] == [one.shape for one in state_tensors(module).values()]
+    return [one.shape for one in weights] == [one.shape for one in weights_with_values(module).values()]
 
 
 def _array_as_tensor(value: object) -> object:
     return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
-
-
-def _digest(weights: list[np.ndarray]) -> str:
-    return digest(map(torch.as_tensor, weights))
 
 
 class TerminateOnNaN(Callback):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from torchfit._base.contracts import Direction, Logs
-from torchfit._base.tree import map_leaves, map_tensors, to_numpy
+from torchfit._base.tree import map_tensors, to_numpy
 from torchfit.callbacks._base import Callback, as_number, on_host
 from torchfit.callbacks._monitor import direction_of
 from torchfit.errors import require
@@ -28,8 +28,12 @@ def new_figure(width: float, height: float) -> Figure:
     return figure
 
 
-def _storable(value: Any) -> Any:
+def storable(value: Any) -> Any:
     """Anything can be logged, so all but numbers and their arrays is saved as text, which cannot fail."""
+    if isinstance(value, Mapping):
+        return {storable(key): storable(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return (list if isinstance(value, list) else tuple)(map(storable, value))
     if not isinstance(value, np.ndarray):
         value = on_host(value)
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
@@ -118,11 +122,11 @@ class History(Callback):
 
     def _state(self) -> dict[str, Any]:
         return {
-            "history": {key: map_leaves(_storable, list(values)) for key, values in self.history.items()},
+            "history": storable(self.history),
             "epoch": list(self.epoch),
             "rows": {key: list(rows) for key, rows in self._rows.items()},
             "directions": dict(self._declared),
-            "params": map_leaves(_storable, dict(self.params)),
+            "params": storable(self.params),
             "earlier": self.earlier and self.earlier._state(),
             "restored": self.restored,
         }

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from torchfit._base.contracts import Logs
+from torchfit._base.contracts import Logs, Run
 from torchfit.callbacks._base import Callback, as_number
 from torchfit.callbacks._monitor import LEARNING_RATE, MonitorCallback
 from torchfit.callbacks._progress import announce_at
@@ -31,8 +31,8 @@ def _set_learning_rates(model: Model, rates: list[float]) -> None:
             group["lr"] = rate
 
 
-def _refuse_compiled_schedule(callback: Callback) -> None:
-    if callback.model._compiled().optimization.describe()["lr_schedule"] is not None:
+def _refuse_compiled_schedule(callback: Callback, run: Run) -> None:
+    if run.has_schedule:
         raise ValueError(
             f"{type(callback).__name__} and compile's `lr_schedule` would each overwrite the other's "
             "learning rate. Keep one of them."
@@ -55,8 +55,8 @@ class LearningRateScheduler(Callback):
         self.schedule = schedule
         self.verbose = verbose
 
-    def on_train_begin(self, logs: Logs | None = None) -> None:
-        _refuse_compiled_schedule(self)
+    def on_run_ready(self, run: Run) -> None:
+        _refuse_compiled_schedule(self, run)
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         rates = [self._next_rate(epoch, rate) for rate in learning_rates(self.model)]
@@ -114,7 +114,6 @@ class ReduceLROnPlateau(MonitorCallback):
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         super().on_train_begin(logs)
-        _refuse_compiled_schedule(self)
         self.best = None
         self.wait = self.cooldown_counter = 0
         # With `initial_epoch`, count the earlier epochs again to find where the patience stands.
@@ -123,6 +122,9 @@ class ReduceLROnPlateau(MonitorCallback):
                 if self._misses_reduction(epoch):
                     self._reduce(epoch)
                 self._start_cooldown()
+
+    def on_run_ready(self, run: Run) -> None:
+        _refuse_compiled_schedule(self, run)
 
     def _misses_reduction(self, epoch: int) -> bool:
         """Whether the last earlier epoch was saved before its reduction, by a preceding callback."""

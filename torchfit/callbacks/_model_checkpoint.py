@@ -11,15 +11,16 @@ import re
 import string
 import uuid
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Literal
 
-from torchfit._base.contracts import Direction, Logs, Phase
+from torchfit._base.contracts import Direction, Logs, Phase, Run
+from torchfit._base.replicas import replicas
 from torchfit._checkpoint import as_path, check_writable
 from torchfit._checkpoint.atomic import check_name
 from torchfit._checkpoint.model import check_model_suffix
 from torchfit._checkpoint.notes import noting, read_note
 from torchfit._checkpoint.sharing import move
-from torchfit._distributed import replicas
 from torchfit.callbacks._base import as_number, check_frequency, initial_epoch_of
 from torchfit.callbacks._monitor import LEARNING_RATE, MonitorCallback
 from torchfit.callbacks._progress import announce_at
@@ -64,6 +65,7 @@ class ModelCheckpoint(MonitorCallback):
         self._fields = _log_keys_in(self.filepath) - {"epoch"}
         self._initial_epoch = 0
         self._run: str | None = None  # a random name that tells this run's files from an older run's
+        self._between_steps: Callable[[], AbstractContextManager[None]] = nullcontext
         self._written: set[str] = set()
         # Which model wrote the best file. A callback may be used for one model after another.
         self._best_of: Literal["this", "another"] | None = None
@@ -128,6 +130,12 @@ class ModelCheckpoint(MonitorCallback):
         if not missing and "[" not in self.filepath:
             check_name(self._path(0, 0, dict.fromkeys(self._fields, 0.0)))
 
+    def on_run_ready(self, run: Run) -> None:
+        self._between_steps = run.between_steps
+
+    def on_teardown(self) -> None:
+        self._between_steps = nullcontext
+
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         self._epoch = epoch
 
@@ -143,7 +151,7 @@ class ModelCheckpoint(MonitorCallback):
         if self._batches == self.save_freq:
             self._batches = 0
             self.model.check_finite_weights()
-            with self.model._compiled().optimization.between_steps():
+            with self._between_steps():
                 self._save(batch, read_logs() if self._fields or self.save_best_only else {})
 
     def _path(self, epoch: int, batch: int, logs: Logs) -> str:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from torchfit._base.contracts import Logs, Phase
-from torchfit._distributed import alone, replicas
+from torchfit._base.replicas import alone, replicas
 from torchfit.callbacks._base import Callback, on_host
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from torchfit._base.contracts import Logs, Phase
+from torchfit._base.replicas import replicas
 from torchfit._checkpoint import as_path
-from torchfit._distributed import replicas
 from torchfit.callbacks._base import Callback, as_number, check_frequency, initial_epoch_of
 from torchfit.callbacks._learning_rate import learning_rates
 from torchfit.errors import check_count, require, unknown_name

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from torchfit.callbacks._base import Callback, callbacks_in
-from torchfit.callbacks._dispatch import Dispatch, as_callbacks
+from torchfit.callbacks._dispatch import as_callbacks, is_users
 
 # A constructor may keep a part of what it is given, such as `settings["log"]` or `trial.study.storage`.
 _DEEPEST_PART = 2
@@ -34,7 +34,7 @@ def fresh_copies(callbacks: Any) -> list[Callback]:
     while pending:
         callback = pending.pop()
         # torchfit's own callbacks are given only settings, such as a schedule, which must start afresh.
-        if Dispatch([callback]).of_users().callbacks:
+        if is_users(callback):
             _share(_from_outside(callback), shared, _DEEPEST_PART)
         for name, value in vars(callback).items():
             if id(value) in shared:

@@ -13,8 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchfit._base.checksums import checksums
 from torchfit._base.devices import HOST, accelerator
-from torchfit._base.rng import preserved_random_state, set_random_seed
+from torchfit._base.rng import set_random_seed
+from torchfit._base.undo import preserved, saved_random_state
+from torchfit._base.weights import saved_tensors
 from torchfit._data.held_out import for_scoring
 from torchfit.callbacks import History
 from torchfit.model import Model
@@ -30,7 +33,7 @@ _RANDOM_STATE = threading.RLock()
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     device = accelerator() or HOST
-    with _RANDOM_STATE, preserved_random_state(device):
+    with _RANDOM_STATE, preserved(saved_random_state(device)):
         set_random_seed(seed)
         yield
 
@@ -44,11 +47,10 @@ def check_factory(build_model: object) -> None:
 
 
 def _weights(model: Model) -> dict[str, Tensor]:
-    module, *losses = model._modules()
-    state = module.state_dict(keep_vars=True) | nn.ModuleList(losses).state_dict(
-        prefix="loss ", keep_vars=True
-    )
-    return {name: one for name, one in state.items() if isinstance(one, Tensor)}
+    module, *others = model.all_modules()
+    return saved_tensors(module) | {
+        f"loss {name}": one for name, one in saved_tensors(nn.ModuleList(others)).items()
+    }
 
 
 def _address(weight: Tensor) -> int:
@@ -84,15 +86,11 @@ def new_model(build_model: Callable[[], Model]) -> tuple[Model, list[str]]:
 @contextmanager
 def left_unchanged(model: Model, shared: list[str]) -> Iterator[None]:
     """A shared weight can change though it is frozen: a callback may unfreeze it, or it may be a buffer."""
-
-    def checksum(weight: Tensor) -> str:
-        return repr(weight.detach().to_dense().contiguous().sum().item())
-
     weights = _weights(model)
-    before = {name: checksum(weights[name]) for name in shared}
+    before = checksums(weights[name] for name in shared)
     yield
-    for name in shared:
-        if checksum(weights[name]) != before[name]:
+    for name, old, new in zip(shared, before, checksums(weights[name] for name in shared), strict=True):
+        if old != new:
             raise _leak(f"the same weight {name!r} twice, and training has changed it")
 
 

@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from torch import Tensor
-from torch.utils.data import ConcatDataset, Dataset, Subset
+from torch.utils.data import Dataset, Subset
 
-from torchfit._base.contracts import Columns
 from torchfit._base.devices import HOST
-from torchfit._base.undo import preserved, saved_random_state
-from torchfit._base.rng import random_state
 from torchfit._base.tree import map_tensors
+from torchfit._base.undo import preserved, saved_random_state
 from torchfit._data import open_source
+from torchfit._data.indexed import IndexedSource
 from torchfit._data.kinds import adapter_for
 from torchfit._data.labels import as_numpy, one_label_per_row, target_of
-from torchfit._data.indexed import IndexedSource
-from torchfit._data.source import length
 from torchfit._data.tables import Table
-from torchfit._steps.batches import TARGET_KEYS
 
 _FEW_CLASSES = 20
 

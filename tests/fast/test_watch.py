@@ -1,5 +1,6 @@
 import collections
 import copy
+import dataclasses
 import functools
 import itertools
 import math
@@ -11,9 +12,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import torch.utils.checkpoint
 from torch import nn
 
-from torchfit._fast.purity import impurity
+from tests.fast.support import impurity
+from torchfit._fast.watch import Watch
 
 Pair = collections.namedtuple("Pair", ["first", "second"])
 
@@ -67,6 +70,16 @@ class Growing(list):
         return 1
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    count: int = 0
+
+
+@functools.cache
+def tally():
+    return {"calls": 0}
+
+
 class Base(nn.Module):
     def __init__(self):
         super().__init__()
@@ -81,6 +94,7 @@ class Base(nn.Module):
         self.softmax, self.hidden = functools.partial(F.softmax, dim=1), [Counting()]
         self.scaler, self.halves, self.ramp, self.schedule = Scaler(), (self.halve,), Ramp(), Schedule()
         self.generator, self.growing = torch.Generator(), Growing()
+        self.slotted, self.array, self.letters = Slotted(), np.zeros(1), "skcit"
 
     def forward(self, x):
         return self.fc(x)
@@ -148,114 +162,186 @@ return self.scaler(x) + self.halves[0](x) + self.third(x)
 @pytest.mark.parametrize("body", ORDINARY.strip().splitlines())
 def test_ordinary_code_passes(body):
     module = module_with(body)
-    assert module(torch.ones(3, 4)) is not None
     assert impurity(module) is None
+    assert module(torch.ones(3, 4)) is not None
 
 
 EFFECTS = """
-self.last = x -> sets the attribute last
-self.config.scale += 1 -> sets the attribute scale
-global LAST | LAST = x -> sets the global LAST
-SEEN.append(x) -> list.append
-self.seen.append(x) -> list.append
-seen = self.seen | seen += [x] -> changes a stored list
-self.cache["x"] = x -> changes a stored dict
-self.counts[len(self.counts)] -> defaultdict
-remember(x) -> remember uses list.append
+self.last = x -> changes `last`
+self.config.scale += 1 -> changes `scale`
+global LAST | LAST = x -> changes `LAST`
+SEEN.append(x) -> changes `SEEN`
+self.seen.append(x) -> changes `seen`
+seen = self.seen | seen += [x] -> changes `seen`
+self.cache["x"] = x -> changes `x`
+self.counts[len(self.counts)] -> changes `counts`
+remember(x) -> changes `a default argument`
 self.total.add_(1) -> changes a stored tensor
 total = self.total[:2].view(-1) | total += 1 -> changes a stored tensor
 self.total[0] = 1 -> changes a stored tensor
 self.fc.bias.data.zero_() -> changes a stored tensor
+self.fc.bias.data = self.fc.bias + 1 -> __set__
+self.total.unsqueeze_(0) -> changes a stored tensor
 box = [] | box.append(self.total) | box[0].add_(1) -> changes a stored tensor
-y = x | for _ in range(2): y.add_(1); y = self.total -> changes a stored tensor
+y = x * 1 | for _ in range(2): y.add_(1); y = self.total -> changes a stored tensor
 for weight in self.parameters(): weight.detach().mul_(2) -> changes a stored tensor
 torch.add(self.total, 1, out=self.total) -> changes a stored tensor
 self.relu(self.fc.weight.data.T) -> changes a stored tensor
-F.relu(self.fc.weight.data, True) -> may change a stored tensor
-F.batch_norm(x, self.total, self.total, training=True) -> may change a stored tensor
-[self.seen.append(y) for y in (x, x)] -> list.append
+F.relu(self.fc.weight.data, True) -> changes a stored tensor
+F.batch_norm(x, self.total, self.total, training=True) -> changes a stored tensor
+[self.seen.append(y) for y in (x, x)] -> changes `seen`
 with torch.no_grad(): self.total.add_(1) -> changes a stored tensor
-try: int("x") | except ValueError: self.seen.append(x) -> try statement
-self.hidden[0](x) -> Counting.forward sets the attribute calls
-self.tick -> Base.tick computes with a count
-for _ in zip(self.ticks, "ab"): pass -> computes with a count
-self.fc.eval() -> calls Linear.eval
-setattr(self, "last", x) -> calls setattr
+try: int("x") | except ValueError: self.seen.append(x) -> changes `seen`
+try: self.total.add_(1) | except Exception: pass -> changes a stored tensor
+self.hidden[0](x) -> changes `calls`
+self.tick -> `ticks`, a count
+for _ in zip(self.ticks, "ab"): pass -> `ticks`, a count
+next(getattr(self, f"tic{'ks'[:2]}")) -> `ticks`, a count
+next(vars(self)[self.letters[::-1]]) -> whose state cannot be seen
+self.fc.eval() -> changes `training`
+setattr(self, "last", x) -> changes `last`
 torch.manual_seed(5) -> manual_seed
 print(x) -> calls print
 if self.flag: print(x) -> calls print
 if not self.training or x.sum() > 0: print(x) -> calls print
 flag = False | for _ in range(2): flag and print(x); flag = True -> calls print
 for layer in (self.fc, self.relu): getattr(layer, "inplace", False) and print(x) -> calls print
-for layer in sum([self.hidden], []): layer(x) -> sets the attribute calls
-for layer in {self.hidden[0]: 1}: layer(x) -> sets the attribute calls
-(self.fc, self.hidden[0])[1:][0](x) -> sets the attribute calls
-max([x], key=remember) -> hands a function
-len(self.growing) -> computes with a Growing
-self.schedule[0] -> computes with a Schedule
-if self.schedule: pass -> computes with a Schedule
-x = x * (2.0 * self.ramp) -> computes with a Ramp
+list(map(print, "a")) -> may call print
+functools.partial(print, "a")() -> may call print
+for layer in sum([self.hidden], []): layer(x) -> changes `calls`
+for layer in {self.hidden[0]: 1}: layer(x) -> changes `calls`
+(self.fc, self.hidden[0])[1:][0](x) -> changes `calls`
+max([x], key=remember) -> changes `a default argument`
+len(self.growing) -> changes `growing`
+self.schedule[0] -> changes `reads`
+if self.schedule: pass -> changes `reads`
+self.slotted.count += 1 -> changes `count`
+type(self).uses = 1 -> changes `uses`
+tally()["calls"] += 1 -> changes `calls`
+self.array[0] += 1 -> `array`, a ndarray
+self.total.uses = 1 -> changes `uses`
+x = x * (2.0 * self.ramp) -> calls random
 x = x * torch.rand(4, generator=self.generator) -> Generator
-nn.ReLU(True)(self.fc.weight.data) -> known only at run time
-nn.Identity.forward(self, self.total).add_(1) -> calls forward
-self.chain[1].eval()(self.total).add_(1) -> .eval
+nn.ReLU(True)(self.fc.weight.data) -> changes a stored tensor
+nn.Identity.forward(self, self.total).add_(1) -> changes a stored tensor
+self.chain[1].eval()(self.total).add_(1) -> changes a stored tensor
 Pair(x, self.total).second.add_(1) -> changes a stored tensor
 x = x * random.random() -> calls random
-x = x * random.uniform(0, 1) -> calls uniform
-x = x * np.random.rand() -> calls
+x = x * random.uniform(0, 1) -> `uniform`, a Random
+x = x * np.random.rand() -> `rand`
+x = x * np.random.default_rng().random() -> `default_rng`
+import numpy.random | x = x * numpy.random.rand() -> `rand`
 x = x * (time.perf_counter_ns() % 999983) -> calls perf_counter_ns
 """
+EFFECT_CASES = [line.split(" -> ") for line in EFFECTS.strip().splitlines()]
 
 
-@pytest.mark.parametrize(("body", "reason"), [line.split(" -> ") for line in EFFECTS.strip().splitlines()])
-def test_code_with_an_effect_or_a_hidden_input_is_refused(body, reason, capsys):
-    def state():
-        scope = module.forward.__globals__
-        names = repr(
-            (vars(module), module.hidden[0].calls, scope["SEEN"], "LAST" in scope, module.fc.training)
-        )
-        return names, repr(module.state_dict()), repr(remember.__defaults__), torch.initial_seed()
-
+def fresh_module_with(body):
+    remember.__defaults__[0].clear()
+    tally.cache_clear()
     torch.manual_seed(0)
-    module = module_with(f"{body} | return x")
+    return module_with(f"{body} | return x")
+
+
+def state_of(module):
+    scope = module.forward.__globals__
+    held = {name: one for name, one in vars(module).items() if name not in ("generator", "scaler", "halves")}
+    others = module.hidden[0].calls, scope["SEEN"], "LAST" in scope, module.fc.training, vars(module.total)
+    shared = remember.__defaults__, tally(), hasattr(module, "uses"), torch.initial_seed()
+    return repr((held, others, shared, module.state_dict()))
+
+
+@pytest.mark.parametrize(("body", "reason"), EFFECT_CASES)
+def test_a_trial_refuses_an_effect_or_a_hidden_input_and_leaves_no_trace(body, reason, capsys):
+    module = fresh_module_with(body)
+    before = state_of(module)
     assert reason in impurity(module)
-    before, output = state(), module(torch.ones(3, 4))
-    assert state() != before or capsys.readouterr().out or not torch.equal(output, module(torch.ones(3, 4)))
+    assert (state_of(module), capsys.readouterr().out) == (before, "")
+    output = module(torch.ones(3, 4))
+    has_effect = state_of(module) != before or capsys.readouterr().out
+    assert has_effect or not torch.equal(output, module(torch.ones(3, 4)))
 
 
-@pytest.mark.parametrize("body", ["x.numpy()", "x.tolist()", "mask(x)", "x.register_hook(double)", "x.grad"])
-def test_unknown_calls_are_refused(body):
-    assert impurity(module_with(f"return {body}"))
+@pytest.mark.parametrize(("body", "reason"), EFFECT_CASES)
+def test_a_real_call_finds_the_same_and_has_its_effect_once(body, reason, capsys):
+    module = fresh_module_with(body)
+    module(torch.ones(3, 4))
+    expected = state_of(module), capsys.readouterr().out
+    module = fresh_module_with(body)
+    watch = Watch(module)
+    with watch.real_call():
+        module(torch.ones(3, 4))
+    assert reason in watch.obstacle
+    assert (state_of(module), capsys.readouterr().out) == expected
 
 
 @pytest.mark.parametrize(
     "expression",
     [
+        "x.numpy()",
+        "x.tolist()",
+        "self.fc(x).register_hook(double)",
+        "x.grad",
+        "f'{t}'",
         "torch.tensor([t, t])",
         "x.new_tensor([[t]])",
         "x.cumsum(1)[:1, [0, t]]",
         "x[0].tensor_split(t[None])[0]",
+        "torch.utils.checkpoint.checkpoint(self.fc, x, use_reentrant=False)",
     ],
 )
-def test_values_that_torch_reads_unobserved_are_refused(expression):
-    """A recording would hold the first batch's values as constants."""
+def test_what_no_operator_shows_is_refused(expression):
+    """A recording would hold the first batch's values as constants, or miss code of the backward pass."""
     module = module_with(f"t = x[0].argmax() | return {expression}")
-    assert module(torch.eye(4)).tolist() != module(torch.eye(4).flip(0)).tolist()
-    assert impurity(module)
+    module(torch.eye(4))
+    assert impurity(module, torch.eye(4))
 
 
-def test_a_dataset_can_be_asked_about():
-    class Rows(torch.utils.data.Dataset):
-        def __init__(self):
-            self.x, self.labels = torch.ones(5000, 2), [0] * 5000
+CHANGES = """
+module.flag = False
+module.config.scale = 3
+module.scaler.factor = 3
+Scaler.factor = 3
+module.slotted.count = 3
+module.layers.append(nn.ReLU())
+module.chain[1].p = 0.1
+module.chain.eval()
+module.fc.requires_grad_(False)
+module.fc.weight.data = module.fc.weight.data * 2
+module.fc.weight.data = module.fc.weight.data.t()
+module.fc.bias.register_hook(double)
+module.fc.register_forward_hook(double)
+module.total = torch.ones(4)
+module.forward.__globals__["double"] = abs
+module.forward.__globals__["SEEN"].append(1)
+tally()["calls"] = 3
+"""
+NO_CHANGES = """
+module.fc.weight.data.mul_(2)
+module.total.add_(1)
+module.eval().train()
+module.seen.append(1)
+module.array[0] = 2
+module.forward.__globals__["time"] = None
+"""
 
-        def __len__(self):
-            return len(self.x)
 
-        def __getitem__(self, index):
-            return self.x[index] * 2, self.labels[index]
-
-    assert impurity(Rows().__getitem__) is None
+@pytest.mark.parametrize(
+    ("change", "holds"),
+    [(line, text is NO_CHANGES) for text in (CHANGES, NO_CHANGES) for line in text.strip().splitlines()],
+)
+def test_the_guard_sees_each_change_of_what_the_call_can_reach(change, holds, monkeypatch):
+    monkeypatch.setattr(Scaler, "factor", 2)
+    module = fresh_module_with(
+        "x = self.scaler(self.chain(self.fc(x))) * self.flag * self.config.scale + self.total | "
+        "x = double(x) + self.slotted.count + len(SEEN) + tally()['calls']"
+    )
+    watch = Watch(module)
+    with watch.trial():
+        module(torch.ones(3, 4))
+    assert watch.guard.holds()
+    exec(change)
+    assert watch.guard.holds() == holds == (not watch.guard.changed_names())
 
 
 @pytest.mark.parametrize(
@@ -274,10 +360,11 @@ def test_common_classifiers_pass_unless_they_checkpoint(name):
     package = pytest.importorskip(library)
     with torch.device("meta"):
         module = package.create_model(name) if library == "timm" else package.models.get_model(name)
-    assert impurity(module) is None
+        images = torch.ones(2, 3, 224, 224)
+    assert impurity(module, images) is None
     if library == "timm":
         module.set_grad_checkpointing()
-        assert impurity(module)
+        assert impurity(module, images)
 
 
 def test_a_closure_that_counts_is_refused():
@@ -289,7 +376,8 @@ def test_a_closure_that_counts_is_refused():
             calls += 1
             return x
 
-    assert impurity(Net()) == "Net.forward sets the outer variable calls"
+    assert impurity(Net()) == "it changes `calls`"
+    assert calls == 0
 
 
 def test_code_around_forward_is_refused():
@@ -306,14 +394,16 @@ def test_code_around_forward_is_refused():
     patched.forward = print
     nn.utils.parametrize.register_parametrization(parametrized, "weight", Counting())
     for layer, reason in [
-        (hooked, "has hooks"),
-        (nn.Embedding(2, 2, max_norm=1), "writes to a parameter"),
-        (patched, "calls print"),
-        (parametrized, "overrides weight"),
-        (Loud(1, 1), "overrides __call__"),
-        (LoudConvolution(1, 1, 1), "overrides _conv_forward"),
+        (hooked, "print"),
+        (nn.Embedding(2, 2, max_norm=1), "changes a stored tensor"),
+        (patched, "print"),
+        (parametrized, "changes `calls`"),
+        (Loud(1, 1), "calls print"),
+        (LoudConvolution(1, 1, 1), "calls print"),
     ]:
-        assert reason in impurity(nn.Sequential(layer))
+        assert reason in impurity(
+            nn.Sequential(layer), torch.ones(1, 1, dtype=torch.int64 if hasattr(layer, "max_norm") else None)
+        )
 
 
 def test_user_code_inside_a_stock_layer_is_inspected():
@@ -322,8 +412,8 @@ def test_user_code_inside_a_stock_layer_is_inspected():
     with_layer, with_function = copy.deepcopy(encoder), copy.deepcopy(encoder)
     with_layer.layers[1].norm1 = Counting()
     with_function.layers[1].activation = remember
-    assert impurity(with_layer) == "Counting.forward sets the attribute calls"
-    assert impurity(with_function) == "remember uses list.append"
+    assert impurity(with_layer) == "it changes `calls`"
+    assert impurity(with_function) == "it changes `a default argument`"
 
 
 def test_functions_are_judged_like_modules():
@@ -331,8 +421,9 @@ def test_functions_are_judged_like_modules():
         loss = F.cross_entropy(prediction, target, reduction="none")
         return ((1 - torch.exp(-loss)) ** gamma * loss).mean()
 
+    pair = torch.ones(3, 4), torch.ones(3, 4)
     for function in (focal, functools.partial(focal, gamma=3), F.l1_loss, nn.MSELoss(), Base().forward):
-        assert impurity(function) is None
-    assert "list" in impurity(lambda prediction, target: remember(prediction) - target)
-    assert impurity(Counting().forward) == "Counting.forward sets the attribute calls"
-    assert impurity(print) == "the function calls print"
+        assert impurity(function, *pair[: 1 if hasattr(function, "__self__") else 2]) is None
+    assert "default argument" in impurity(lambda prediction, target: remember(prediction) - target, *pair)
+    assert impurity(torch.no_grad()(Counting().forward)) == "it changes `calls`"
+    assert impurity(print) == "it may call print"
