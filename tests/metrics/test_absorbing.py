@@ -8,7 +8,7 @@ from torchfit._base.contracts import ScoredOutput
 from torchfit._base.output_format import OutputFormat
 from torchfit.metrics import Mean, MeanAbsoluteError, Metric
 from torchfit.metrics._adapters import as_scorers
-from torchfit.metrics._base import Rows
+from torchfit.metrics._base import AlignedRows
 
 OUTPUT, TARGET = (
     torch.tensor([[1.0], [4], [2], [8], [5], [7]]),
@@ -31,10 +31,10 @@ class WorstError(Metric):
 
 
 def in_three_parts(metric):
-    scorer, head = as_scorers(metric, None)[0], OutputFormat("values")
-    first, second, third, whole = (scorer.start(head, torch.device("cpu")) for _ in range(4))
+    scorer, format = as_scorers(metric, None)[0], OutputFormat("values")
+    first, second, third, whole = (scorer.start(format, torch.device("cpu")) for _ in range(4))
     for tally, *pair in zip((first, second, third), OUTPUT.split(2), TARGET.split(2), strict=True):
-        tally.add(Rows(ScoredOutput(head, *pair)))
+        tally.add(AlignedRows(ScoredOutput(format, *pair)))
         whole.absorb(tally.state_dict())
     return float(whole.result())
 

@@ -13,7 +13,7 @@ from torchfit import metrics
 from torchfit._base.contracts import ScoredOutput
 from torchfit._base.labels import check_labels
 from torchfit._base.output_format import OutputFormat, settle
-from torchfit.metrics._base import Rows
+from torchfit.metrics._base import AlignedRows
 from torchfit.metrics._named import lookup
 
 ROWS = 50
@@ -29,12 +29,12 @@ def score(metric, output, target, weight=None, scale="logits", size=7):
     """Score in batches. Each one goes to a tally of its own, so that merging is tested too."""
     scorer = lookup(metric) if isinstance(metric, str) else metric
     output, target = torch.as_tensor(output), torch.as_tensor(target)
-    head = settle(scorer.format.over(OutputFormat(scale=scale)), output, target)
-    streamed, merged = scorer.start(head, CPU), scorer.start(head, CPU)
+    format = settle(scorer.format.over(OutputFormat(scale=scale)), output, target)
+    streamed, merged = scorer.start(format, CPU), scorer.start(format, CPU)
     for start in range(0, len(output), size):
-        part, single = slice(start, start + size), scorer.start(head, CPU)
+        part, single = slice(start, start + size), scorer.start(format, CPU)
         batch = [None if t is None else t[part].clone() for t in (output, target, weight)]
-        rows = Rows(ScoredOutput(head, *batch, check_labels(head, batch[1])))
+        rows = AlignedRows(ScoredOutput(format, *batch, check_labels(format, batch[1])))
         streamed.add(rows)
         single.add(rows)
         merged.absorb(pickle.loads(pickle.dumps(single.state_dict())))

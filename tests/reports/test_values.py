@@ -14,7 +14,7 @@ from torch import nn
 
 import torchfit
 from tests.reports.support import SPARSE, cancer, diabetes, digits, noisy_logits, passing_on, values
-from torchfit.reports import _evidence
+from torchfit.reports import _pass_record
 
 
 def close(expected):
@@ -36,7 +36,7 @@ def assert_per_class(report, y, guess):
 
 @pytest.fixture(params=[64, 1 << 17], ids=["many chunks", "one chunk"])
 def _chunks(request, monkeypatch):
-    monkeypatch.setattr(_evidence, "_CHUNK_ELEMENTS", request.param)
+    monkeypatch.setattr(_pass_record, "_CHUNK_ELEMENTS", request.param)
 
 
 @pytest.mark.usefixtures("_chunks")

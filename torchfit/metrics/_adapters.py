@@ -18,8 +18,8 @@ from torchfit._base.devices import HOST, is_host, send, too_wide_for, widest_flo
 from torchfit._base.output_format import PADDING, OutputFormat, align_for_function, probabilities
 from torchfit._base.tree import map_tensors
 from torchfit.losses._function import name_of
-from torchfit.metrics._base import Rows, Scorer, Tally
-from torchfit.metrics._counts import _decide, labels_of
+from torchfit.metrics._base import AlignedRows, Scorer, Tally
+from torchfit.metrics._counts import decide, labels_of
 from torchfit.metrics._functions import FunctionScorer
 from torchfit.metrics._keras_style import KerasStyleScorer, is_keras_style
 from torchfit.metrics._sklearn import SklearnScorer, scores_classes
@@ -113,7 +113,7 @@ class _TorchmetricsTally(Tally):
         self.is_untried = not is_host(metric.device) and _family(type(metric)) is None
         self.absorbed: list[Any] = []  # the states that the present one was joined from
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: AlignedRows) -> None:
         self.absorbed = []
         if self.scorer.task:
             prediction, target = self._probabilities_and_labels(rows)
@@ -124,7 +124,7 @@ class _TorchmetricsTally(Tally):
             if rows.counted is not None:
                 prediction, target = self._counted_values(prediction, target, rows.counted)
         elif rows.format.encoding == "binary":  # segmentation metrics would take the argmax of a lone mask
-            [guess] = _decide(rows.format, rows.prediction, None)
+            [guess] = decide(rows.format, rows.prediction, None)
             prediction, target = guess.long(), (rows.target > 0.5).long()
         elif getattr(self.metric, "input_format", None) == "index" and rows.format.classifies:
             prediction, target = rows.prediction.argmax(-1), labels_of(rows)
@@ -156,7 +156,7 @@ class _TorchmetricsTally(Tally):
         is_by_column = getattr(self.metric, "num_outputs", 1) > 1
         return (prediction, target) if is_by_column else (prediction[counted], target[counted])
 
-    def _probabilities_and_labels(self, rows: Rows) -> tuple[Tensor, Tensor]:
+    def _probabilities_and_labels(self, rows: AlignedRows) -> tuple[Tensor, Tensor]:
         task, encoding, scores = self.scorer.task, rows.format.encoding, rows.prediction
         if task in ("Binary", "Multilabel"):
             scores = scores.to(widest_float(scores))  # a float32 sigmoid ties all logits above 17

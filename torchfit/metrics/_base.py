@@ -26,7 +26,7 @@ from torchfit._base.output_format import (
 )
 
 
-class Rows:
+class AlignedRows:
     """One or more batches in the forms that metrics read. Metrics with the same head share each form."""
 
     prediction: Tensor  # on the head's scale, with any class axis last
@@ -82,11 +82,11 @@ def _in_form(format: OutputFormat, output: Any, target: Any) -> tuple[Any, Tenso
     return F.one_hot(target * counted, format.classes).movedim(-1, format.axis or -1), counted
 
 
-def read_as(format: OutputFormat, scored: ScoredOutput, weighted: bool) -> Rows:
+def read_as(format: OutputFormat, scored: ScoredOutput, weighted: bool) -> AlignedRows:
     """`scored`, which has the loss's head, for the metrics that read it by `head`."""
     base, output, target, weight, padded = scored
     if format == base and (weighted or weight is None):
-        return Rows(scored)
+        return AlignedRows(scored)
     weight, counted = weight if weighted else None, None
     if format.task in ONE_OF_SEVERAL and format.encoding in ("sparse", "one_hot"):
         target, counted = _in_form(format, output, target)
@@ -107,7 +107,7 @@ def read_as(format: OutputFormat, scored: ScoredOutput, weighted: bool) -> Rows:
         counted = is_counted(format, align(format, output, target)[1])
     if counted is not None:
         weight = counted if weight is None else counted * spread_weight(weight, counted.shape)
-    return Rows(ScoredOutput(format, output, target, weight, padded))
+    return AlignedRows(ScoredOutput(format, output, target, weight, padded))
 
 
 def _as_classifier(base: OutputFormat, output: Any, target: Any) -> OutputFormat | None:
@@ -124,7 +124,7 @@ class Tally(ABC):
     running: bool = True
 
     @abstractmethod
-    def add(self, rows: Rows) -> None: ...
+    def add(self, rows: AlignedRows) -> None: ...
 
     @abstractmethod
     def result(self) -> Any:

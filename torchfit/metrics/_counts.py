@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchfit._base.devices import widest_float
 from torchfit._base.output_format import PADDING, OutputFormat, probabilities
-from torchfit.metrics._base import Rows
+from torchfit.metrics._base import AlignedRows
 from torchfit.metrics._sums import Average, Sums
 
 
@@ -20,7 +20,7 @@ def _top(scores: Tensor) -> Tensor:
     return scores.max(-1).indices  # faster than argmax over a few classes; the first wins a tie
 
 
-def labels_of(rows: Rows) -> Tensor:
+def labels_of(rows: AlignedRows) -> Tensor:
     return rows.target if rows.format.encoding == "sparse" else _top(rows.target)
 
 
@@ -37,14 +37,14 @@ def _above(format: OutputFormat, scores: Tensor, threshold: float) -> Tensor:
     )
 
 
-def _decide(format: OutputFormat, scores: Tensor, thresholds: Any) -> list[Tensor]:
+def decide(format: OutputFormat, scores: Tensor, thresholds: Any) -> list[Tensor]:
     cuts = [0.5] if thresholds is None else np.ravel(thresholds).tolist()
     if cuts == [0] and format.scale == "logits":  # Keras's way to say that the output holds logits
         return [scores > 0]
     return [_above(format, scores, cut) for cut in cuts]
 
 
-def as_table(rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
+def as_table(rows: AlignedRows) -> tuple[Tensor, Tensor, Tensor]:
     """Scores with a column for each class or label, their truth (one column if sparse) and weights."""
     format, scores, weight = rows.format, rows.prediction, rows.weight
     if format.encoding != "binary":
@@ -91,15 +91,15 @@ def average_classes(scores: Tensor, weights: Tensor | None = None) -> Tensor:
 class Hits(Average):
     """Accuracy, for any encoding."""
 
-    def hits(self, rows: Rows) -> Tensor:
+    def hits(self, rows: AlignedRows) -> Tensor:
         if rows.format.encoding == "values":
             return rows.prediction == rows.target.to(rows.prediction.dtype)
         if rows.format.encoding == "binary":
-            [guess] = _decide(rows.format, rows.prediction, getattr(self.metric, "threshold", None))
+            [guess] = decide(rows.format, rows.prediction, getattr(self.metric, "threshold", None))
             return guess == (rows.target > 0.5)
         return _top(rows.prediction).eq(labels_of(rows))
 
-    def measure(self, rows: Rows) -> Sequence[Any]:
+    def measure(self, rows: AlignedRows) -> Sequence[Any]:
         hits = self.hits(rows)
         if rows.scored.weight is None and rows.counted is None:
             count = hits.count_nonzero()
@@ -108,7 +108,7 @@ class Hits(Average):
 
 
 class TopHits(Hits):
-    def hits(self, rows: Rows) -> Tensor:
+    def hits(self, rows: AlignedRows) -> Tensor:
         scores, labels = rows.prediction, labels_of(rows).unsqueeze(-1)
         own = scores.gather(-1, labels)
         # Ties go to the first class, as in accuracy: a constant output is not always right.
@@ -120,11 +120,11 @@ class TopHits(Hits):
 class Decisions(Sums):
     """For each class or label: the weight of the hits, the predicted, the actual and all rows."""
 
-    def measure(self, rows: Rows) -> Sequence[Any]:
+    def measure(self, rows: AlignedRows) -> Sequence[Any]:
         format, threshold = rows.format, getattr(self.metric, "threshold", None)
         if format.encoding == "binary" or threshold is not None:
             scores, labels, weight = as_table(rows)
-            [guess] = _decide(format, scores, threshold)
+            [guess] = decide(format, scores, threshold)
             return [_count(guess, truth_of(format, labels), weight)]
         guess, labels, weight = (t.flatten() for t in (_top(rows.prediction), labels_of(rows), rows.weight))
         if format.encoding == "one_hot" and format.ignore != PADDING:
@@ -221,7 +221,7 @@ class Overlap(Decisions):
                 f"`target_class_ids` must name classes from 0 to {classes - 1}, but is {self.ids}."
             )
 
-    def measure(self, rows: Rows) -> Sequence[Any]:
+    def measure(self, rows: AlignedRows) -> Sequence[Any]:
         [counts] = super().measure(rows)
         return [counts.sum(1, keepdim=True) if self.format.encoding == "binary" else counts]
 
@@ -233,10 +233,10 @@ class Overlap(Decisions):
 class Pooled(Sums):
     """Keras's Precision and its kin: every element is one binary decision, at each threshold."""
 
-    def measure(self, rows: Rows) -> Sequence[Any]:
+    def measure(self, rows: AlignedRows) -> Sequence[Any]:
         scores, labels, weight = as_table(rows)
         thresholds, top_k = self.metric.thresholds, getattr(self.metric, "top_k", None)
-        guesses = _decide(rows.format, scores, thresholds)
+        guesses = decide(rows.format, scores, thresholds)
         if top_k is not None:
             if top_k > scores.shape[1]:
                 raise ValueError(

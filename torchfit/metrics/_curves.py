@@ -14,13 +14,13 @@ from torch import Tensor
 
 from torchfit._base.devices import fetch
 from torchfit._base.output_format import OutputFormat
-from torchfit.metrics._base import Rows, Tally
+from torchfit.metrics._base import AlignedRows, Tally
 from torchfit.metrics._counts import as_table, average_classes, chosen_column, truth_of
 from torchfit.metrics._sums import check_columns
 
 Array = NDArray[Any]
 
-# Tables and curves are worked on this many numbers at a time, so that the temporaries stay small.
+# KeptScores and curves are worked on this many numbers at a time, so that the temporaries stay small.
 _SLICE = 1 << 17
 
 
@@ -93,7 +93,7 @@ class _Side:
         return self._weight_of_top(len(self.scores) - below.ravel())
 
 
-class Curve:
+class RankedScores:
     """The true and the false positives at each corner of a curve, as the threshold falls."""
 
     def __init__(self, scores: Array, truth: Array, weight: Array) -> None:
@@ -119,7 +119,7 @@ class Curve:
             yield stretch
 
 
-class Tables(Tally):
+class KeptScores(Tally):
     """Keeps the tables of a whole pass, and scores them at its end."""
 
     running = False
@@ -135,10 +135,10 @@ class Tables(Tally):
     def join_scores(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat([*parts]).cpu()
 
-    def table_of(self, rows: Rows) -> Sequence[Tensor]:
+    def table_of(self, rows: AlignedRows) -> Sequence[Tensor]:
         return as_table(rows)
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: AlignedRows) -> None:
         if rows.prediction.numel():
             self._include([compact_copy(part) for part in self.table_of(rows)])
 
@@ -161,19 +161,19 @@ class Tables(Tally):
             self._include([part.to(self.device) for part in state["table"]])
 
 
-class Curves(Tables):
+class Curves(KeptScores):
     def __init__(self, metric: Any, format: OutputFormat, device: torch.device) -> None:
         super().__init__(metric, format, device)
         self.by_column = getattr(metric, "multi_label", False)
         self.label_weights = getattr(metric, "label_weights", None)
 
     @abstractmethod
-    def score(self, curve: Curve) -> float: ...
+    def score(self, curve: RankedScores) -> float: ...
 
     def join_scores(self, parts: Sequence[Tensor]) -> Tensor:
         return joined_ranks(self.format, parts)
 
-    def table_of(self, rows: Rows) -> Sequence[Tensor]:
+    def table_of(self, rows: AlignedRows) -> Sequence[Tensor]:
         table = as_table(rows)
         width = table[0].shape[1]
         chosen_column(self.metric, self.format, width)  # refuses a wrong `class_id` now, not after the pass
@@ -193,8 +193,12 @@ class Curves(Tables):
         (ranks, truth, weights), shares = (part.numpy()[:, column] for part in table), shares[column]
         with np.errstate(divide="ignore", invalid="ignore"):
             if not self.by_column:
-                return self.score(Curve(ranks, truth, weights if (shares == 1).all() else weights * shares))
-            values = [self.score(Curve(*parts)) for parts in zip(ranks.T, truth.T, weights.T, strict=True)]
+                return self.score(
+                    RankedScores(ranks, truth, weights if (shares == 1).all() else weights * shares)
+                )
+            values = [
+                self.score(RankedScores(*parts)) for parts in zip(ranks.T, truth.T, weights.T, strict=True)
+            ]
         if getattr(self.metric, "average", None) == "weighted":
             shares = weights.sum(0, where=truth)
         return average_classes(torch.from_numpy(np.array(values)), torch.from_numpy(shares)).item()
@@ -203,7 +207,7 @@ class Curves(Tables):
 class Area(Curves):
     """The area under the ROC curve, or the average precision."""
 
-    def score(self, curve: Curve) -> float:
+    def score(self, curve: RankedScores) -> float:
         stretches = curve.stretches()
         if self.metric.curve.upper() == "ROC":
             twice = sum((np.diff(misses) * (hits[1:] + hits[:-1])).sum() for hits, misses in stretches)
@@ -215,7 +219,7 @@ class Area(Curves):
 class BestAt(Curves):
     """The best value of one rate over the thresholds at which another reaches its target."""
 
-    def score(self, curve: Curve) -> float:
+    def score(self, curve: RankedScores) -> float:
         best, target = 0.0, getattr(self.metric, self.metric.rates[1])
         for hits, misses in curve.stretches():
             rates = {

@@ -17,7 +17,7 @@ from torchfit._base.output_format import PADDING, OutputFormat, align_for_functi
 from torchfit._base.tree import concatenate, describe, map_tensors, tensors
 from torchfit.losses._function import name_of
 from torchfit.losses._order import parameter_names, takes_target_first
-from torchfit.metrics._base import Rows, Scorer, Tally
+from torchfit.metrics._base import AlignedRows, Scorer, Tally
 
 WHOLE_PASS_BYTES = 1 << 30
 _DEVICE_BYTES = 32 << 20  # what is kept moves to the host once this much waits, since each move stalls
@@ -127,7 +127,7 @@ class FunctionTally(Tally):
     def running(self) -> bool:  # type: ignore[override]
         return bool(self.scorer.streams)
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: AlignedRows) -> None:
         scorer, output = self.scorer, rows.scored.output
         target = align_for_function(output, rows.scored.target)
         if scorer.streams is None:

@@ -21,7 +21,7 @@ from torchfit._base.output_format import (
     spread_weight,
 )
 from torchfit.losses._arguments import as_tensor, read_alone, snake_case, stated_format
-from torchfit.metrics._base import Rows, Scorer, Tally
+from torchfit.metrics._base import AlignedRows, Scorer, Tally
 from torchfit.metrics._counts import ClassScores
 from torchfit.metrics._keras_style import KerasStyleScorer
 
@@ -173,7 +173,7 @@ class TallyMetric(Metric):
             self._own = self.tally(self, scored.format, scored.output.device)
         elif self._own.device != scored.output.device:
             self.load_state_dict(self.state_dict(), scored.output.device)
-        self._own.add(Rows(scored))
+        self._own.add(AlignedRows(scored))
 
     def result(self) -> Tensor:
         return as_tensor(0.0 if self._own is None else self._own.result())

@@ -17,7 +17,7 @@ from torchfit._base.devices import HOST, has_float64, is_host, place
 from torchfit._base.output_format import OutputFormat, align_for_function
 from torchfit._base.tree import leaves, map_tensors
 from torchfit.losses._function import name_of
-from torchfit.metrics._base import Rows, Scorer, Tally
+from torchfit.metrics._base import AlignedRows, Scorer, Tally
 
 _INNER = "inner metrics"  # a key that no attribute has
 
@@ -142,7 +142,7 @@ class _KerasStyleTally(Tally):
         self.is_placed = is_host(device)
         metric.reset_state()
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: AlignedRows) -> None:
         self.fed = True
         _, output, target, weight, _ = rows.scored
         batch = align_for_function(output, target), output, weight

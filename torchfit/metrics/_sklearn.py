@@ -13,9 +13,9 @@ from torch import Tensor
 from torchfit._base.contracts import Direction
 from torchfit._base.output_format import OutputFormat, probabilities
 from torchfit.losses._function import name_of
-from torchfit.metrics._base import Rows, Scorer, Tally
-from torchfit.metrics._counts import _decide
-from torchfit.metrics._curves import Tables
+from torchfit.metrics._base import AlignedRows, Scorer, Tally
+from torchfit.metrics._counts import decide
+from torchfit.metrics._curves import KeptScores
 
 _RANKINGS = ("roc_auc_score", "average_precision_score")
 _DIRECTIONS: dict[str, Direction] = {"score": "max", "loss": "min"}  # scikit-learn's rule for names
@@ -59,8 +59,8 @@ class SklearnScorer(Scorer):
         )
 
 
-class _SklearnTally(Tables):
-    def table_of(self, rows: Rows) -> Sequence[Tensor]:
+class _SklearnTally(KeptScores):
+    def table_of(self, rows: AlignedRows) -> Sequence[Tensor]:
         table = super().table_of(rows)
         if not self.tables and table[0].shape[1] > (1 if self.format.encoding == "binary" else 2):
             self.metric.check_several_columns(self.format)
@@ -78,7 +78,7 @@ class _SklearnTally(Tables):
             given = probabilities(format._replace(axis=-1), scores.double())
             given = given[:, 1:] if not binary and format.classes == 2 else given
         else:
-            given = _decide(format, scores, None)[0].long() if binary else scores.argmax(1, keepdim=True)
+            given = decide(format, scores, None)[0].long() if binary else scores.argmax(1, keepdim=True)
         counted = weight[:, 0] != 0
         columns = labels.long(), given, weight[:, :1]
         y_true, y_pred, weights = (part[counted].squeeze(1).numpy() for part in columns)

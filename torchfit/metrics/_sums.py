@@ -14,7 +14,7 @@ from torchfit._base.devices import HOST, fetch, has_float64, widest_float
 from torchfit._base.output_format import OutputFormat, align, spread_weight
 from torchfit._base.tree import describe, map_tensors
 from torchfit.losses import as_criterion
-from torchfit.metrics._base import Rows, Tally
+from torchfit.metrics._base import AlignedRows, Tally
 
 _WAITING_BATCHES = 128
 
@@ -40,7 +40,7 @@ class Sums(Tally):
         self._waiting: list[Sequence[Any]] = []
 
     @abstractmethod
-    def measure(self, rows: Rows) -> Sequence[Any]:
+    def measure(self, rows: AlignedRows) -> Sequence[Any]:
         """The sums of `rows` alone, as tensors or numbers."""
 
     @abstractmethod
@@ -54,7 +54,7 @@ class Sums(Tally):
     def _include(self, sums: Sequence[Any]) -> None:
         self.sums = self.merge(self.sums, sums) if self.sums else sums
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: AlignedRows) -> None:
         if not rows.prediction.numel():
             return
         if not self._adds_on_host:
@@ -97,7 +97,7 @@ class Average(Sums):
         return torch.as_tensor(sums[0], device="cpu").double() / float(sums[1])
 
 
-def _weighs_elements(rows: Rows) -> bool:
+def _weighs_elements(rows: AlignedRows) -> bool:
     """Whether single values may be padding, which a weight of 0 then marks."""
     weight, prediction = rows.scored.weight, rows.prediction
     return (
@@ -116,7 +116,7 @@ class LossAverage(Average):
         }
         self.criterion = as_criterion(metric.loss(reduction="mean_with_sample_weight", **options))
 
-    def measure(self, rows: Rows) -> Sequence[Any]:
+    def measure(self, rows: AlignedRows) -> Sequence[Any]:
         prediction, target = align(rows.format, rows.scored.output, rows.scored.target)
         dtype = widest_float(prediction)
         target = target if rows.format.encoding == "sparse" else target.to(dtype)
@@ -141,7 +141,7 @@ class NegatedAverage(LossAverage):
         return -super().finish(*sums)
 
 
-def _columns(rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
+def _columns(rows: AlignedRows) -> tuple[Tensor, Tensor, Tensor]:
     """The prediction, target and weight, with one column for each item of the last axis."""
     width = rows.prediction.shape[-1] if rows.prediction.ndim > 1 else 1
     dtype = widest_float(rows.prediction)
@@ -165,7 +165,7 @@ def _moments(prediction: Tensor, target: Tensor, weight: Tensor) -> list[Tensor]
 class Moments(Sums):
     """Scatter about the running mean. Raw sums of squares would cancel when the mean is large."""
 
-    def measure(self, rows: Rows) -> Sequence[Any]:
+    def measure(self, rows: AlignedRows) -> Sequence[Any]:
         prediction, target, weight = _columns(rows)
         return [*_moments(prediction, target, weight), weight.any(1).sum()]
 
@@ -198,7 +198,7 @@ class Pearson(Moments):
     def correlate(total: Tensor, mean: Tensor, scatter: Tensor, *_: Tensor) -> Tensor:
         return scatter[0, 1] / (scatter[0, 0] * scatter[1, 1]).sqrt()
 
-    def measure(self, rows: Rows) -> Sequence[Any]:
+    def measure(self, rows: AlignedRows) -> Sequence[Any]:
         prediction, axis = rows.prediction, self.metric.axis
         if not -prediction.ndim <= axis < prediction.ndim:
             raise ValueError(f"`axis` is {axis}, but the output is {describe(prediction)}.")

@@ -8,10 +8,10 @@ import numpy as np
 
 from torchfit._base.rng import preserved_random_state
 from torchfit._data.source import is_one_shot
-from torchfit.reports._design import Design
-from torchfit.reports._evidence import Evidence
 from torchfit.reports._intervals import difference
+from torchfit.reports._pass_record import PassRecord
 from torchfit.reports._results import Comparison, Difference
+from torchfit.reports._sampling_units import SamplingUnits
 
 if TYPE_CHECKING:
     from torchfit.model import Model
@@ -41,12 +41,12 @@ def compare(
         model._compiled()
     if is_one_shot(x):
         raise ValueError("`x` can be read only once, but each model needs a pass over it. Pass list(x).")
-    design = Design(x, y, groups, None, confidence, seed)
+    sampling = SamplingUnits(x, y, groups, None, confidence, seed)
     with preserved_random_state(a.device):  # so that both models see the same random augmentation
-        first = Evidence(a, design, output, batch_size)
-    second = Evidence(b, design, output, batch_size)
+        first = PassRecord(a, sampling, output, batch_size)
+    second = PassRecord(b, sampling, output, batch_size)
     _check_paired(first, second)
-    whole, _ = design.samples(first.rows, first.positional)
+    whole, _ = sampling.samples(first.rows, first.positional)
     kinds = {key: metric.kind for key, metric in second.compiled.items()}
     shared = [key for key, metric in first.compiled.items() if kinds.get(key) == metric.kind]
     with np.errstate(all="ignore"):  # what is undefined is NaN
@@ -61,21 +61,21 @@ def compare(
                     differences.setdefault(key, gap)
     if not differences:
         raise ValueError("The two models share no metric that scores single rows. Compile both with one.")
-    return Comparison(first.rows, None if groups is None else whole.units, design.confidence, differences)
+    return Comparison(first.rows, None if groups is None else whole.units, sampling.confidence, differences)
 
 
-def _task(evidence: Evidence) -> tuple[str, Any]:
+def _task(record: PassRecord) -> tuple[str, Any]:
     """The task in words, and a digest of each row's target."""
-    if evidence.format is None:
+    if record.format is None:
         return "neither classes nor values", 0
-    if not evidence.format.classifies:
-        return f"values of width {evidence.spread.width}", np.concatenate(evidence.spread.targets)
-    counts = evidence.counts
+    if not record.format.classifies:
+        return f"values of width {record.spread.width}", np.concatenate(record.spread.targets)
+    counts = record.counts
     task = f"{counts.width} labels" if counts.multi_label else f"{counts.classes} classes"
     return task, np.concatenate(counts.targets)
 
 
-def _check_paired(a: Evidence, b: Evidence) -> None:
+def _check_paired(a: PassRecord, b: PassRecord) -> None:
     (task_a, targets_a), (task_b, targets_b) = _task(a), _task(b)
     if task_a != task_b:
         raise ValueError(

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from torchfit.metrics._base import Rows
-from torchfit.metrics._counts import _decide, as_table, labels_of
+from torchfit.metrics._base import AlignedRows
+from torchfit.metrics._counts import as_table, decide, labels_of
 from torchfit.reports._intervals import Linearised, Sample, Shares, class_average, ratio
 from torchfit.reports._means import on_host
 from torchfit.reports._results import Array
@@ -45,7 +45,7 @@ def _summed(values: Array, first: Array, second: Array) -> Any:
 class Counts:
     """Each row's part of the confusion matrix. Binary label n counts as the classes 2n and 2n + 1."""
 
-    def __init__(self, first: Rows) -> None:
+    def __init__(self, first: AlignedRows) -> None:
         self.width = as_table(first)[0].shape[1]
         binary = first.format.encoding == "binary"
         self.multi_label = binary and self.width > 1
@@ -56,7 +56,7 @@ class Counts:
         self._parts: list[list[Array]] = []
         self._latest: tuple[Sample, tuple[Array, Array, Array]] | None = None
 
-    def add(self, rows: Rows, span: range) -> None:
+    def add(self, rows: AlignedRows, span: range) -> None:
         scores, labels, weight = as_table(rows)
         if scores.shape[1] != self.width:
             raise ValueError(
@@ -65,7 +65,7 @@ class Counts:
             )
         if rows.format.encoding == "binary":
             true = labels.cpu().numpy() + 2 * np.arange(self.width)
-            [guess] = _decide(rows.format, scores, None)
+            [guess] = decide(rows.format, scores, None)
         else:
             true, guess = labels_of(rows).cpu().numpy().ravel(), scores.max(1).indices
         cells = (true * self.answers + guess.cpu().numpy()).ravel()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchfit._base.devices import widest_float
 from torchfit._base.output_format import OutputFormat, probabilities
-from torchfit.metrics._base import Rows
+from torchfit.metrics._base import AlignedRows
 from torchfit.metrics._counts import as_table, chosen_column, truth_of
 from torchfit.metrics._curves import compact_copy, joined_ranks, joined_weights
 from torchfit.reports._intervals import Linearised, Sample, Shares, class_average
@@ -56,13 +56,13 @@ class Areas(NamedTuple):
 class Rankings:
     """Every score, for the exact ROC curve of each column and DeLong's variance of the area under it."""
 
-    def __init__(self, first: Rows, pooled: bool) -> None:
+    def __init__(self, first: AlignedRows, pooled: bool) -> None:
         self.format, self.pooled = first.format, pooled
         self._parts: list[list[Tensor]] = []
         self._owners: list[Array] = []
         self._whole: Areas | None = None
 
-    def add(self, rows: Rows, span: range) -> None:
+    def add(self, rows: AlignedRows, span: range) -> None:
         table = as_table(rows)
         self._parts.append([compact_copy(part) for part in table])
         self._owners.append(np.arange(span.start, span.stop).repeat(len(table[0]) // len(span)))
@@ -133,7 +133,7 @@ def _as_probability(format: OutputFormat, ranks: Array) -> Array:
 class Histograms:
     """Binned probabilities: for calibration, and for the curves of tokens and pixels, which are not kept."""
 
-    def __init__(self, first: Rows, with_curves: bool) -> None:
+    def __init__(self, first: AlignedRows, with_curves: bool) -> None:
         width = as_table(first)[0].shape[1]
         self.columns = chosen_column(None, first.format, width)
         self.pooled = width > _MOST_BINNED_CLASSES  # the classes of a large vocabulary share a single curve
@@ -141,7 +141,7 @@ class Histograms:
         curves = 0 if not with_curves else 1 if self.pooled else len(range(width)[self.columns])
         self._scores = np.zeros((curves, len(_BIN_EDGES), 2))
 
-    def add(self, rows: Rows, span: range) -> None:
+    def add(self, rows: AlignedRows, span: range) -> None:
         table = as_table(rows)
         # A slice at a time, since several copies of a batch of vocabulary scores might not fit.
         for part in zip(*(t.split(max(1, 2**20 // table[0].shape[1])) for t in table), strict=True):

@@ -13,7 +13,7 @@ from torch import Tensor
 from torchfit._base.devices import widest_float
 from torchfit._base.tree import to_numpy
 from torchfit.losses._criterion import for_loss, without_padding
-from torchfit.metrics._base import Rows
+from torchfit.metrics._base import AlignedRows
 from torchfit.reports._intervals import Linearised, Range, Sample, ratio
 from torchfit.reports._resampling import take
 from torchfit.reports._results import Array, Residuals
@@ -29,7 +29,7 @@ def row_sums(values: Tensor) -> Array:
     return on_host(values.reshape(len(values), -1).sum(1, dtype=widest_float(values)))
 
 
-def loss_terms(criterion: Any, rows: Rows) -> tuple[Array, Array]:
+def loss_terms(criterion: Any, rows: AlignedRows) -> tuple[Array, Array]:
     """Each row's part in the numerator and in the denominator of a loss."""
     scored = for_loss(rows.scored, exact=True)
     values, counted, size = criterion.unreduced(scored)
@@ -57,11 +57,11 @@ def loss_terms(criterion: Any, rows: Rows) -> tuple[Array, Array]:
 class Means:
     """A mean over positions, such as an accuracy or a loss, from each row's total and size."""
 
-    def __init__(self, terms: Callable[[Rows], tuple[Array, Array]], bounds: Range = "from 0") -> None:
+    def __init__(self, terms: Callable[[AlignedRows], tuple[Array, Array]], bounds: Range = "from 0") -> None:
         self.terms, self.bounds = terms, bounds
         self.parts: list[tuple[Array, Array]] = []
 
-    def add(self, rows: Rows, span: range) -> None:
+    def add(self, rows: AlignedRows, span: range) -> None:
         self.parts.append(self.terms(rows))
 
     @cached_property
@@ -84,11 +84,11 @@ class Means:
 class Spread:
     """For each column and row of a regression: how its targets vary, and its squared error."""
 
-    def __init__(self, first: Rows) -> None:
+    def __init__(self, first: AlignedRows) -> None:
         self.width = first.prediction.shape[-1] if first.prediction.ndim > 1 else 1
         self._parts: list[Array] = []
 
-    def add(self, rows: Rows, span: range) -> None:
+    def add(self, rows: AlignedRows, span: range) -> None:
         if rows.prediction.shape[1:][-1:].numel() != self.width:  # columns that come and go have no R²
             self._parts.append(np.full((4, self.width, len(span)), np.nan))
             return
@@ -141,7 +141,7 @@ class ResidualSample:
         self._generator = np.random.default_rng(seed)
         self._kept = np.empty((3, 0))
 
-    def add(self, rows: Rows, span: range) -> None:
+    def add(self, rows: AlignedRows, span: range) -> None:
         prediction, target = (on_host(t).ravel() for t in (rows.prediction, rows.target))
         drawn = np.stack([self._generator.random(len(target)), prediction, target - prediction])
         kept = np.hstack([self._kept, drawn[:, np.isfinite(drawn[2])]])

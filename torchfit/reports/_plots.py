@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from torchfit.callbacks._history import new_figure
-from torchfit.reports._tables import ROWS_SHOWN, label, p_value, scalars, weakest_first
+from torchfit.reports._page import ROWS_SHOWN, label, p_value, scalars, weakest_first
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

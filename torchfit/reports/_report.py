@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from torchfit.reports._design import Design
-from torchfit.reports._evidence import Evidence
 from torchfit.reports._intervals import Sample, Statistic
+from torchfit.reports._pass_record import PassRecord
 from torchfit.reports._results import ByName, Estimate, Ranking, Report
+from torchfit.reports._sampling_units import SamplingUnits
 
 if TYPE_CHECKING:
     from torchfit.model import Model
@@ -37,28 +37,28 @@ def report(
     each row of the data set. `output` picks one of several outputs.
     """
     names = None if class_names is None else _as_names(class_names)
-    design = Design(x, y, groups, by, confidence, seed)
-    evidence = Evidence(model, design, output, batch_size)
-    whole, subgroups = design.samples(evidence.rows, evidence.positional)
+    sampling = SamplingUnits(x, y, groups, by, confidence, seed)
+    record = PassRecord(model, sampling, output, batch_size)
+    whole, subgroups = sampling.samples(record.rows, record.positional)
     with np.errstate(all="ignore"):  # what is undefined is NaN
-        logs, recomputed = evidence.own_logs(), evidence.as_logged(evidence.compiled, whole)
-        usual = {key: metric for key, metric in evidence.usual.items() if key not in logs}
+        logs, recomputed = record.own_logs(), record.as_logged(record.compiled, whole)
+        usual = {key: metric for key, metric in record.usual.items() if key not in logs}
         metrics = {key: Estimate(value, value * np.nan, value * np.nan) for key, value in logs.items()}
-        metrics |= _estimates(recomputed | evidence.statistics(usual, whole), whole)
+        metrics |= _estimates(recomputed | record.statistics(usual, whole), whole)
         by_group: ByName[dict[str, Estimate]] = ByName()
         for name, sample in subgroups.items():
-            found = _estimates(evidence.statistics(evidence.compiled | usual, sample), sample)
+            found = _estimates(record.statistics(record.compiled | usual, sample), sample)
             by_group[name] = {key: found.get(key, Estimate(np.nan)) for key in [*recomputed, *usual]}
-        details = _details(evidence, whole, names)
+        details = _details(record, whole, names)
     nothing = Ranking(np.empty(0), np.empty(0), (), [])
     return Report(
-        rows=evidence.rows,
+        rows=record.rows,
         groups=None if groups is None else whole.units,
-        confidence=design.confidence,
+        confidence=sampling.confidence,
         metrics=metrics,
         by_group=by_group,
         rows_by_group=ByName({name: len(sample.rows) for name, sample in subgroups.items()}),
-        _worst=evidence.losses.ranking(design.indices(0, evidence.rows)) if evidence.losses else nothing,
+        _worst=record.losses.ranking(sampling.indices(0, record.rows)) if record.losses else nothing,
         **details,
     )
 
@@ -78,25 +78,25 @@ def _estimates(statistics: dict[str, Statistic], sample: Sample) -> dict[str, Es
     return {key: statistic.estimate(sample) for key, statistic in statistics.items()}
 
 
-def _details(evidence: Evidence, whole: Sample, names: list[str] | None) -> dict[str, Any]:
-    if evidence.format is not None and evidence.format.classifies:
-        return _classification(evidence, whole, names)
+def _details(record: PassRecord, whole: Sample, names: list[str] | None) -> dict[str, Any]:
+    if record.format is not None and record.format.classifies:
+        return _classification(record, whole, names)
     if names is not None:
         raise ValueError(
             "`class_names` was given, but the model is not compiled as a classifier. Leave it out, or "
             "compile a classification loss or metric."
         )
-    if evidence.format is None:
+    if record.format is None:
         return {"task": "other"}
     return {
         "task": "regression",
-        "baseline": evidence.spread.baseline(),
-        "residuals": evidence.residuals.residuals(),
+        "baseline": record.spread.baseline(),
+        "residuals": record.residuals.residuals(),
     }
 
 
-def _classification(evidence: Evidence, whole: Sample, names: list[str] | None) -> dict[str, Any]:
-    counts = evidence.counts
+def _classification(record: PassRecord, whole: Sample, names: list[str] | None) -> dict[str, Any]:
+    counts = record.counts
     scores = counts.per_class(whole)
     names = [str(number) for number in range(len(scores))] if names is None else names
     if len(names) != len(scores):
@@ -106,11 +106,11 @@ def _classification(evidence: Evidence, whole: Sample, names: list[str] | None) 
         )
     baseline = counts.baseline()
     curve_names = names[1:] if counts.classes == 2 else names  # two classes have one curve between them
-    if evidence.positional:
-        curve_names = ["all classes"] if evidence.histograms.pooled else curve_names
-        curves = evidence.histograms.curves()
+    if record.positional:
+        curve_names = ["all classes"] if record.histograms.pooled else curve_names
+        curves = record.histograms.curves()
     else:
-        _, columns, curves = evidence.rankings.areas(whole)
+        _, columns, curves = record.rankings.areas(whole)
         for score, area in zip(scores, cycle(columns.estimates(whole))):
             score["auc"] = area
         baseline["auc"] = 0.5 if curves else np.nan
@@ -119,6 +119,6 @@ def _classification(evidence: Evidence, whole: Sample, names: list[str] | None) 
         "baseline": baseline,
         "per_class": ByName(zip(names, scores, strict=True)),
         "curves": ByName({curve_names[column]: curve for column, curve in curves.items()}),
-        "calibration": evidence.histograms.calibration(),
+        "calibration": record.histograms.calibration(),
         "_confusion": counts.confusion.astype(np.int64),
     }

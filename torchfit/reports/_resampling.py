@@ -15,10 +15,10 @@ from torch import Tensor
 from torchfit._base.contracts import ScoredOutput, joined
 from torchfit._base.tree import map_tensors
 from torchfit.errors import ignored_warnings
-from torchfit.metrics._base import Rows, Tally
-from torchfit.reports._design import Design
+from torchfit.metrics._base import AlignedRows, Tally
 from torchfit.reports._intervals import Bootstrapped, Jackknifed, Sample, Statistic
 from torchfit.reports._results import Array
+from torchfit.reports._sampling_units import SamplingUnits
 
 RESAMPLES = 1000
 BLOCKS = 10
@@ -63,7 +63,7 @@ def _values(tally: Tally, chunks: Iterable[ScoredOutput] = ()) -> Values:
     with ignored_warnings(), torch.no_grad():
         try:
             for chunk in chunks:
-                tally.add(Rows(chunk))
+                tally.add(AlignedRows(chunk))
             result = tally.result()
             parts: Any = result if isinstance(result, Mapping) else {None: result}
             return {key: _array(part) for key, part in parts.items()}
@@ -87,29 +87,29 @@ class Resampler:
     a row finds its own copy. Leaving blocks out repeats no row, and it also costs far less.
     """
 
-    def __init__(self, start: Callable[[], Tally], design: Design, positional: bool) -> None:
-        self.start, self.design, self.positional = start, design, positional
+    def __init__(self, start: Callable[[], Tally], sampling: SamplingUnits, positional: bool) -> None:
+        self.start, self.sampling, self.positional = start, sampling, positional
         # Tokens and pixels are not kept: they go at once to a tally for each subgroup and block to leave out.
         self._streams = positional and start().running
         self._tallies: dict[tuple[int | None, int | None], Tally] = defaultdict(start)
         self._kept: list[tuple[ScoredOutput, int]] = []
-        generator = np.random.default_rng(design.seed)
+        generator = np.random.default_rng(sampling.seed)
         draws = chain(range(BLOCKS), iter(lambda: int(generator.integers(BLOCKS)), None))
         self._block_of_unit: dict[int, int] = defaultdict(draws.__next__)
 
     def _blocks(self, indices: Array) -> Array:
-        return np.array([self._block_of_unit[unit] for unit in self.design.units(indices).tolist()])
+        return np.array([self._block_of_unit[unit] for unit in self.sampling.units(indices).tolist()])
 
-    def add(self, rows: Rows, span: range) -> None:
+    def add(self, rows: AlignedRows, span: range) -> None:
         if not self._streams:
             self._kept.append((map_tensors(Tensor.clone, rows.scored), len(span)))
             return
-        indices = self.design.indices(span.start, span.stop)
-        blocks, members = self._blocks(indices), {None: np.arange(len(span))} | self.design.members(indices)
+        indices = self.sampling.indices(span.start, span.stop)
+        blocks, members = self._blocks(indices), {None: np.arange(len(span))} | self.sampling.members(indices)
         for subgroup, chosen in members.items():
             for block in [*range(BLOCKS), None]:
                 if len(others := chosen[blocks[chosen] != block]):
-                    self._tallies[subgroup, block].add(Rows(take(rows.scored, len(span), others)))
+                    self._tallies[subgroup, block].add(AlignedRows(take(rows.scored, len(span), others)))
 
     @cached_property
     def _chunks(self) -> list[tuple[ScoredOutput, int]]:
@@ -134,7 +134,7 @@ class Resampler:
             or len(sample.rows) * max(self._chunks[0][0].format.classes, 1) > _MOST_BOOTSTRAPPED
         ):
             return statistics
-        generator, units = np.random.default_rng(self.design.seed), sample.units
+        generator, units = np.random.default_rng(self.sampling.seed), sample.units
         if not (keys := self._indifferent_to_copies(jackknifed, sample)):
             return statistics
         draws = (np.bincount(generator.integers(units, size=units), None, units) for _ in range(RESAMPLES))
@@ -151,7 +151,7 @@ class Resampler:
     def _indifferent_to_copies(self, found: dict[str | None, Jackknifed], sample: Sample) -> list[str | None]:
         """The keys whose value stays as it is, or doubles as a count does, when each row comes twice."""
         # Half of the units, so that the metric never gets many more rows than `evaluate` gave it.
-        chosen = np.random.default_rng(self.design.seed).permutation(sample.units) % 2 == 0
+        chosen = np.random.default_rng(self.sampling.seed).permutation(sample.units) % 2 == 0
         half = sample.rows[chosen[sample.unit]]
         scores = [self._score(half), self._score(half.repeat(2))]
         keys = []
@@ -165,7 +165,7 @@ class Resampler:
         return keys
 
     def _jackknife(self, sample: Sample) -> dict[str | None, Jackknifed]:
-        blocks = self._blocks(self.design.indices(0, sample.rows[-1] + 1)[sample.rows])
+        blocks = self._blocks(self.sampling.indices(0, sample.rows[-1] + 1)[sample.rows])
         present, sizes = np.unique(blocks, return_counts=True)
         *left_out, values = (
             _values(self._tallies[sample.subgroup, block])

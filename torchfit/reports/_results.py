@@ -16,7 +16,7 @@ import numpy as np
 
 from torchfit._checkpoint import atomic_write
 from torchfit.errors import check_count
-from torchfit.reports import _page, _plots, _tables
+from torchfit.reports import _html, _page, _plots
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -114,16 +114,16 @@ class _Readable(ABC):
     def to_dict(self) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _layout(self) -> _tables.Layout: ...
+    def _as_page(self) -> _page.Page: ...
 
     @abstractmethod
     def _charts(self) -> list[_plots.Chart]: ...
 
     def __repr__(self) -> str:
-        return _tables.as_text(self._layout())
+        return _page.as_text(self._as_page())
 
     def _repr_html_(self) -> str:
-        return _page.render("body.html.jinja", self._layout(), self._charts())
+        return _html.render("body.html.jinja", self._as_page(), self._charts())
 
     def plot(self) -> Figure:
         """Draw the charts on one new pyplot figure, and return it."""
@@ -135,7 +135,7 @@ class _Readable(ABC):
         if path.suffix.lower() == ".json":
             text = json.dumps(self.to_dict(), allow_nan=False)
         elif path.suffix.lower() in (".html", ".htm"):
-            text = _page.render("page.html.jinja", self._layout(), self._charts())
+            text = _html.render("page.html.jinja", self._as_page(), self._charts())
         else:
             raise ValueError(f"`path` must end in .html or .json, but is {str(path)!r}.")
         with atomic_write(path) as file:
@@ -178,10 +178,10 @@ class Report(_Readable):
         content = {name: getattr(self, name) for name in [*names.split(), "calibration", "residuals"]}
         fits = self.task == "multi-label" or len(self.per_class) <= _MOST_CLASSES_IN_A_SAVED_MATRIX
         content["confusion_matrix"] = self.confusion_matrix if fits else None
-        return _plain({**content, "worst": self.worst(_tables.WORST_SHOWN)})
+        return _plain({**content, "worst": self.worst(_page.WORST_SHOWN)})
 
-    def _layout(self) -> _tables.Layout:
-        return _tables.of_report(self, self._worst.pictures)
+    def _as_page(self) -> _page.Page:
+        return _page.of_report(self, self._worst.pictures)
 
     def _charts(self) -> list[_plots.Chart]:
         return _plots.of_report(self, self._confusion)
@@ -222,8 +222,8 @@ class Comparison(_Readable):
         """Everything as plain Python values, with None for what is undefined."""
         return _plain(vars(self))
 
-    def _layout(self) -> _tables.Layout:
-        return _tables.of_comparison(self)
+    def _as_page(self) -> _page.Page:
+        return _page.of_comparison(self)
 
     def _charts(self) -> list[_plots.Chart]:
         return _plots.of_comparison(self)

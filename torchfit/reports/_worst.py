@@ -12,12 +12,12 @@ from torch import Tensor
 from torchfit._base.devices import widest_float
 from torchfit._base.tree import tensors, to_numpy
 from torchfit.losses import as_criterion
-from torchfit.metrics._base import Rows
-from torchfit.metrics._counts import _decide, labels_of
+from torchfit.metrics._base import AlignedRows
+from torchfit.metrics._counts import decide, labels_of
 from torchfit.reports._means import Means, loss_terms
+from torchfit.reports._page import WORST_SHOWN
 from torchfit.reports._resampling import take
 from torchfit.reports._results import Array, Ranking
-from torchfit.reports._tables import WORST_SHOWN
 
 _PICTURE_SIDE = 128
 _USUAL_LOSSES = {
@@ -62,30 +62,30 @@ def _highest_first(losses: Array) -> Array:
     return np.argsort(np.where(np.isnan(losses), -np.inf, -losses), kind="stable")
 
 
-def _tells_rows_apart(criterion: Any, rows: Rows) -> bool:
+def _tells_rows_apart(criterion: Any, rows: AlignedRows) -> bool:
     """A loss that gives one number per batch is tried on lone rows, which it need not accept."""
     try:
         count = criterion.count_rows(rows.scored)
         return not np.isnan(
-            loss_terms(criterion, Rows(take(rows.scored, count, np.arange(count)[:8])))[0]
+            loss_terms(criterion, AlignedRows(take(rows.scored, count, np.arange(count)[:8])))[0]
         ).all()
     except Exception:
         return False
 
 
-def _answers(rows: Rows) -> list[Tensor]:
+def _answers(rows: AlignedRows) -> list[Tensor]:
     if rows.format.encoding == "values":
         return [rows.target.to(widest_float(rows.prediction)), rows.prediction]
     if rows.format.encoding != "binary":
         return [labels_of(rows), rows.prediction.max(-1).indices]
-    pair = rows.target > 0.5, _decide(rows.format, rows.prediction, None)[0]
+    pair = rows.target > 0.5, decide(rows.format, rows.prediction, None)[0]
     return [part.squeeze(1) if part.ndim == 2 else part for part in pair]
 
 
 class RowLosses:
     """By the compiled loss; by the task's usual one if that cannot be had for single rows."""
 
-    def __init__(self, criterion: Any, first: Rows, task: Rows | None) -> None:
+    def __init__(self, criterion: Any, first: AlignedRows, task: AlignedRows | None) -> None:
         self.compiled = criterion is not None and _tells_rows_apart(criterion, first)
         self.criterion: Any = criterion if self.compiled else None
         if not self.compiled and task is not None:
@@ -96,14 +96,14 @@ class RowLosses:
         self._pictures: list[Array] = []
         self._pictured_losses = np.empty(0)
 
-    def add(self, rows: Rows, task: Rows | None, span: range, images: Any) -> None:
+    def add(self, rows: AlignedRows, task: AlignedRows | None, span: range, images: Any) -> None:
         if self.criterion is None:
             return
         rows = rows if self.compiled or task is None else task
         self.means.add(rows, span)
         totals, sizes = self.means.parts[-1]
         if rows.scored.weight is not None:
-            totals, sizes = loss_terms(self.criterion, Rows(rows.scored._replace(weight=None)))
+            totals, sizes = loss_terms(self.criterion, AlignedRows(rows.scored._replace(weight=None)))
         losses = totals / np.where(sizes != 0, sizes, 1)
         self._losses.append(losses)
         if task is not None and task.prediction.ndim <= 2:

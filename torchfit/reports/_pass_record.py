@@ -17,14 +17,14 @@ from torchfit._base.output_format import PADDING, OutputFormat, main_tensor, sam
 from torchfit._base.tree import tensors
 from torchfit.errors import unknown_name
 from torchfit.metrics import _counts, _curves, _sums
-from torchfit.metrics._base import Rows, Scorer, read_as
+from torchfit.metrics._base import AlignedRows, Scorer, read_as
 from torchfit.metrics._named import lookup
 from torchfit.reports._counts import POSITIVE, Counts, Score
 from torchfit.reports._curves import Histograms, Rankings
-from torchfit.reports._design import Design
 from torchfit.reports._intervals import Linearised, Sample, Statistic
 from torchfit.reports._means import Means, ResidualSample, Spread, loss_terms, row_sums
 from torchfit.reports._resampling import Resampler, form_of
+from torchfit.reports._sampling_units import SamplingUnits
 from torchfit.reports._worst import RowLosses, images_in
 
 if TYPE_CHECKING:
@@ -34,17 +34,17 @@ if TYPE_CHECKING:
 _CHUNK_ELEMENTS = KEPT_ELEMENTS
 
 
-class Recorder(Protocol):
-    def add(self, rows: Rows, span: range) -> None:
+class Reducer(Protocol):
+    def add(self, rows: AlignedRows, span: range) -> None:
         """Reduce one chunk, whose rows have these numbers in the pass."""
 
 
-class Metric(NamedTuple):
+class ReportedMetric(NamedTuple):
     kind: Any  # equal for two models' metrics if they can be compared
     statistics: Callable[[Sample], dict[str | None, Statistic]]
 
 
-def _inferred_head(base: OutputFormat, output: Any, target: Any) -> OutputFormat | None:
+def _inferred_format(base: OutputFormat, output: Any, target: Any) -> OutputFormat | None:
     """The task behind a loss of the user's own, if the tensors show one."""
     try:
         same_shape = same_rows(main_tensor(output).shape, target.shape)
@@ -53,13 +53,13 @@ def _inferred_head(base: OutputFormat, output: Any, target: Any) -> OutputFormat
             base._replace(encoding="values" if same_shape and not only_flags else "classes"), output, target
         )
         check_labels(format, target)
-        Rows(ScoredOutput(format, output, target))
+        AlignedRows(ScoredOutput(format, output, target))
     except (AttributeError, TypeError, ValueError):
         return None
     return format
 
 
-def _as_score(tally: Any, first: Rows) -> Score | None:
+def _as_score(tally: Any, first: AlignedRows) -> Score | None:
     """A built-in metric as a ratio of the counts of the model's own decisions, if it is one."""
     if not isinstance(tally, (_counts.Decisions, _counts.Pooled)):
         return None
@@ -83,44 +83,46 @@ def _as_score(tally: Any, first: Rows) -> Score | None:
     return Score(*errors, POSITIVE if binary else slice(None), average) if average else None
 
 
-def _closed_form(tally: Any, first: Rows, record: Any) -> Callable[[Sample], Linearised] | None:
+def _closed_form(tally: Any, first: AlignedRows, shared: Any) -> Callable[[Sample], Linearised] | None:
     """How a metric's interval follows without resampling, if it does."""
     if score := _as_score(tally, first):
-        return partial(record(Counts, Counts(first)).statistic, score)
+        return partial(shared(Counts, Counts(first)).statistic, score)
     if isinstance(tally, _counts.Hits):
         hits = Means(lambda rows: (row_sums(tally.hits(rows) * rows.weight), row_sums(rows.weight)), "0 to 1")
-        return record(tally, hits).statistic
+        return shared(tally, hits).statistic
     if isinstance(tally, _sums.LossAverage):
-        means = record(tally, Means(partial(loss_terms, tally.criterion)))
+        means = shared(tally, Means(partial(loss_terms, tally.criterion)))
         finishes = {_sums.RootAverage: means.root, _sums.NegatedAverage: means.negated}
         return finishes.get(type(tally), means.statistic)
     if isinstance(tally, _curves.Area) and tally.metric.curve.upper() == "ROC":
         pooled = not tally.by_column
         if tally.label_weights is None and getattr(tally.metric, "average", None) != "weighted":
-            return record((Rankings, pooled), Rankings(first, pooled)).statistic
+            return shared((Rankings, pooled), Rankings(first, pooled)).statistic
     if isinstance(tally, _sums.R2) and first.scored.weight is None:
         plain = tally.metric.class_aggregation == "uniform_average" and not tally.metric.num_regressors
-        return record(Spread, Spread(first)).statistic if plain else None
+        return shared(Spread, Spread(first)).statistic if plain else None
     return None
 
 
-class Evidence:
+class PassRecord:
     """Runs the pass when it is made."""
 
-    def __init__(self, model: Model, design: Design, output: str | None, batch_size: int | None) -> None:
-        self.model, self.design, self.output = model, design, output
+    def __init__(
+        self, model: Model, sampling: SamplingUnits, output: str | None, batch_size: int | None
+    ) -> None:
+        self.model, self.sampling, self.output = model, sampling, output
         self.rows = 0
         self.format: OutputFormat | None = (
             None  # None for a task that is neither classification nor regression
         )
         self.positional = False  # whether each row has tokens or pixels
-        self.usual: dict[str, Metric] = {}
-        self.compiled: dict[str, Metric] = {}  # with the loss
+        self.usual: dict[str, ReportedMetric] = {}
+        self.compiled: dict[str, ReportedMetric] = {}  # with the loss
         self.losses: RowLosses | None = None
-        self._recorders: dict[tuple[Any, ...], Any] = {}
+        self._reducers: dict[tuple[Any, ...], Any] = {}
         self._held: list[ScoredOutput] = []
         self._held_rows = self._held_elements = 0
-        logs = model._observe(design.x, design.y, self._observe, batch_size)
+        logs = model._observe(sampling.x, sampling.y, self._observe, batch_size)
         self._release()
         numeric: Any = numbers.Real, np.ndarray
         self.logs: dict[str, Any] = {key: value for key, value in logs.items() if isinstance(value, numeric)}
@@ -159,13 +161,13 @@ class Evidence:
         scored = joined(held)
         view = cache(lambda format, weighted: read_as(format, scored, weighted))
         self.losses = self.losses or self._start(scored)
-        for (format, weighted, _), recorder in self._recorders.items():
-            recorder.add(view(format, weighted), span)
+        for (format, weighted, _), reducer in self._reducers.items():
+            reducer.add(view(format, weighted), span)
         self.losses.add(view(scored.format, True), self.format and view(self.format, False), span, images)
         self.rows = span.stop
 
     def _start(self, scored: ScoredOutput) -> RowLosses:
-        """Settle the task on the first chunk, and choose how to record each metric."""
+        """Settle the task on the first chunk, and choose how to shared each metric."""
         base, output, target = scored[:3]
         objectives = self.model._compiled().objectives
         declared = {key: one for key, one in objectives.declared().items() if one.output == self.output}
@@ -174,14 +176,16 @@ class Evidence:
         known = [format for format in stated if format.classifies] or [
             format for format in stated if format.encoding
         ]
-        self.format = format = known[0] if known else _inferred_head(base, output, target)
+        self.format = format = known[0] if known else _inferred_format(base, output, target)
         main = output[0] if isinstance(output, tuple) and output else output
         self.positional = not isinstance(main, Tensor) or main.ndim > 2
         first = format and read_as(format, scored, False)
-        losses = RowLosses(objectives.criteria[self.output or ""], Rows(scored), first)
+        losses = RowLosses(objectives.criteria[self.output or ""], AlignedRows(scored), first)
         self.loss_key = "loss" if len(objectives.criteria) == 1 else f"{self.output}_loss"
         if losses.criterion is not None:
-            loss = Metric(losses.criterion.name, lambda sample: {None: losses.means.statistic(sample)})
+            loss = ReportedMetric(
+                losses.criterion.name, lambda sample: {None: losses.means.statistic(sample)}
+            )
             self.compiled[self.loss_key] = loss
         for key, (_, scorer, weighted) in declared.items():
             self.compiled[key] = self._metric(
@@ -189,35 +193,37 @@ class Evidence:
             )
         if format is None or first is None:
             return losses
-        record = partial(self._record, format, False)
+        shared = partial(self._shared, format, False)
         if format.classifies:
             names = ["accuracy", "precision", "recall", "f1"]
-            self.counts: Counts = record(Counts, Counts(first))
-            self.histograms: Histograms = record(Histograms, Histograms(first, self.positional))
+            self.counts: Counts = shared(Counts, Counts(first))
+            self.histograms: Histograms = shared(Histograms, Histograms(first, self.positional))
             if not self.positional:
                 names.append("auc")
-                self.rankings: Rankings = record((Rankings, False), Rankings(first, False))
+                self.rankings: Rankings = shared((Rankings, False), Rankings(first, False))
         else:
             names = ["mae", "rmse", "r2"]
-            self.spread: Spread = record(Spread, Spread(first))
-            self.residuals: ResidualSample = record(ResidualSample, ResidualSample(self.design.seed))
+            self.spread: Spread = shared(Spread, Spread(first))
+            self.residuals: ResidualSample = shared(ResidualSample, ResidualSample(self.sampling.seed))
         self.usual = {name: self._metric(lookup(name), scored, format, False) for name in names}
         return losses
 
-    def _record(self, format: OutputFormat, weighted: bool, key: Any, recorder: Recorder) -> Any:
-        """Have `recorder` see the pass, unless another metric has asked for the same record."""
-        return self._recorders.setdefault((format, weighted, key), recorder)
+    def _shared(self, format: OutputFormat, weighted: bool, key: Any, reducer: Reducer) -> Any:
+        """Have `reducer` see the pass, unless another metric has asked for the same shared."""
+        return self._reducers.setdefault((format, weighted, key), reducer)
 
-    def _metric(self, scorer: Scorer, scored: ScoredOutput, format: OutputFormat, weighted: bool) -> Metric:
-        first, record = read_as(format, scored, weighted), partial(self._record, format, weighted)
+    def _metric(
+        self, scorer: Scorer, scored: ScoredOutput, format: OutputFormat, weighted: bool
+    ) -> ReportedMetric:
+        first, shared = read_as(format, scored, weighted), partial(self._shared, format, weighted)
         start = partial(scorer.start, format, self.model.device)
         kind = type(scorer), type(getattr(scorer, "metric", None)), weighted
-        if (statistic := _closed_form(start(), first, record)) is not None:
-            return Metric(kind, lambda sample: {None: statistic(sample)})
-        resampler = record(start, Resampler(start, self.design, self.positional))
-        return Metric((kind, self.positional), resampler.statistics)
+        if (statistic := _closed_form(start(), first, shared)) is not None:
+            return ReportedMetric(kind, lambda sample: {None: statistic(sample)})
+        resampler = shared(start, Resampler(start, self.sampling, self.positional))
+        return ReportedMetric((kind, self.positional), resampler.statistics)
 
-    def statistics(self, metrics: dict[str, Metric], sample: Sample) -> dict[str, Statistic]:
+    def statistics(self, metrics: dict[str, ReportedMetric], sample: Sample) -> dict[str, Statistic]:
         """By log key. The items of a metric that returns a dict have keys of their own."""
         return {
             key if item is None else f"{key}_{item}" if f"{key}_{item}" in self.logs else item: statistic
@@ -225,7 +231,7 @@ class Evidence:
             for item, statistic in metric.statistics(sample).items()
         }
 
-    def as_logged(self, metrics: dict[str, Metric], whole: Sample) -> dict[str, Statistic]:
+    def as_logged(self, metrics: dict[str, ReportedMetric], whole: Sample) -> dict[str, Statistic]:
         """The statistics of compiled metrics that agree with `evaluate`, at its values.
 
         One that disagrees depends on the batches, or on code that a report cannot run again.

@@ -51,7 +51,7 @@ def _encoded(argument: str, values: Any) -> tuple[list[str], Array]:
     return [str(value) for value in distinct], codes
 
 
-class Design:
+class SamplingUnits:
     """The data and the settings that a report, or both halves of a comparison, are made with."""
 
     def __init__(self, x: Any, y: Any, groups: Any, by: Any, confidence: float, seed: int) -> None:
