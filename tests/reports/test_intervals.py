@@ -179,6 +179,7 @@ def test_any_metric_on_tokens_gets_an_interval_and_subgroups():
     [
         nn.CrossEntropyLoss(weight=torch.arange(1.0, 11)),
         nn.CrossEntropyLoss(reduction="sum", label_smoothing=0.1),
+        nn.MultiMarginLoss(weight=torch.arange(1.0, 11)),  # which divides by the rows, not by the weights
         lambda prediction, target: nn.functional.cross_entropy(prediction, target, reduction="none"),
     ],
 )

@@ -1,7 +1,18 @@
 """Keras's losses, with Keras's names and arguments. `from_logits=None` lets the Model find out."""
 
+# `as_criterion` turns any kind of loss into a criterion, which gives a batch's loss with its denominator.
+#
+#   __init__.py    the table of built-in losses, and `as_criterion`
+#   _formulas.py   the arithmetic of each built-in loss
+#   _criterion.py  the base class: padding, weights and denominators
+#   _keras.py      `Loss`, and the criterion that runs a formula
+#   _torch.py      the criteria of torch's own losses
+#   _function.py   the criterion of the user's function or module
+#   _arguments.py  the maker of classes and the checks of arguments, shared with metrics and optimizers
+
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +21,7 @@ from torch import Tensor
 from torchfit._base.output_format import Encoding
 from torchfit.errors import unknown_name
 from torchfit.losses import _formulas
-from torchfit.losses._arguments import define, snake_case, spelling
+from torchfit.losses._arguments import define_named, snake_case, spelling
 from torchfit.losses._criterion import BaseCriterion
 from torchfit.losses._function import FunctionCriterion
 from torchfit.losses._keras import Formula, FormulaLoss, Loss, LossFunction
@@ -27,12 +38,13 @@ def _loss(
     aliases: tuple[str, ...] = (),
     **traits: Any,
 ) -> type[FormulaLoss]:
+    """Make and register a loss class. `traits` are further fields of its `Formula`."""
     arguments = arguments or {}
-    takes = function.__code__.co_varnames[3 : function.__code__.co_argcount]
+    takes = list(inspect.signature(function).parameters)[3:]  # after the prediction, target and format
     options = tuple(option for option in takes if option != "reduction")
     traits = {"scaled": "from_logits" in arguments, "fused": "reduction" in takes, **traits}
     formula = Formula(function, encoding, options, **traits)
-    kind = define(title, FormulaLoss, __name__, {**arguments, **_REDUCED}, formula=formula)
+    kind = define_named(title, FormulaLoss, __name__, {**arguments, **_REDUCED}, formula=formula)
     _BY_NAME.update(dict.fromkeys((snake_case(title), *aliases), kind))
     return kind
 
@@ -131,10 +143,9 @@ def as_criterion(loss: Any) -> BaseCriterion:
         loss = kind(name=name)
     elif isinstance(loss, type):
         loss = loss()
-    if isinstance(loss, Loss) and type(loss).__call__ is Loss.__call__:
-        return loss._criterion()
-    if isinstance(loss, Loss):  # its own `__call__` takes Keras's order, whatever the names
-        return FunctionCriterion(loss, target_first=True)
+    if isinstance(loss, Loss):
+        has_own_call = type(loss).__call__ is not Loss.__call__
+        return FunctionCriterion(loss, target_first=True) if has_own_call else loss._criterion()
     if not callable(loss):
         raise TypeError(
             "`loss` must be a name such as 'mse', an object from torchfit.losses, a torch loss or a "

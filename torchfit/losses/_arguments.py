@@ -1,4 +1,4 @@
-"""What Keras's losses and metrics share: classes made from a list of arguments, and use outside a Model."""
+"""What the Keras-style classes share: making one from its list of arguments, and calls outside a Model."""
 
 from __future__ import annotations
 
@@ -15,11 +15,12 @@ from torchfit._base.contracts import ScoredOutput
 from torchfit._base.devices import send
 from torchfit._base.labels import guard_labels
 from torchfit._base.late_checks import refuse_any
-from torchfit._base.output_format import PADDING, OutputFormat, settle
+from torchfit._base.output_format import PADDING, Encoding, OutputFormat, Scale, settle
 
 REQUIRED = Parameter.empty
+_BY_POSITION_OR_NAME = Parameter.POSITIONAL_OR_KEYWORD
 
-Rule = tuple[Callable[[Any], Any], str]
+Rule = tuple[Callable[[Any], Any], str]  # a test of an argument's value, and the same in words
 
 
 def _one_of(*choices: Any) -> Rule:
@@ -70,42 +71,60 @@ def spelling(name: str) -> str:
     return name.lower().replace("_", "")
 
 
-def define(title: str, base: type, module: str, arguments: dict[str, Any], **attributes: Any) -> type[Any]:
-    """A subclass of `base` that takes `arguments`, checks them and keeps each as an attribute."""
-    arguments = {**arguments, "name": arguments.get("name") or snake_case(title), "dtype": None}
-    signature = Signature(
-        [
-            Parameter(argument, Parameter.POSITIONAL_OR_KEYWORD, default=default)
-            for argument, default in {"self": REQUIRED, **arguments}.items()
-        ]
-    )
+def define(
+    title: str,
+    base: type,
+    module: str,
+    defaults: dict[str, Any],
+    keep: Callable[..., None],
+    **attributes: Any,
+) -> type[Any]:
+    """A subclass of `base` whose signature shows `defaults`.
 
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        try:
-            given = signature.bind(self, *args, **kwargs).arguments
-        except TypeError as error:
-            raise TypeError(f"{title}: {error}. Its arguments are {', '.join(arguments)}.") from None
-        for argument, default in arguments.items():
-            value = given.get(argument, default)
-            if value is None and argument == "name":
-                value = default
-            if value is not default:
-                check_argument(argument, value)
-            setattr(self, argument, value)
+    Its constructor calls `keep(self, title, signature, args, kwargs)` to check and store the arguments.
+    """
+    parameters = [Parameter(name, _BY_POSITION_OR_NAME, default=value) for name, value in defaults.items()]
+    signature = Signature(parameters)
 
-    __init__.__signature__ = signature  # type: ignore[attr-defined]
+    def __init__(self: object, *args: Any, **kwargs: Any) -> None:
+        keep(self, title, signature, args, kwargs)
+
+    __init__.__signature__ = Signature([Parameter("self", _BY_POSITION_OR_NAME), *parameters])  # type: ignore[attr-defined]
     return type(title, (base,), {"__init__": __init__, "__module__": module, **attributes})
 
 
-def stated_format(owner: Any, encoding: Any) -> OutputFormat:
+def define_named(
+    title: str, base: type, module: str, defaults: dict[str, Any], **attributes: Any
+) -> type[Any]:
+    """`define` for a loss or a metric, which also takes `name` and `dtype`."""
+    defaults = {**defaults, "name": defaults.get("name") or snake_case(title), "dtype": None}
+    return define(title, base, module, defaults, _keep_arguments, **attributes)
+
+
+def _keep_arguments(
+    owner: object, title: str, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    try:
+        given = signature.bind(*args, **kwargs).arguments
+    except TypeError as error:
+        raise TypeError(f"{title}: {error}. Its arguments are {', '.join(signature.parameters)}.") from None
+    for argument, parameter in signature.parameters.items():
+        value = given.get(argument, parameter.default)
+        if value is None and argument == "name":
+            value = parameter.default
+        if value is not parameter.default:
+            check_argument(argument, value)
+        setattr(owner, argument, value)
+
+
+def stated_format(owner: object, encoding: Encoding | None) -> OutputFormat:
     """What the arguments of a loss or metric say about its output."""
-    ignore, from_logits = getattr(owner, "ignore_class", None), getattr(owner, "from_logits", None)
-    return OutputFormat(
-        encoding,
-        None if from_logits is None else "logits" if from_logits else "probabilities",
-        getattr(owner, "axis", None) if encoding not in (None, "values") else None,
-        PADDING if ignore is None else ignore,
-    )
+    scale: Scale | None = None
+    if (from_logits := getattr(owner, "from_logits", None)) is not None:
+        scale = "logits" if from_logits else "probabilities"
+    axis = None if encoding in (None, "values") else getattr(owner, "axis", None)
+    ignore = getattr(owner, "ignore_class", None)
+    return OutputFormat(encoding, scale, axis, PADDING if ignore is None else ignore)
 
 
 def as_tensor(value: Any, device: torch.device | None = None) -> Tensor:
@@ -126,7 +145,8 @@ def read_alone(
             "probabilities. Pass `from_logits=True` where it is offered, or apply sigmoid or softmax first."
         )
         refuse_any((prediction < 0) | (prediction > 1 + 1e-4), prediction, message)
-    format = format._replace(scale=format.scale or ("probabilities" if scaled else "logits"))
+    if format.scale is None:
+        format = format._replace(scale="probabilities" if scaled else "logits")
     if not format.classes:
         format = settle(format, prediction, target)
     target, padded = guard_labels(format, target)

@@ -1,16 +1,26 @@
-"""What all criteria share: how unreduced values, weights and padding become one term."""
+"""What all criteria share: how the loss at each position becomes one term, or one for each row.
+
+Padding is set to 0 and the values are multiplied by their weights. Their sum is then divided by the number
+of positions that count. The term keeps that denominator, so batches of any size join to the exact mean.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from torchfit._base.contracts import LossTerm, ScoredOutput
 from torchfit._base.devices import widest_float
 from torchfit._base.output_format import OutputFormat, Scale, align, is_counted, may_leave_out, spread_weight
-from torchfit._base.tree import tensors
+from torchfit._base.tree import map_tensors, tensors, to_numpy
+
+Array = NDArray[Any]
 
 
 class Unreduced(NamedTuple):
@@ -18,7 +28,8 @@ class Unreduced(NamedTuple):
 
     values: Tensor
     counted: Tensor | None = None  # False at padding
-    size: Any = None  # the denominator of the mean, where it is not the number of counted values
+    size: Tensor | int | None = None  # the denominator of the mean, if the criterion knows it
+    shares: Tensor | None = None  # what each position adds to the denominator, if that is not `counted`
 
 
 def for_loss(scored: ScoredOutput, exact: bool = False) -> ScoredOutput:
@@ -34,17 +45,40 @@ def for_loss(scored: ScoredOutput, exact: bool = False) -> ScoredOutput:
     return scored if is_same else ScoredOutput(format, prediction, target, weight, padded)
 
 
-def without_padding(scored: ScoredOutput) -> tuple[Tensor, Tensor | None]:
+def without_padding(format: OutputFormat, target: Tensor, padded: bool) -> tuple[Tensor, Tensor | None]:
     """The target with 0 for each padded label, and where it counts."""
-    if not scored.padded or not may_leave_out(scored.format):
-        return scored.target, None
-    counted = is_counted(scored.format, scored.target)
-    return scored.target.where(counted, 0), counted
+    if not padded or not may_leave_out(format):
+        return target, None
+    counted = is_counted(format, target)
+    return target.where(counted, 0), counted
 
 
-def _divide(total: Tensor, size: Any) -> Tensor:
+def take_rows(scored: ScoredOutput, rows: int, chosen: Array) -> ScoredOutput:
+    """The `chosen` of a batch's `rows`. A list may have one item for each row, as a detector's output has."""
+    index = torch.from_numpy(chosen)
+
+    def has_rows(item: object) -> bool:
+        return isinstance(item, Tensor) and item.shape[:1] == (rows,)
+
+    def pick(tree: Any) -> Any:
+        if isinstance(tree, (list, tuple)) and len(tree) == rows and not all(map(has_rows, tree)):
+            return [tree[row] for row in chosen]
+        return map_tensors(lambda t: t.index_select(0, index.to(t.device)) if has_rows(t) else t, tree)
+
+    return scored._replace(output=pick(scored.output), target=pick(scored.target), weight=pick(scored.weight))
+
+
+def row_sums(values: Tensor) -> Array:
+    """The sum of each row, in float64 on the host."""
+    sums = values.reshape(len(values), -1).sum(1, dtype=widest_float(values))
+    return to_numpy(sums).astype(float, copy=False)
+
+
+def _divide(total: Tensor, size: Tensor | int) -> Tensor:
     """A mean of nothing is 0, so that its gradient is 0 too."""
-    return total / (size.where(size != 0, 1) if isinstance(size, Tensor) else size or 1)
+    if isinstance(size, Tensor):
+        return total / size.where(size != 0, 1)
+    return total / (size or 1)
 
 
 class BaseCriterion(ABC):
@@ -52,11 +86,11 @@ class BaseCriterion(ABC):
 
     name: str
     format: OutputFormat = OutputFormat()
-    rowwise: bool = False
+    rowwise: bool = False  # whether its terms join to the same value at any batch size
     reduction: str | None = "mean"
     module: nn.Module | None = None  # moves to the device, and its parameters are trained
-    function: Any = None  # the user's code that it calls
-    expects: Scale | None = None  # what the type of a torch loss implies
+    function: Callable[..., Any] | None = None  # the user's code that it calls
+    expects: Scale | None = None  # the scale of the output that the type of the loss implies
 
     @abstractmethod
     def unreduced(self, scored: ScoredOutput) -> Unreduced:
@@ -71,22 +105,48 @@ class BaseCriterion(ABC):
         return self.reduced(self.unreduced(scored), scored)
 
     def reduced(self, unreduced: Unreduced, scored: ScoredOutput) -> LossTerm:
-        values, counted, size = unreduced
-        if counted is not None:
-            values = values.where(counted, 0)
-        if scored.weight is not None:
-            weight = self.weight_for(values, scored.weight)
-            values = values * weight
-            if self.reduction == "mean_with_sample_weight":
-                size = (weight.expand_as(values) if counted is None else weight * counted).sum()
+        values, shares = self._weighed(unreduced, scored.weight)
+        size = unreduced.size
         if self.reduction == "sum":
             return LossTerm(values.sum(), self.count_rows(scored), summed=True)
         if values.ndim == 0:
             return LossTerm(values, self.count_rows(scored) if size is None else size)
-        if size is None and counted is None:
-            return LossTerm(values.mean(), values.numel())
-        size = counted.sum() if size is None and counted is not None else size
+        if size is None:
+            if shares is None:
+                return LossTerm(values.mean(), values.numel())
+            size = shares.sum()
         return LossTerm(_divide(values.sum(), size), size)
+
+    def per_row(self, scored: ScoredOutput) -> tuple[Array, Array]:
+        """Each row's part in the numerator and in the denominator of the loss, for a report."""
+        scored = for_loss(scored, exact=True)
+        unreduced = self.unreduced(scored)
+        rows = self.count_rows(scored)
+        if unreduced.values.shape[:1] != (
+            rows,
+        ):  # The loss reduces the batch itself, so each row goes alone.
+            terms = [self.term(take_rows(scored, rows, np.array([row]))) for row in range(rows)]
+            means, sizes = np.array([(float(term.value), float(term.size)) for term in terms]).T
+            return np.where(sizes != 0, means * sizes, 0), sizes
+        values, shares = self._weighed(unreduced, scored.weight)
+        if self.reduction in ("sum", "batchmean"):
+            return row_sums(values), np.ones(rows)
+        ones = torch.ones_like(values)
+        return row_sums(values), row_sums(ones if shares is None else ones * shares)
+
+    def _weighed(self, unreduced: Unreduced, weight: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """What each position adds to the numerator, and to the denominator if that is not 1."""
+        values, counted, _, shares = unreduced
+        if counted is not None:
+            values = values.where(counted, 0)
+        if shares is None:
+            shares = counted
+        if weight is not None:
+            weight = self.weight_for(values, weight)
+            values = values * weight
+            if self.reduction == "mean_with_sample_weight":
+                shares = weight.expand_as(values) if counted is None else weight * counted
+        return values, shares
 
     def weight_for(self, values: Tensor, weight: Tensor) -> Tensor:
         if values.ndim == 0:

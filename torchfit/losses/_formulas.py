@@ -1,4 +1,4 @@
-"""The formulas of Keras's losses. Each takes the prediction, the target and the head; classes lie last."""
+"""The formulas of Keras's losses. Each takes the prediction, the target and the format; classes lie last."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def _negated(values: Tensor, reduction: str) -> Tensor:
 
 
 def _log(p: Tensor) -> Tensor:
-    return torch.threshold(p, EPSILON, EPSILON).log()  # a clamp takes three kernels to go backward
+    return torch.threshold(p, EPSILON, EPSILON).log()  # Its backward pass is cheaper than a clamp's.
 
 
 def squared_error(p: Tensor, y: Tensor, format: OutputFormat, reduction: str = "none") -> Tensor:
@@ -184,9 +184,8 @@ def kl_divergence(p: Tensor, y: Tensor, format: OutputFormat) -> Tensor:
 def tversky(p: Tensor, y: Tensor, format: OutputFormat, alpha: float, beta: float, axis: Any) -> Tensor:
     p = probabilities(format, p)
     overlap = p * y
-    return 1 - overlap.sum(axis) / (
-        (overlap + alpha * (p - overlap) + beta * (y - overlap)).sum(axis) + EPSILON
-    )
+    with_errors = overlap + alpha * (p - overlap) + beta * (y - overlap)
+    return 1 - overlap.sum(axis) / (with_errors.sum(axis) + EPSILON)
 
 
 def dice(p: Tensor, y: Tensor, format: OutputFormat, axis: Any) -> Tensor:

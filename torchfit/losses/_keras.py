@@ -42,17 +42,18 @@ class Loss:
         return FunctionCriterion(self.call, owner=self, target_first=True)
 
     def _read(self, criterion: BaseCriterion, y_true: Any, y_pred: Any, sample_weight: Any) -> ScoredOutput:
-        if not isinstance(criterion, FormulaCriterion):
-            y_true, y_pred = (
-                as_tensor(y) if isinstance(y, (list, np.ndarray)) else y for y in (y_true, y_pred)
-            )
-            weight = None if sample_weight is None else as_tensor(sample_weight, main_tensor(y_pred).device)
-            return ScoredOutput(criterion.format, y_pred, y_true, weight)
-        return for_loss(read_alone(criterion.format, y_true, y_pred, sample_weight, criterion.formula.scaled))
+        """The arguments of a call outside a Model, as the criterion reads them."""
+        if isinstance(criterion, FormulaCriterion):
+            scaled = criterion.formula.scaled
+            return for_loss(read_alone(criterion.format, y_true, y_pred, sample_weight, scaled))
+        y_true, y_pred = (as_tensor(y) if isinstance(y, (list, np.ndarray)) else y for y in (y_true, y_pred))
+        weight = None if sample_weight is None else as_tensor(sample_weight, main_tensor(y_pred).device)
+        return ScoredOutput(criterion.format, y_pred, y_true, weight)
 
 
 def _per_sample(criterion: BaseCriterion, scored: ScoredOutput) -> Tensor:
-    values, counted, _ = criterion.unreduced(scored)
+    """What Keras returns with reduction=None."""
+    values, counted, _, _ = criterion.unreduced(scored)
     values = values if counted is None else values.where(counted, 0)
     if isinstance(criterion, FormulaCriterion) and criterion.averages_last_axis(scored):
         values = values.mean(-1) if counted is None else values.sum(-1) / counted.sum(-1).clamp(min=1)
@@ -76,6 +77,7 @@ class FormulaLoss(Loss):
     """A built-in loss."""
 
     formula: ClassVar[Formula]
+    axis: Any  # set only for a loss that takes this argument
 
     if TYPE_CHECKING:  # `define` gives each subclass its own
 
@@ -112,11 +114,11 @@ class FormulaCriterion(BaseCriterion):
         self.reduction = reduction
         self.formula = formula = loss.formula
         self.format = stated_format(loss, formula.encoding)
-        self.expects = "logits" if formula.signed else None  # a margin decides at 0, as a logit does
+        self.expects = "logits" if formula.signed else None  # A hinge loss splits the classes at 0 too.
         self.rowwise = formula.unit != "anchor"
         if "axis" in formula.options:  # an axis to sum over, which does not hold the classes
             self.format = self.format._replace(axis=None)
-            self.rowwise = loss.axis is not None and 0 not in np.ravel(loss.axis)  # type: ignore[attr-defined]
+            self.rowwise = loss.axis is not None and 0 not in np.ravel(loss.axis)
         self._fused = formula.fused and reduction != "sum"
 
     def _apply(self, format: OutputFormat, prediction: Tensor, target: Tensor, **reduction: str) -> Tensor:
@@ -139,23 +141,26 @@ class FormulaCriterion(BaseCriterion):
         return super().term(scored)
 
     def unreduced(self, scored: ScoredOutput) -> Unreduced:
-        format, unit = scored.format, self.formula.unit
+        format, prediction, target, _, padded = scored
+        unit = self.formula.unit
         if format.encoding is None:
-            prediction, target = main_tensor(scored.output), scored.target
+            prediction = main_tensor(prediction)
             if not isinstance(target, Tensor):
                 raise TypeError(f"The loss {self.name!r} needs a tensor of labels as its target.")
-            values = self._apply(
-                format, prediction.float() if prediction.itemsize < 4 else prediction, target
-            )
+            if prediction.itemsize < 4:
+                prediction = prediction.float()
+            values = self._apply(format, prediction, target)
             return Unreduced(values, values > 0 if unit == "anchor" else None)
-        prediction, (target, counted) = scored.output, without_padding(scored)
+        target, counted = without_padding(format, target, padded)
         if self.formula.signed:
             counted = is_counted(format._replace(signed=True), scored.target)
-        if unit == "vector" and counted is not None:  # a vector counts if any of its values does
-            prediction, counted = prediction.where(counted, 0), counted.any(self.loss.axis)  # type: ignore[attr-defined]
+        if unit == "vector" and counted is not None:  # A vector counts if any of its values does.
+            prediction = prediction.where(counted, 0)
+            counted = counted.any(self.loss.axis)
         if unit == "region" and counted is not None:
-            absent = 0 if format.scale == "probabilities" else -math.inf
-            prediction, counted = prediction.where(counted, absent), None
+            # Padding gets the probability 0, so that it adds nothing to the sums over the region.
+            prediction = prediction.where(counted, 0 if format.scale == "probabilities" else -math.inf)
+            counted = None
         values = self._apply(format, prediction, target)
         if counted is not None and format.encoding == "binary" and format.axis is not None:
             counted = counted.movedim(format.axis, -1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
@@ -15,10 +16,9 @@ from torchfit._base.output_format import PADDING, Encoding, OutputFormat, Scale,
 from torchfit._base.tree import describe
 from torchfit.losses._criterion import BaseCriterion, Unreduced, without_padding
 from torchfit.losses._function import FunctionCriterion, name_of
-from torchfit.losses._order import has_own_call
 
 # Each class with its function, the encoding of its target (None: passed on as it is) and its input's scale.
-_LOSSES: dict[type[nn.Module], tuple[Any, Encoding | None, Scale | None]] = {
+_LOSSES: dict[type[nn.Module], tuple[Callable[..., Tensor], Encoding | None, Scale | None]] = {
     nn.CrossEntropyLoss: (F.cross_entropy, "classes", "logits"),
     nn.NLLLoss: (F.nll_loss, "sparse", "log_probabilities"),
     nn.MultiMarginLoss: (F.multi_margin_loss, "sparse", None),
@@ -51,14 +51,16 @@ _STATED: dict[type[nn.Module], dict[str, Any]] = {
 
 
 def criterion_for(loss: Any) -> BaseCriterion:
-    """The criterion for any callable: as much as its type tells."""
-    name, loss = name_of(loss), _as_module(loss)
+    """The criterion for any callable. The type of a torch loss also tells how to read its output."""
+    name = name_of(loss)
+    loss = _as_module(loss)
     kind = next((kind for kind in _LOSSES if isinstance(loss, kind)), None)
     if kind is None:
-        return (TimeFirstCriterion if isinstance(loss, nn.CTCLoss) else FunctionCriterion)(loss)
+        return TimeFirstCriterion(loss) if isinstance(loss, nn.CTCLoss) else FunctionCriterion(loss)
     _, encoding, expects = _LOSSES[kind]
     criterion: BaseCriterion
-    if getattr(loss.forward, "__func__", None) is not kind.forward or has_own_call(loss):
+    has_own_forward = getattr(loss.forward, "__func__", None) is not kind.forward
+    if has_own_forward or type(loss).__call__ is not nn.Module.__call__:
         criterion = FunctionCriterion(loss)
     else:
         criterion = SpreadCriterion(loss) if encoding is None else TorchCriterion(loss, encoding)
@@ -73,12 +75,9 @@ def _as_module(loss: Any) -> Any:
     """F.cross_entropy and its kin, also under functools.partial, as objects of their classes."""
     bound = functools.partial(loss)  # nested partials are flattened
     for kind, (function, _, _) in _LOSSES.items():
-        if bound.func is function and not bound.args:
-            return (
-                kind(**bound.keywords)
-                if bound.keywords.keys() <= inspect.signature(kind).parameters.keys()
-                else loss
-            )
+        is_plain_call = bound.func is function and not bound.args
+        if is_plain_call and bound.keywords.keys() <= inspect.signature(kind).parameters.keys():
+            return kind(**bound.keywords)
     return loss
 
 
@@ -104,6 +103,8 @@ class TimeFirstCriterion(FunctionCriterion):
 
 
 class TorchCriterion(BaseCriterion):
+    """A torch loss of one prediction and one target. Where it can, torch itself takes the mean."""
+
     rowwise = True
 
     def __init__(self, loss: Any, encoding: Encoding) -> None:
@@ -114,7 +115,7 @@ class TorchCriterion(BaseCriterion):
 
     @property
     def _class_weighted(self) -> bool:
-        """Asked for each batch, since a callback may give the loss its class weights midway."""
+        """Not cached, since a callback may give the loss its class weights during training."""
         return self._skips_padding and self.reduction == "mean" and self.loss.weight is not None
 
     def _call(self, loss: Any, format: OutputFormat, prediction: Tensor, target: Tensor) -> Tensor:
@@ -129,15 +130,19 @@ class TorchCriterion(BaseCriterion):
         values = loss(prediction.flatten(0, -2), target.flatten())
         return values.view(target.shape) if values.ndim else values
 
-    def _size(self, format: OutputFormat, target: Tensor, counted: Tensor | None) -> Any:
+    def _shares(self, format: OutputFormat, target: Tensor, counted: Tensor | None) -> Tensor | None:
+        """What each position adds to the denominator. With class weights, torch adds that of its label."""
+        if not (self._class_weighted and format.encoding == "sparse"):
+            return counted
+        weight = self.loss.weight
+        return weight[target] if counted is None else weight[target * counted] * counted
+
+    def _size(self, format: OutputFormat, target: Tensor, shares: Tensor | None) -> Tensor | int:
         """What torch divides the sum by."""
         if self.reduction == "batchmean":
             return len(target)
-        if self._class_weighted and format.encoding == "sparse":
-            weight = self.loss.weight
-            return (weight[target] if counted is None else weight[target * counted] * counted).sum()
-        if counted is not None:
-            return counted.sum()
+        if shares is not None:
+            return shares.sum()
         return target.numel() // (format.classes if format.encoding == "one_hot" else 1)
 
     def term(self, scored: ScoredOutput) -> LossTerm:
@@ -148,7 +153,7 @@ class TorchCriterion(BaseCriterion):
         counted = is_counted(format, target) if padded else None
         if counted is not None and format.ignore != PADDING:
             target = target.where(counted, format.ignore)
-        size = self._size(format, target, counted)
+        size = self._size(format, target, self._shares(format, target, counted))
         if self._class_weighted and isinstance(size, Tensor):  # 0 / 0 must not reach the gradient
             prediction = prediction.where(size != 0, prediction.detach())
         value = self._call(self.loss, format, prediction, target)
@@ -157,14 +162,16 @@ class TorchCriterion(BaseCriterion):
         return LossTerm(value.mean() if value.ndim else value, size)
 
     def unreduced(self, scored: ScoredOutput) -> Unreduced:
-        format, prediction, (target, counted) = scored.format, scored.output, without_padding(scored)
-        if isinstance(
-            self.loss, nn.MultiLabelSoftMarginLoss
-        ):  # its own "none" has already averaged the labels
+        format, prediction, target, _, padded = scored
+        target, counted = without_padding(format, target, padded)
+        if isinstance(self.loss, nn.MultiLabelSoftMarginLoss):
+            # Its own reduction="none" averages the labels of a row, which would include padded ones.
             values = F.binary_cross_entropy_with_logits(
                 prediction, target, self.loss.weight, reduction="none"
             )
-            values = values / values.shape[-1] if self.reduction == "sum" else values
+            if self.reduction == "sum":
+                values = values / values.shape[-1]
         else:
             values = self._call(_unreducing(self.loss), format, prediction, target)
-        return Unreduced(values, counted, self._size(format, target, counted))
+        shares = self._shares(format, target, counted)
+        return Unreduced(values, counted, self._size(format, target, shares), shares)

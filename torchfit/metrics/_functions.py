@@ -15,8 +15,7 @@ from torchfit._base.contracts import ScoredOutput
 from torchfit._base.devices import HOST, fetch, is_device_mismatch, is_host, place, send, widest_float
 from torchfit._base.output_format import PADDING, OutputFormat, align_for_function, is_counted, spread_weight
 from torchfit._base.tree import concatenate, describe, map_tensors, tensors
-from torchfit.losses._function import name_of
-from torchfit.losses._order import parameter_names, takes_target_first
+from torchfit.losses._function import name_of, parameter_names, takes_target_first
 from torchfit.metrics._base import AlignedRows, Scorer, Tally
 
 WHOLE_PASS_BYTES = 1 << 30

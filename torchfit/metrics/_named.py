@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from torchfit._base.contracts import Direction
 from torchfit._base.output_format import Encoding
 from torchfit.errors import unknown_name
-from torchfit.losses._arguments import REQUIRED, define, snake_case, spelling
+from torchfit.losses._arguments import REQUIRED, define_named, snake_case, spelling
 from torchfit.metrics import _counts, _curves
 from torchfit.metrics._base import Scorer
 from torchfit.metrics._keras import TallyMetric
@@ -41,7 +41,7 @@ def built_in(
     traits |= {"scaled": "from_logits" in arguments, **attributes}
     if "score" in traits:
         traits["score"] = staticmethod(attributes["score"])
-    kind = define(title, base, "torchfit.metrics", arguments, **traits)
+    kind = define_named(title, base, "torchfit.metrics", arguments, **traits)
     CLASSES.update(dict.fromkeys((arguments.get("name") or snake_case(title), *names), kind))
     return kind
 

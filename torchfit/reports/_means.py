@@ -7,15 +7,11 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from torchfit._base.devices import widest_float
 from torchfit._base.tree import to_numpy
-from torchfit.losses._criterion import for_loss, without_padding
 from torchfit.metrics._base import AlignedRows
 from torchfit.reports._intervals import Linearised, Range, Sample, ratio
-from torchfit.reports._resampling import take
 from torchfit.reports._results import Array, Residuals
 
 _RESIDUALS_KEPT = 5000
@@ -23,35 +19,6 @@ _RESIDUALS_KEPT = 5000
 
 def on_host(tensor: Tensor) -> Array:
     return to_numpy(tensor).astype(float, copy=False)
-
-
-def row_sums(values: Tensor) -> Array:
-    return on_host(values.reshape(len(values), -1).sum(1, dtype=widest_float(values)))
-
-
-def loss_terms(criterion: Any, rows: AlignedRows) -> tuple[Array, Array]:
-    """Each row's part in the numerator and in the denominator of a loss."""
-    scored = for_loss(rows.scored, exact=True)
-    values, counted, size = criterion.unreduced(scored)
-    count = criterion.count_rows(scored)
-    if values.shape[:1] != (count,):
-        terms = [criterion.term(take(scored, count, np.array([row]))) for row in range(count)]
-        means, sizes = np.array([(float(term.value), float(term.size)) for term in terms]).T
-        return np.where(sizes != 0, means * sizes, 0), sizes
-    shares = torch.ones_like(values) if counted is None else counted.expand_as(values)
-    values = values.where(shares != 0, 0)
-    if scored.weight is not None:
-        weight = criterion.weight_for(values, scored.weight)
-        values = values * weight
-        shares = shares * weight if criterion.reduction == "mean_with_sample_weight" else shares
-    if criterion.reduction in ("sum", "batchmean"):
-        return row_sums(values), np.ones(count)
-    class_weights = getattr(criterion.module, "weight", None)
-    has_labels = size is not None and scored.format.encoding == "sparse"
-    if has_labels and class_weights is not None and criterion.reduction == "mean":
-        # torch's weighted cross-entropy divides by the weights of the labels.
-        shares = shares * class_weights[without_padding(scored)[0]]
-    return row_sums(values), row_sums(shares)
 
 
 class Means:

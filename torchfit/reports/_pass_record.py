@@ -16,13 +16,14 @@ from torchfit._base.labels import check_labels
 from torchfit._base.output_format import PADDING, OutputFormat, main_tensor, same_rows, settle
 from torchfit._base.tree import tensors
 from torchfit.errors import unknown_name
+from torchfit.losses._criterion import row_sums
 from torchfit.metrics import _counts, _curves, _sums
 from torchfit.metrics._base import AlignedRows, Scorer, read_as
 from torchfit.metrics._named import lookup
 from torchfit.reports._counts import POSITIVE, Counts, Score
 from torchfit.reports._curves import Histograms, Rankings
 from torchfit.reports._intervals import Linearised, Sample, Statistic
-from torchfit.reports._means import Means, ResidualSample, Spread, loss_terms, row_sums
+from torchfit.reports._means import Means, ResidualSample, Spread
 from torchfit.reports._resampling import Resampler, form_of
 from torchfit.reports._sampling_units import SamplingUnits
 from torchfit.reports._worst import RowLosses, images_in
@@ -91,7 +92,7 @@ def _closed_form(tally: Any, first: AlignedRows, shared: Any) -> Callable[[Sampl
         hits = Means(lambda rows: (row_sums(tally.hits(rows) * rows.weight), row_sums(rows.weight)), "0 to 1")
         return shared(tally, hits).statistic
     if isinstance(tally, _sums.LossAverage):
-        means = shared(tally, Means(partial(loss_terms, tally.criterion)))
+        means = shared(tally, Means(lambda rows: tally.criterion.per_row(rows.scored)))
         finishes = {_sums.RootAverage: means.root, _sums.NegatedAverage: means.negated}
         return finishes.get(type(tally), means.statistic)
     if isinstance(tally, _curves.Area) and tally.metric.curve.upper() == "ROC":

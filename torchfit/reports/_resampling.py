@@ -15,6 +15,7 @@ from torch import Tensor
 from torchfit._base.contracts import ScoredOutput, joined
 from torchfit._base.tree import map_tensors
 from torchfit.errors import ignored_warnings
+from torchfit.losses._criterion import take_rows
 from torchfit.metrics._base import AlignedRows, Tally
 from torchfit.reports._intervals import Bootstrapped, Jackknifed, Sample, Statistic
 from torchfit.reports._results import Array
@@ -33,23 +34,6 @@ def form_of(scored: ScoredOutput) -> object:
     if not (isinstance(scored.output, Tensor) and isinstance(scored.target, Tensor)):
         return object()
     return [None if part is None else part.shape[1:] for part in scored[1:4]]
-
-
-def take(scored: ScoredOutput, rows: int, chosen: Array) -> ScoredOutput:
-    """Some of a chunk's `rows`. A list may have one item for each, as a detector's output has."""
-    index = torch.from_numpy(chosen)
-
-    def pick(tree: Any) -> Any:
-        is_list = isinstance(tree, (list, tuple)) and len(tree) == rows
-        if is_list and not all(isinstance(item, Tensor) and item.shape[:1] == (rows,) for item in tree):
-            return [tree[row] for row in chosen]
-        return map_tensors(
-            lambda t: t.index_select(0, index.to(t.device)) if t.shape[:1] == (rows,) else t, tree
-        )
-
-    return ScoredOutput(
-        scored.format, pick(scored.output), pick(scored.target), pick(scored.weight), scored.padded
-    )
 
 
 def _array(value: Any) -> Array:
@@ -109,7 +93,7 @@ class Resampler:
         for subgroup, chosen in members.items():
             for block in [*range(BLOCKS), None]:
                 if len(others := chosen[blocks[chosen] != block]):
-                    self._tallies[subgroup, block].add(AlignedRows(take(rows.scored, len(span), others)))
+                    self._tallies[subgroup, block].add(AlignedRows(take_rows(rows.scored, len(span), others)))
 
     @cached_property
     def _chunks(self) -> list[tuple[ScoredOutput, int]]:
@@ -123,7 +107,7 @@ class Resampler:
         starts = np.cumsum([0, *(size for _, size in self._chunks)])
         parts = zip(self._chunks, np.split(rows, np.searchsorted(rows, starts[1:-1])), starts, strict=False)
         return _values(
-            self.start(), (take(*chunk, part - start) for chunk, part, start in parts if len(part))
+            self.start(), (take_rows(*chunk, part - start) for chunk, part, start in parts if len(part))
         )
 
     def statistics(self, sample: Sample) -> dict[str | None, Statistic]:

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchfit._base.contracts import ScoredOutput
 from torchfit._base.devices import widest_float
 from torchfit._base.tree import tensors, to_numpy
 from torchfit.losses import as_criterion
+from torchfit.losses._criterion import BaseCriterion, take_rows
 from torchfit.metrics._base import AlignedRows
 from torchfit.metrics._counts import decide, labels_of
-from torchfit.reports._means import Means, loss_terms
+from torchfit.reports._means import Means
 from torchfit.reports._page import WORST_SHOWN
-from torchfit.reports._resampling import take
 from torchfit.reports._results import Array, Ranking
 
 _PICTURE_SIDE = 128
@@ -62,13 +62,12 @@ def _highest_first(losses: Array) -> Array:
     return np.argsort(np.where(np.isnan(losses), -np.inf, -losses), kind="stable")
 
 
-def _tells_rows_apart(criterion: Any, rows: AlignedRows) -> bool:
-    """A loss that gives one number per batch is tried on lone rows, which it need not accept."""
+def _tells_rows_apart(criterion: BaseCriterion, scored: ScoredOutput) -> bool:
+    """Try the loss on a few rows, since one that gives a number per batch may refuse a lone row."""
     try:
-        count = criterion.count_rows(rows.scored)
-        return not np.isnan(
-            loss_terms(criterion, AlignedRows(take(rows.scored, count, np.arange(count)[:8])))[0]
-        ).all()
+        count = criterion.count_rows(scored)
+        totals, _ = criterion.per_row(take_rows(scored, count, np.arange(count)[:8]))
+        return not np.isnan(totals).all()
     except Exception:
         return False
 
@@ -86,11 +85,11 @@ class RowLosses:
     """By the compiled loss; by the task's usual one if that cannot be had for single rows."""
 
     def __init__(self, criterion: Any, first: AlignedRows, task: AlignedRows | None) -> None:
-        self.compiled = criterion is not None and _tells_rows_apart(criterion, first)
+        self.compiled = criterion is not None and _tells_rows_apart(criterion, first.scored)
         self.criterion: Any = criterion if self.compiled else None
         if not self.compiled and task is not None:
             self.criterion = as_criterion(_USUAL_LOSSES[str(task.format.encoding)])
-        self.means = Means(partial(loss_terms, self.criterion))
+        self.means = Means(lambda rows: self.criterion.per_row(rows.scored))
         self._losses: list[Array] = []
         self._answers: list[list[Array]] = []
         self._pictures: list[Array] = []
@@ -103,7 +102,7 @@ class RowLosses:
         self.means.add(rows, span)
         totals, sizes = self.means.parts[-1]
         if rows.scored.weight is not None:
-            totals, sizes = loss_terms(self.criterion, AlignedRows(rows.scored._replace(weight=None)))
+            totals, sizes = self.criterion.per_row(rows.scored._replace(weight=None))
         losses = totals / np.where(sizes != 0, sizes, 1)
         self._losses.append(losses)
         if task is not None and task.prediction.ndim <= 2:
