@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable, Iterable
-from inspect import Parameter, Signature
+from inspect import Signature
 from typing import Any, ClassVar
 
 import torch
 
 from torchfit.errors import unknown_name
+from torchfit.losses._arguments import define
 
 __all__ = ["SGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Nadam", "RMSprop"]
 __all__ += ["Optimizer", "get"]
@@ -42,23 +43,24 @@ _CLASSES: dict[str, type[Optimizer]] = {}
 class Optimizer:
     """Settings without parameters. `compile` turns them into the torch optimizer at `model.optimizer`."""
 
-    __signature__: ClassVar[Signature]
+    _defaults: ClassVar[dict[str, Any]]
     _torch_class: ClassVar[type[torch.optim.Optimizer]]
     _translate: ClassVar[Callable[[Any], dict[str, Any]]]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kind = type(self).__name__
-        if not hasattr(self, "_torch_class"):
-            raise TypeError(f"{kind} has no update rule. To write your own, subclass torch.optim.Optimizer.")
-        known = self.__signature__.parameters
+        raise TypeError(f"{kind} has no update rule. To write your own, subclass torch.optim.Optimizer.")
+
+    def _keep_settings(
+        self, title: str, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        kind, known = type(self).__name__, self._defaults
         for key in kwargs.keys() - known.keys():
             if (keras_key := _TORCH_SPELLINGS.get(key)) in known:
                 raise TypeError(f"{kind} takes Keras's arguments: write `{keras_key}`, not `{key}`.")
             raise TypeError(str(unknown_name(f"{kind} argument", key, known)))
-        bound = self.__signature__.bind(*args, **kwargs)
-        bound.apply_defaults()
-        for key, value in bound.arguments.items():
-            own_number = key not in _SHARED_ARGUMENTS and isinstance(known[key].default, float)
+        for key, value in (known | signature.bind(*args, **kwargs).arguments).items():
+            own_number = key not in _SHARED_ARGUMENTS and isinstance(known[key], float)
             is_decay = key == "weight_decay" and value is not None
             vars(self)[key] = _checked_number(key, value) if own_number or is_decay else value
         if self.loss_scale_factor is not None:
@@ -88,8 +90,7 @@ class Optimizer:
         )
 
     def __repr__(self) -> str:
-        known = self.__signature__.parameters
-        changed = (f"{key}={value!r}" for key, value in vars(self).items() if value != known[key].default)
+        changed = (f"{key}={value!r}" for key, value in vars(self).items() if value != self._defaults[key])
         return f"{type(self).__name__}({', '.join(changed)})"
 
 
@@ -103,33 +104,30 @@ def _checked_number(argument: str, value: Any) -> float:
     raise ValueError(f"`{argument}` must be a number {wording}, but is {value!r:.80}.{hint}")
 
 
-def _define(name: str, torch_class: type, translate: Callable[[Any], Any], **own: Any) -> type[Optimizer]:
+def _optimizer(
+    title: str, torch_class: type, translate: Callable[[Optimizer], dict[str, Any]], **own: Any
+) -> type[Optimizer]:
     """`translate` turns Keras's arguments into torch's, and `own` are those that not every class has."""
     defaults = {"learning_rate": 0.001, **own}
     defaults |= {key: value for key, value in _SHARED_ARGUMENTS.items() if key not in own}
-    arguments = [Parameter(key, Parameter.POSITIONAL_OR_KEYWORD, default=defaults[key]) for key in defaults]
-    namespace = {
-        "__doc__": f"Keras's {name}, carried out by torch.optim.{torch_class.__name__}.",
-        "__module__": __name__,
-        "__signature__": Signature(arguments),
-        "_torch_class": torch_class,
-        "_translate": translate,
-    }
-    _CLASSES[name.lower()] = type(name, (Optimizer,), namespace)
-    return _CLASSES[name.lower()]
+    attributes = {"_defaults": defaults, "_torch_class": torch_class, "_translate": translate}
+    kind = define(title, Optimizer, __name__, defaults, Optimizer._keep_settings, **attributes)
+    kind.__doc__ = f"Keras's {title}, carried out by torch.optim.{torch_class.__name__}."
+    _CLASSES[title.lower()] = kind
+    return kind
 
 
-def _moments(keras: Any) -> dict[str, Any]:
+def _moments(keras: Optimizer) -> dict[str, Any]:
     return {"betas": (keras.beta_1, keras.beta_2), "eps": keras.epsilon}
 
 
-def _decay(keras: Any) -> dict[str, Any]:
+def _decay(keras: Optimizer) -> dict[str, Any]:
     return {"weight_decay": keras.weight_decay, "decoupled_weight_decay": True} if keras.weight_decay else {}
 
 
 _MOMENTS = {"beta_1": 0.9, "beta_2": 0.999, "epsilon": 1e-7}
 
-SGD = _define(
+SGD = _optimizer(
     "SGD",
     torch.optim.SGD,
     lambda keras: {"momentum": keras.momentum, "nesterov": bool(keras.nesterov and keras.momentum)},
@@ -137,7 +135,7 @@ SGD = _define(
     momentum=0.0,
     nesterov=False,
 )
-RMSprop = _define(
+RMSprop = _optimizer(
     "RMSprop",
     torch.optim.RMSprop,
     # Keras adds epsilon under the square root, torch outside it.
@@ -152,14 +150,14 @@ RMSprop = _define(
     epsilon=1e-7,
     centered=False,
 )
-Adam = _define(
+Adam = _optimizer(
     "Adam",
     torch.optim.Adam,
     lambda keras: {**_moments(keras), **_decay(keras), "amsgrad": keras.amsgrad},
     **_MOMENTS,
     amsgrad=False,
 )
-AdamW = _define(
+AdamW = _optimizer(
     "AdamW",
     torch.optim.AdamW,
     lambda keras: {**_moments(keras), "weight_decay": keras.weight_decay or 0.0, "amsgrad": keras.amsgrad},
@@ -167,7 +165,7 @@ AdamW = _define(
     **_MOMENTS,
     amsgrad=False,
 )
-Adagrad = _define(
+Adagrad = _optimizer(
     "Adagrad",
     torch.optim.Adagrad,
     # An epsilon under the square root is the same as a larger starting sum.
@@ -175,21 +173,21 @@ Adagrad = _define(
     initial_accumulator_value=0.1,
     epsilon=1e-7,
 )
-Adadelta = _define(
+Adadelta = _optimizer(
     "Adadelta",
     torch.optim.Adadelta,
     lambda keras: {"rho": keras.rho, "eps": keras.epsilon},
     rho=0.95,
     epsilon=1e-7,
 )
-Adamax = _define("Adamax", torch.optim.Adamax, _moments, **_MOMENTS)
-Nadam = _define(
+Adamax = _optimizer("Adamax", torch.optim.Adamax, _moments, **_MOMENTS)
+Nadam = _optimizer(
     "Nadam",
     torch.optim.NAdam,
     lambda keras: {**_moments(keras), **_decay(keras), "momentum_decay": 1.0},
     **_MOMENTS,
 )
-Adafactor = _define(
+Adafactor = _optimizer(
     "Adafactor",
     torch.optim.Adafactor,
     # torch squares its first epsilon. Both cap the rate at 1 / sqrt(step), whatever `relative_step` says.
