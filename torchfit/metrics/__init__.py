@@ -1,11 +1,27 @@
 """Keras's metrics, with Keras's names and arguments."""
 
+# Any kind of metric becomes a `Scorer`, which starts a `Tally` for each pass. The `Tracker` feeds those.
+#
+#   __init__.py, _named.py            the table of built-in metrics, and finding one by name
+#   _base.py                          `Scorer`, `Tally`, and the rows that they read
+#   _sums.py, _counts.py, _curves.py  the built-in tallies: means, counted decisions and ranked scores
+#   _keras.py                         `Metric` and the other classes with Keras's interface
+#   _adapters.py                      the scorer for each entry of `metrics`; torchmetrics and scikit-learn
+#   _functions.py, _keras_style.py    the user's functions, and objects with `update_state`
+#   _tracker.py                       the losses and metrics of one pass
+
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from torchfit import losses
+from torchfit._base.contracts import Direction
+from torchfit._base.output_format import Encoding
 from torchfit.losses._arguments import REQUIRED
+from torchfit.losses._keras import FormulaLoss
 from torchfit.metrics import _counts, _curves, _sums
 from torchfit.metrics._functions import BatchMean
 from torchfit.metrics._keras import (
@@ -21,32 +37,34 @@ from torchfit.metrics._named import CLASSES, built_in
 
 
 def _loss(
-    loss: Any, arguments: dict[str, Any] | None = None, *names: str, title: str = ""
+    loss: type[FormulaLoss], arguments: dict[str, Any] | None = None, *names: str, title: str = ""
 ) -> type[TallyMetric]:
-    formula, title = loss.formula, title or loss.__name__
-    traits = {"loss": loss, "scaled": formula.scaled, "margins": formula.signed}
-    return built_in(title, _sums.LossAverage, formula.encoding, "min", arguments, names, **traits)
+    formula = loss.formula
+    traits: dict[str, Any] = {"loss": loss, "scaled": formula.scaled, "margins": formula.signed}
+    return built_in(
+        title or loss.__name__, _sums.LossAverage, formula.encoding, "min", arguments, names, **traits
+    )
 
 
-def _of_classes(
-    title: str, tally: type, arguments: Any, direction: Any = "max", **traits: Any
+def _pooled(
+    title: str, score: Callable[[Tensor], Tensor], direction: Direction = "max", **arguments: Any
 ) -> type[TallyMetric]:
-    return built_in(title, tally, "classes", direction, arguments, scaled=True, **traits)
-
-
-def _pooled(title: str, score: Any, direction: Any = "max", **arguments: Any) -> type[TallyMetric]:
-    return _of_classes(title, _counts.Pooled, {"thresholds": None, **arguments}, direction, score=score)
+    arguments = {"thresholds": None, **arguments}
+    return built_in(
+        title, _counts.Pooled, "classes", direction, arguments, scaled=True, score=staticmethod(score)
+    )
 
 
 def _best_at(wanted: str, held: str) -> type[TallyMetric]:
+    title = f"{wanted.title()}At{held.title()}"
     arguments = {held: REQUIRED, "num_thresholds": None, "class_id": None}
-    return _of_classes(f"{wanted.title()}At{held.title()}", _curves.BestAt, arguments, rates=(wanted, held))
+    return built_in(title, _curves.BestAt, "classes", "max", arguments, scaled=True, rates=(wanted, held))
 
 
 def _overlap(title: str, one_hot: bool = False, **ids: Any) -> type[TallyMetric]:
     sparse = {"sparse_y_pred": False} if one_hot else {"sparse_y_true": True, "sparse_y_pred": True}
     arguments = {"num_classes": REQUIRED, **ids, **_NAMED, "ignore_class": None, **sparse, "axis": None}
-    encoding: Any = "one_hot" if one_hot else "classes"
+    encoding: Encoding = "one_hot" if one_hot else "classes"
     return built_in(title, _counts.Overlap, encoding, "max", arguments, base=OverlapMetric)
 
 
@@ -64,8 +82,8 @@ SparseTopKCategoricalAccuracy = built_in(
     "SparseTopKCategoricalAccuracy", _counts.TopHits, "sparse", "max", {"k": 5}
 )
 
-Precision = _pooled("Precision", _counts.precision, top_k=None, class_id=None)
-Recall = _pooled("Recall", _counts.recall, top_k=None, class_id=None)
+Precision = _pooled("Precision", _counts.F_SCORES["precision"], top_k=None, class_id=None)
+Recall = _pooled("Recall", _counts.F_SCORES["recall"], top_k=None, class_id=None)
 TruePositives = _pooled("TruePositives", _counts.true_positives)
 TrueNegatives = _pooled("TrueNegatives", _counts.true_negatives)
 FalsePositives = _pooled("FalsePositives", _counts.false_positives, "min")
@@ -73,8 +91,9 @@ FalseNegatives = _pooled("FalseNegatives", _counts.false_negatives, "min")
 
 _F1 = {"average": None, "threshold": None}
 _F_BETA = {"average": None, "beta": 1.0, "threshold": None, "name": "fbeta_score"}
-F1Score = _of_classes("F1Score", _counts.ClassScores, _F1, score=_counts.f_score, beta=1.0)
-FBetaScore = _of_classes("FBetaScore", _counts.ClassScores, _F_BETA, score=_counts.f_score)
+_BY_BETA: dict[str, Any] = {"scaled": True, "score": property(lambda self: _counts.FScore(1, self.beta**2))}
+F1Score = built_in("F1Score", _counts.ClassScores, "classes", "max", _F1, beta=1.0, **_BY_BETA)
+FBetaScore = built_in("FBetaScore", _counts.ClassScores, "classes", "max", _F_BETA, **_BY_BETA)
 
 _AREA = {"num_thresholds": None, "curve": "ROC", "summation_method": None, **_NAMED, "thresholds": None}
 _LABELS = {"multi_label": False, "num_labels": None, "label_weights": None}

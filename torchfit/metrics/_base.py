@@ -1,17 +1,20 @@
-"""What every metric is to the tracker: a description that starts a fresh tally for each pass."""
+"""What every metric is to the tracker: a `Scorer`, which starts a fresh `Tally` for each pass."""
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from torchfit._base.contracts import Direction, ScoredOutput
-from torchfit._base.devices import widest_float
+from torchfit._base.devices import HOST, is_host, widest_float
 from torchfit._base.labels import guard_labels
 from torchfit._base.output_format import (
     ONE_OF_SEVERAL,
@@ -19,17 +22,19 @@ from torchfit._base.output_format import (
     align,
     is_counted,
     main_tensor,
-    may_leave_out,
     probabilities,
     settle,
     spread_weight,
 )
+from torchfit.losses._criterion import Array, without_padding
+
+_Result = TypeVar("_Result")
 
 
 class AlignedRows:
-    """One or more batches in the forms that metrics read. Metrics with the same head share each form."""
+    """One or more batches, prepared once for all the metrics that read an output in the same format."""
 
-    prediction: Tensor  # on the head's scale, with any class axis last
+    prediction: Tensor  # on the format's scale, with any class axis last
     target: Tensor  # labels, or in the prediction's shape; padding reads as 0 and weighs nothing
     counted: Tensor | None = None  # False at each padded position
 
@@ -42,10 +47,8 @@ class AlignedRows:
         if format.axis not in (None, -1) and format.encoding in ("sparse", "one_hot"):
             prediction = prediction.movedim(format.axis, -1)
             target = target if format.encoding == "sparse" else target.movedim(format.axis, -1)
-        if scored.padded and may_leave_out(format):
-            self.counted = is_counted(format, target)
-            target = target.where(self.counted, 0)
-        self.prediction, self.target = prediction, target
+        self.prediction = prediction
+        self.target, self.counted = without_padding(format, target, scored.padded)
 
     @cached_property
     def weight(self) -> Tensor:
@@ -55,7 +58,7 @@ class AlignedRows:
         dtype = widest_float(prediction)
         if self.scored.weight is not None:
             weight = spread_weight(self.scored.weight, shape).to(dtype)
-        else:  # float32 stops counting at 16 million
+        else:  # Without float64 it counts in integers, since float32 stops counting at 16 million.
             weight = prediction.new_ones((), dtype=dtype if dtype is torch.float64 else torch.int32)
         return weight.expand(shape) if self.counted is None else weight * self.counted
 
@@ -71,7 +74,7 @@ def settle_metric(scorer: Scorer, scored: ScoredOutput) -> OutputFormat:
 
 
 def _in_form(format: OutputFormat, output: Any, target: Any) -> tuple[Any, Tensor | None]:
-    """Class indices as one-hot rows or the reverse, if `head` reads the other form, and where they count."""
+    """The target as class indices or as one-hot rows, whichever `format` reads, and where it counts."""
     given = format.for_target(main_tensor(output).ndim, target)
     if given is format:
         return target, None
@@ -83,16 +86,17 @@ def _in_form(format: OutputFormat, output: Any, target: Any) -> tuple[Any, Tenso
 
 
 def read_as(format: OutputFormat, scored: ScoredOutput, weighted: bool) -> AlignedRows:
-    """`scored`, which has the loss's head, for the metrics that read it by `head`."""
+    """Convert `scored` from the loss's format to the `format` of a metric."""
     base, output, target, weight, padded = scored
     if format == base and (weighted or weight is None):
         return AlignedRows(scored)
-    weight, counted = weight if weighted else None, None
+    weight = weight if weighted else None
+    counted = None
     if format.task in ONE_OF_SEVERAL and format.encoding in ("sparse", "one_hot"):
         target, counted = _in_form(format, output, target)
     if format.classifies and format != base:  # the loss has not checked these labels
         target, padded = guard_labels(format, target)
-    # Element by element, a classifier's target can be compared with its probabilities alone.
+    # A metric such as "mse" must compare a classifier's targets with its probabilities, not with its logits.
     reads_elements = format.encoding == "values" or (
         format.encoding == "binary" and base.encoding == "one_hot"
     )
@@ -111,10 +115,46 @@ def read_as(format: OutputFormat, scored: ScoredOutput, weighted: bool) -> Align
 
 
 def _as_classifier(base: OutputFormat, output: Any, target: Any) -> OutputFormat | None:
-    """How the loss turns the output into probabilities of the target's shape, if it is known to do so."""
+    """The format that turns the output into probabilities of the target's shape, if the loss does that."""
     if base.encoding is None and base.squashed and getattr(target, "shape", ()) == main_tensor(output).shape:
         return settle(base._replace(encoding="classes"), output, target)
     return base if base.encoding in ("binary", "one_hot") else None
+
+
+class RowMean(NamedTuple):
+    """A metric that is the sum of each row's total over the sum of each row's size."""
+
+    terms: Callable[[AlignedRows], tuple[Array, Array]]  # gives the totals and the sizes
+    is_share: bool = False  # whether it lies between 0 and 1
+    then: Literal["root", "negate"] | None = None  # what is done to the mean
+
+
+# A `CountRatio` counts binary label n as the classes 2n and 2n + 1.
+POSITIVE_CLASSES = slice(1, None, 2)
+ALL_CLASSES = slice(None)
+
+
+class CountRatio(NamedTuple):
+    """A metric that is hits / (hits + false positives + false negatives), with a factor for each error."""
+
+    false_positives: float
+    false_negatives: float
+    classes: slice | list[int] = ALL_CLASSES
+    average: str | None = None
+
+
+class RocArea(NamedTuple):
+    """The area under the ROC curve: of all columns pooled, or else the mean of each column's own."""
+
+    pooled: bool
+
+
+class PlainR2:
+    """R² without weights or adjustment, averaged over the columns."""
+
+
+# The kinds of statistic whose confidence interval a report can compute without resampling.
+PerRowForm = RowMean | CountRatio | RocArea | PlainR2
 
 
 class Tally(ABC):
@@ -138,6 +178,69 @@ class Tally(ABC):
     def absorb(self, state: dict[str, Any]) -> None:
         """Add the rows that another tally has seen: an earlier run's, or another process's."""
 
+    def per_row(self, first: AlignedRows) -> PerRowForm | None:
+        """How single rows make up the result, given the `first` of them. With None, a report resamples."""
+        return None
+
+
+class BuiltInTally(Tally):
+    """The tally of one of our own metrics, whose attributes are the user's arguments."""
+
+    def __init__(self, metric: Any, format: OutputFormat, device: torch.device) -> None:
+        self.metric, self.format, self.device = metric, format, device
+
+    def check_columns(self, before: int, now: int) -> None:
+        if before != now:
+            raise ValueError(
+                f"The metric {self.metric.name!r} scores each column of the output, but one batch has "
+                f"{before} and another has {now}. For one value per time step, give the output a last axis "
+                "of length 1."
+            )
+
+
+def on_device_or_host(attempt: Callable[[torch.device], _Result], device: torch.device) -> _Result:
+    """Try the user's metric on `device`, and on the host if it fails there, as NumPy code does."""
+    if not is_host(device):
+        with suppress(Exception):  # If the device is not to blame, the host raises the error again.
+            return attempt(device)
+    return attempt(HOST)
+
+
+class ObjectTally(Tally):
+    """Feeds a copy of the user's metric object, on the model's device if it works there."""
+
+    def __init__(self, metric: Any, device: torch.device) -> None:
+        self.metric, self.device = metric, device
+        self.is_placed = is_host(device)
+
+    @abstractmethod
+    def move(self, metric: Any, device: torch.device) -> None: ...
+
+    @abstractmethod
+    def update(self, metric: Any, batch: tuple[Any, ...]) -> None: ...
+
+    @abstractmethod
+    def compute(self, metric: Any) -> Any: ...
+
+    def feed(self, *batch: Any) -> None:
+        if not self.is_placed:
+            self.device = on_device_or_host(partial(self._try, batch), self.device)
+            self.move(self.metric, self.device)
+            self.is_placed = True
+        self.update(self.metric, batch)
+
+    def _try(self, batch: tuple[Any, ...], device: torch.device) -> torch.device:
+        if not is_host(device):
+            trial = copy.deepcopy(self.metric)  # An update that fails halfway would spoil the state.
+            self.move(trial, device)
+            self.update(trial, batch)
+            with suppress(ValueError):  # One batch may be too few rows for a result.
+                self.compute(trial)
+        return device
+
+    def result(self) -> Any:
+        return self.compute(self.metric)
+
 
 class Scorer(ABC):
     """A metric as the tracker sees it. It holds no state of a pass, so passes never share any."""
@@ -150,4 +253,4 @@ class Scorer(ABC):
 
     @abstractmethod
     def start(self, format: OutputFormat, device: torch.device) -> Tally:
-        """An empty tally for an output that is read as `head`."""
+        """An empty tally for an output that is read in `format`."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,24 @@ from torch import Tensor
 
 from torchfit._base.devices import widest_float
 from torchfit._base.output_format import PADDING, OutputFormat, probabilities
-from torchfit.metrics._base import AlignedRows
+from torchfit.losses._criterion import Array, row_sums
+from torchfit.metrics._base import ALL_CLASSES, POSITIVE_CLASSES, AlignedRows, CountRatio, PerRowForm, RowMean
 from torchfit.metrics._sums import Average, Sums
 
 
-def _top(scores: Tensor) -> Tensor:
-    return scores.max(-1).indices  # faster than argmax over a few classes; the first wins a tie
+def true_classes(rows: AlignedRows) -> Tensor:
+    """The target as class indices, or as flags for a binary output."""
+    if rows.format.encoding == "binary":
+        return rows.target > 0.5
+    return rows.target if rows.format.encoding == "sparse" else rows.target.max(-1).indices
 
 
-def labels_of(rows: AlignedRows) -> Tensor:
-    return rows.target if rows.format.encoding == "sparse" else _top(rows.target)
+def predicted_classes(format: OutputFormat, scores: Tensor, threshold: float | None = None) -> Tensor:
+    """The model's decisions, in the form of `true_classes`."""
+    if format.encoding == "binary":
+        [guess] = _decide(format, scores, threshold)
+        return guess
+    return scores.max(-1).indices  # This is faster than argmax over a few classes. The first wins a tie.
 
 
 def _above(format: OutputFormat, scores: Tensor, threshold: float) -> Tensor:
@@ -32,12 +41,12 @@ def _above(format: OutputFormat, scores: Tensor, threshold: float) -> Tensor:
         return probabilities(format._replace(axis=-1), scores.to(widest_float(scores))) > threshold
     if threshold in (0, 1):
         return scores > (math.inf if threshold else -math.inf)
-    return scores > math.log(
-        threshold if format.scale == "log_probabilities" else threshold / (1 - threshold)
-    )
+    if format.scale == "log_probabilities":
+        return scores > math.log(threshold)
+    return scores > math.log(threshold / (1 - threshold))
 
 
-def decide(format: OutputFormat, scores: Tensor, thresholds: Any) -> list[Tensor]:
+def _decide(format: OutputFormat, scores: Tensor, thresholds: float | list[float] | None) -> list[Tensor]:
     cuts = [0.5] if thresholds is None else np.ravel(thresholds).tolist()
     if cuts == [0] and format.scale == "logits":  # Keras's way to say that the output holds logits
         return [scores > 0]
@@ -52,25 +61,28 @@ def as_table(rows: AlignedRows) -> tuple[Tensor, Tensor, Tensor]:
         if format.encoding == "one_hot":
             target = (target == target.amax(1, keepdim=True)) & (target > 0)
         return scores.reshape(-1, format.classes), target, weight.reshape(-1, 1)
-    # Further axes may be pixels or time steps, so they hold labels only if the loss names one.
+    # Further axes may be pixels or time steps, so one of them holds labels only if the loss names it.
     axis = -1 if format.axis is None else format.axis
-    width = scores.shape[axis] if scores.ndim == 2 or (scores.ndim > 2 and format.axis is not None) else 1
+    has_labels = scores.ndim == 2 or (scores.ndim > 2 and format.axis is not None)
+    width = scores.shape[axis] if has_labels else 1
     scores, truth, weight = (
-        t.movedim(axis, -1).reshape(-1, width) for t in (scores, rows.target > 0.5, weight)
+        t.movedim(axis, -1).reshape(-1, width) for t in (scores, true_classes(rows), weight)
     )
     return scores, truth, weight
 
 
+def is_multi_label(rows: AlignedRows) -> bool:
+    return rows.format.encoding == "binary" and as_table(rows)[0].shape[1] > 1
+
+
 def truth_of(format: OutputFormat, labels: Tensor) -> Tensor:
     """The second item of `as_table` as True or False in each column."""
-    return (
-        labels
-        if format.encoding != "sparse"
-        else labels == torch.arange(format.classes, device=labels.device)
-    )
+    if format.encoding != "sparse":
+        return labels
+    return labels == torch.arange(format.classes, device=labels.device)
 
 
-def chosen_column(metric: Any, format: OutputFormat, width: int) -> slice:
+def chosen_column(metric: object, format: OutputFormat, width: int) -> slice:
     """The column that `class_id` names, the positive one of two classes, or else all."""
     class_id = getattr(metric, "class_id", None)
     if class_id is None:
@@ -94,10 +106,8 @@ class Hits(Average):
     def hits(self, rows: AlignedRows) -> Tensor:
         if rows.format.encoding == "values":
             return rows.prediction == rows.target.to(rows.prediction.dtype)
-        if rows.format.encoding == "binary":
-            [guess] = decide(rows.format, rows.prediction, getattr(self.metric, "threshold", None))
-            return guess == (rows.target > 0.5)
-        return _top(rows.prediction).eq(labels_of(rows))
+        threshold = getattr(self.metric, "threshold", None)
+        return predicted_classes(rows.format, rows.prediction, threshold).eq(true_classes(rows))
 
     def measure(self, rows: AlignedRows) -> Sequence[Any]:
         hits = self.hits(rows)
@@ -106,27 +116,36 @@ class Hits(Average):
             return count.item() if count.is_cpu else count, hits.numel()
         return (hits * rows.weight).sum(), rows.weight.sum()
 
+    def per_row(self, first: AlignedRows) -> PerRowForm:
+        def terms(rows: AlignedRows) -> tuple[Array, Array]:
+            return row_sums(self.hits(rows) * rows.weight), row_sums(rows.weight)
+
+        return RowMean(terms, is_share=True)
+
 
 class TopHits(Hits):
     def hits(self, rows: AlignedRows) -> Tensor:
-        scores, labels = rows.prediction, labels_of(rows).unsqueeze(-1)
+        scores = rows.prediction
+        labels = true_classes(rows).unsqueeze(-1)
         own = scores.gather(-1, labels)
-        # Ties go to the first class, as in accuracy: a constant output is not always right.
+        # Ties go to the first class, as in accuracy. Otherwise a constant output would always be right.
         earlier = torch.arange(self.format.classes, device=scores.device) < labels
         behind = torch.where(earlier, scores < own, scores <= own).sum(-1)
         return self.format.classes - behind < self.metric.k
 
 
 class Decisions(Sums):
-    """For each class or label: the weight of the hits, the predicted, the actual and all rows."""
+    """Four counts for each class or label: its hits, its predictions, its true rows and all rows."""
 
     def measure(self, rows: AlignedRows) -> Sequence[Any]:
         format, threshold = rows.format, getattr(self.metric, "threshold", None)
         if format.encoding == "binary" or threshold is not None:
             scores, labels, weight = as_table(rows)
-            [guess] = decide(format, scores, threshold)
+            [guess] = _decide(format, scores, threshold)
             return [_count(guess, truth_of(format, labels), weight)]
-        guess, labels, weight = (t.flatten() for t in (_top(rows.prediction), labels_of(rows), rows.weight))
+        guess = predicted_classes(format, rows.prediction).flatten()
+        labels = true_classes(rows).flatten()
+        weight = rows.weight.flatten()
         if format.encoding == "one_hot" and format.ignore != PADDING:
             weight = weight * (labels != format.ignore)
         if weight.dtype is torch.float32:  # on a device without float64, where these sums would drift
@@ -138,6 +157,13 @@ class Decisions(Sums):
         actual.index_add_(0, labels, weight)
         total += weight.sum()
         return [counts]
+
+    def counts_usual_decisions(self) -> bool:
+        """Whether it counts what `predicted_classes` gives by default, as a `CountRatio` assumes."""
+        threshold = getattr(self.metric, "threshold", None)
+        if self.format.encoding == "binary":
+            return threshold in (None, 0.5)
+        return threshold is None and (self.format.encoding == "sparse" or self.format.ignore == PADDING)
 
 
 def _count(guess: Tensor, truth: Tensor, weight: Tensor) -> Tensor:
@@ -153,56 +179,75 @@ def _with_negative_class(counts: Tensor) -> Tensor:
     return torch.cat([negative.where(negative > 1e-12 * total, 0), counts], 1)
 
 
-def precision(counts: Tensor, metric: Any) -> Tensor:
-    return counts[0] / counts[1]
+@dataclass(frozen=True)
+class FScore:
+    """The hits over a weighted mean of the predictions and the true rows. F-beta weighs them 1 to beta²."""
+
+    predicted: float
+    actual: float
+
+    def __call__(self, counts: Tensor) -> Tensor:
+        hits, predicted, actual, _ = counts.unbind()
+        return (self.predicted + self.actual) * hits / (self.actual * actual + self.predicted * predicted)
+
+    def as_ratio(self, classes: slice = ALL_CLASSES, average: str | None = None) -> CountRatio:
+        share = self.predicted / (self.predicted + self.actual)
+        return CountRatio(share, 1 - share, classes, average)
 
 
-def recall(counts: Tensor, metric: Any) -> Tensor:
-    return counts[0] / counts[2]
+F_SCORES = {"precision": FScore(1, 0), "recall": FScore(0, 1), "f1": FScore(1, 1)}
 
 
-def f_score(counts: Tensor, metric: Any) -> Tensor:
-    square = getattr(metric, "beta", 1.0) ** 2
-    return (1 + square) * counts[0] / (square * counts[2] + counts[1])
-
-
-def true_positives(counts: Tensor, metric: Any) -> Tensor:
+def true_positives(counts: Tensor) -> Tensor:
     return counts[0]
 
 
-def false_positives(counts: Tensor, metric: Any) -> Tensor:
+def false_positives(counts: Tensor) -> Tensor:
     return counts[1] - counts[0]
 
 
-def false_negatives(counts: Tensor, metric: Any) -> Tensor:
+def false_negatives(counts: Tensor) -> Tensor:
     return counts[2] - counts[0]
 
 
-def true_negatives(counts: Tensor, metric: Any) -> Tensor:
+def true_negatives(counts: Tensor) -> Tensor:
     return (counts[3] - counts[1] - counts[2] + counts[0]).clamp(min=0)
 
 
 class ClassScores(Decisions):
-    """Keras's F-scores, where one unit is one class."""
+    """Keras's F-scores, for which an output with one unit has one class."""
 
     def finish(self, *sums: Any) -> Tensor:
         return self.combine(sums[0], self.metric.average)
 
     def combine(self, counts: Tensor, average: str | None) -> Tensor:
-        scores = self.metric.score(counts.sum(1) if average == "micro" else counts, self.metric)
+        scores = self.metric.score(counts.sum(1) if average == "micro" else counts)
         if average is None:
             return scores.nan_to_num(0).squeeze(0)
         return average_classes(scores, counts[2] if average == "weighted" else None)
 
+    def per_row(self, first: AlignedRows) -> PerRowForm | None:
+        if self.metric.average is None or not self.counts_usual_decisions():
+            return None
+        classes = POSITIVE_CLASSES if self.format.encoding == "binary" else ALL_CLASSES
+        return self.metric.score.as_ratio(classes, self.metric.average)
+
 
 class NamedScores(ClassScores):
-    """scikit-learn's precision, recall and F1, where one unit is two classes."""
+    """scikit-learn's precision, recall and F1, for which an output with one unit has two classes."""
 
     def finish(self, *sums: Any) -> Tensor:
         counts, average = sums[0], self.metric.average
         if average is None:
             return self.combine(counts[:, chosen_column(self.metric, self.format, counts.shape[1])], "macro")
         return self.combine(_with_negative_class(counts) if counts.shape[1] == 1 else counts, average)
+
+    def per_row(self, first: AlignedRows) -> PerRowForm | None:
+        if not self.counts_usual_decisions():
+            return None
+        average = self.metric.average
+        is_positive_alone = is_multi_label(first) or (average is None and self.format.classes == 2)
+        return self.metric.score.as_ratio(POSITIVE_CLASSES if is_positive_alone else ALL_CLASSES, average)
 
 
 class Overlap(Decisions):
@@ -229,6 +274,10 @@ class Overlap(Decisions):
         counts = _with_negative_class(sums[0]) if self.format.encoding == "binary" else sums[0]
         return (counts[0] / (counts[1] + counts[2] - counts[0]))[self.ids].nanmean()
 
+    def per_row(self, first: AlignedRows) -> PerRowForm | None:
+        is_ratio = self.counts_usual_decisions() and not is_multi_label(first)
+        return CountRatio(1, 1, self.ids) if is_ratio else None
+
 
 class Pooled(Sums):
     """Keras's Precision and its kin: every element is one binary decision, at each threshold."""
@@ -236,7 +285,7 @@ class Pooled(Sums):
     def measure(self, rows: AlignedRows) -> Sequence[Any]:
         scores, labels, weight = as_table(rows)
         thresholds, top_k = self.metric.thresholds, getattr(self.metric, "top_k", None)
-        guesses = decide(rows.format, scores, thresholds)
+        guesses = _decide(rows.format, scores, thresholds)
         if top_k is not None:
             if top_k > scores.shape[1]:
                 raise ValueError(
@@ -244,11 +293,16 @@ class Pooled(Sums):
                 )
             best = torch.zeros_like(guesses[0]).scatter_(1, scores.topk(top_k).indices, True)
             guesses = [best] if thresholds is None else [guess & best for guess in guesses]
-        truth, column = (
-            truth_of(self.format, labels),
-            chosen_column(self.metric, self.format, scores.shape[1]),
-        )
+        truth = truth_of(self.format, labels)
+        column = chosen_column(self.metric, self.format, scores.shape[1])
         return [torch.stack([_count(guess, truth, weight)[:, column].sum(1) for guess in guesses], 1)]
 
     def finish(self, *sums: Any) -> Tensor:
-        return self.metric.score(sums[0], self.metric).nan_to_num(0).squeeze(0)
+        return self.metric.score(sums[0]).nan_to_num(0).squeeze(0)
+
+    def per_row(self, first: AlignedRows) -> PerRowForm | None:
+        metric = self.metric
+        if not isinstance(metric.score, FScore) or self.format.encoding != "binary":
+            return None
+        is_plain = metric.thresholds is None and metric.top_k is None and metric.class_id is None
+        return metric.score.as_ratio(POSITIVE_CLASSES, "micro") if is_plain else None

@@ -1,4 +1,8 @@
-"""Metrics of the ROC and precision-recall curves. They keep every score, so no binning blurs them."""
+"""Metrics of the ROC and precision-recall curves. They keep every score, so no binning blurs them.
+
+At the end of a pass the scores of the positives and of the negatives are sorted apart. A curve turns only at
+the score of a positive, so a binary search for each of those gives the hits and misses at every corner.
+"""
 
 from __future__ import annotations
 
@@ -9,18 +13,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from torchfit._base.devices import fetch
 from torchfit._base.output_format import OutputFormat
-from torchfit.metrics._base import AlignedRows, Tally
+from torchfit.losses._criterion import Array
+from torchfit.metrics._base import AlignedRows, BuiltInTally, PerRowForm, RocArea
 from torchfit.metrics._counts import as_table, average_classes, chosen_column, truth_of
-from torchfit.metrics._sums import check_columns
 
-Array = NDArray[Any]
-
-# KeptScores and curves are worked on this many numbers at a time, so that the temporaries stay small.
+# Tables and curves are worked on this many numbers at a time, so that the temporaries stay small.
 _SLICE = 1 << 17
 
 
@@ -36,19 +37,17 @@ def _log_odds(logits: Tensor) -> Tensor:
 
 def compact_copy(part: Tensor) -> Tensor:
     """A private copy in which an expanded axis, such as that of equal weights, still takes no memory."""
-    distinct = _distinct(part.detach())
+    distinct = part.detach()
+    if not all(part.stride()):
+        distinct = distinct[tuple(slice(None if step else 1) for step in part.stride())]
     if distinct.is_cpu and distinct.numel() >= _SLICE and distinct.dtype is not torch.bfloat16:
-        # NumPy's blocks fit the holes that earlier batches left in the heap. Torch's aligned ones do not.
+        # NumPy reuses the memory that earlier batches freed. Torch's aligned blocks do not fit into it.
         return torch.from_numpy(distinct.numpy().copy()).expand(part.shape)
     return distinct.clone().expand(part.shape)
 
 
-def _distinct(part: Tensor) -> Tensor:
-    return part if all(part.stride()) else part[tuple(slice(None if step else 1) for step in part.stride())]
-
-
 def joined_weights(parts: Sequence[Tensor]) -> Tensor:
-    """The batches' weights on the host, expanded as far as they are equal."""
+    """The batches' weights on the host. Those that are equal along an axis are stored only once."""
     shape = sum(len(part) for part in parts), parts[0].shape[1]
     if not any(part.stride(0) and len(part) > 1 for part in parts):
         firsts = torch.cat([part[:1] for part in parts])
@@ -62,7 +61,8 @@ def joined_ranks(format: OutputFormat, parts: Sequence[Tensor]) -> Tensor:
     """The batches' scores on the host, on a scale that ranks each column as its probabilities do."""
     if format.encoding == "binary" or format.scale == "probabilities":
         return torch.cat([*parts]).cpu()
-    sizes, width = [len(part) for part in parts], parts[0].shape[1]
+    sizes = [len(part) for part in parts]
+    width = parts[0].shape[1]
     ranks = torch.empty(sum(sizes), width, dtype=torch.float64, device="cpu")
     for place, part in zip(ranks.split(sizes), fetch(parts), strict=True):
         place.copy_(part)
@@ -97,7 +97,8 @@ class RankedScores:
     """The true and the false positives at each corner of a curve, as the threshold falls."""
 
     def __init__(self, scores: Array, truth: Array, weight: Array) -> None:
-        counted, heaviest = weight != 0, weight.max()
+        counted = weight != 0
+        heaviest = weight.max()
         common = heaviest if weight.min(where=counted, initial=heaviest) == heaviest else None
         self._sides = [_Side(scores, weight, counted & side, common) for side in (truth, ~truth)]
         self.positives, self.negatives = (side.total for side in self._sides)
@@ -107,25 +108,25 @@ class RankedScores:
         scores = self._sides[0].scores
         is_new = np.ones(len(scores), bool)
         is_new[1:] = scores[1:] != scores[:-1]
-        cuts, stretch = scores[is_new][::-1], [np.zeros(1)] * 2
+        cuts = scores[is_new][::-1]
+        stretch = [np.zeros(1), np.zeros(1)]
         for start in range(0, len(cuts) or 1, _SLICE):
             is_last = start + _SLICE >= len(cuts)
+            part = cuts[start : start + _SLICE]
             stretch = [
-                np.concatenate(
-                    [last[-1:], side.weight_above(cuts[start : start + _SLICE]), [side.total] * is_last]
-                )
-                for last, side in zip(stretch, self._sides, strict=True)
+                np.concatenate([before[-1:], side.weight_above(part), [side.total] if is_last else []])
+                for before, side in zip(stretch, self._sides, strict=True)
             ]
             yield stretch
 
 
-class KeptScores(Tally):
+class KeptScores(BuiltInTally):
     """Keeps the tables of a whole pass, and scores them at its end."""
 
     running = False
 
     def __init__(self, metric: Any, format: OutputFormat, device: torch.device) -> None:
-        self.metric, self.format, self.device = metric, format, device
+        super().__init__(metric, format, device)
         self.tables: list[list[Tensor]] = []
 
     @abstractmethod
@@ -144,7 +145,7 @@ class KeptScores(Tally):
 
     def _include(self, table: list[Tensor]) -> None:
         if self.tables:
-            check_columns(self.metric, self.tables[0][0].shape[1], table[0].shape[1])
+            self.check_columns(self.tables[0][0].shape[1], table[0].shape[1])
         self.tables.append(table)
 
     def result(self) -> Any:
@@ -162,10 +163,13 @@ class KeptScores(Tally):
 
 
 class Curves(KeptScores):
+    """Scores one curve of all columns pooled, or with `multi_label` averages the score of each column's."""
+
     def __init__(self, metric: Any, format: OutputFormat, device: torch.device) -> None:
         super().__init__(metric, format, device)
         self.by_column = getattr(metric, "multi_label", False)
         self.label_weights = getattr(metric, "label_weights", None)
+        self.weighs_by_support = getattr(metric, "average", None) == "weighted"
 
     @abstractmethod
     def score(self, curve: RankedScores) -> float: ...
@@ -187,19 +191,19 @@ class Curves(KeptScores):
         # The largest score is NaN if any is, and finding it takes no memory.
         if scores.max().isnan() and (scores.isnan() & (weight != 0)).any():
             return math.nan
-        width, column = scores.shape[1], chosen_column(self.metric, self.format, scores.shape[1])
+        width = scores.shape[1]
+        column = chosen_column(self.metric, self.format, width)
         shares = np.ones(width) if self.label_weights is None else np.array(self.label_weights, float)
+        shares = shares[column]
         table = scores, truth_of(self.format, labels), weight.double().expand(scores.shape)
-        (ranks, truth, weights), shares = (part.numpy()[:, column] for part in table), shares[column]
+        ranks, truth, weights = (part.numpy()[:, column] for part in table)
         with np.errstate(divide="ignore", invalid="ignore"):
             if not self.by_column:
-                return self.score(
-                    RankedScores(ranks, truth, weights if (shares == 1).all() else weights * shares)
-                )
-            values = [
-                self.score(RankedScores(*parts)) for parts in zip(ranks.T, truth.T, weights.T, strict=True)
-            ]
-        if getattr(self.metric, "average", None) == "weighted":
+                weights = weights if (shares == 1).all() else weights * shares
+                return self.score(RankedScores(ranks, truth, weights))
+            columns = zip(ranks.T, truth.T, weights.T, strict=True)
+            values = [self.score(RankedScores(*one)) for one in columns]
+        if self.weighs_by_support:
             shares = weights.sum(0, where=truth)
         return average_classes(torch.from_numpy(np.array(values)), torch.from_numpy(shares)).item()
 
@@ -215,12 +219,19 @@ class Area(Curves):
         area = sum(np.nansum(np.diff(hits) * (hits / (hits + misses))[1:]) for hits, misses in stretches)
         return float(area / curve.positives)
 
+    def per_row(self, first: AlignedRows) -> PerRowForm | None:
+        if self.metric.curve.upper() != "ROC" or self.label_weights is not None or self.weighs_by_support:
+            return None
+        return RocArea(pooled=not self.by_column)
+
 
 class BestAt(Curves):
     """The best value of one rate over the thresholds at which another reaches its target."""
 
     def score(self, curve: RankedScores) -> float:
-        best, target = 0.0, getattr(self.metric, self.metric.rates[1])
+        wanted, held = self.metric.rates
+        target = getattr(self.metric, held)
+        best = 0.0
         for hits, misses in curve.stretches():
             rates = {
                 "precision": hits / (hits + misses),
@@ -228,6 +239,6 @@ class BestAt(Curves):
                 "sensitivity": hits / curve.positives,
                 "specificity": (curve.negatives - misses) / curve.negatives,
             }
-            wanted, held = (np.nan_to_num(rates[name]) for name in self.metric.rates)
-            best = float(wanted.max(where=held >= target, initial=best))
+            reaches_target = np.nan_to_num(rates[held]) >= target
+            best = float(np.nan_to_num(rates[wanted]).max(where=reaches_target, initial=best))
         return best

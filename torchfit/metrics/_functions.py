@@ -1,4 +1,8 @@
-"""Functions as metrics: streamed if they score each sample, else called once on the whole pass."""
+"""Functions as metrics: streamed if they score each sample, else called once on the whole pass.
+
+The first call tells which. One value per row can be averaged batch by batch. Any other result, such as a
+median, cannot be, so the outputs are kept until the pass ends.
+"""
 
 from __future__ import annotations
 
@@ -12,19 +16,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchfit._base.contracts import ScoredOutput
-from torchfit._base.devices import HOST, fetch, is_device_mismatch, is_host, place, send, widest_float
+from torchfit._base.devices import HOST, fetch, is_host, place, send, widest_float
 from torchfit._base.output_format import PADDING, OutputFormat, align_for_function, is_counted, spread_weight
 from torchfit._base.tree import concatenate, describe, map_tensors, tensors
 from torchfit.losses._function import name_of, parameter_names, takes_target_first
-from torchfit.metrics._base import AlignedRows, Scorer, Tally
+from torchfit.metrics._base import AlignedRows, Scorer, Tally, on_device_or_host
 
 WHOLE_PASS_BYTES = 1 << 30
-_DEVICE_BYTES = 32 << 20  # what is kept moves to the host once this much waits, since each move stalls
-
-
-def _needs_host(error: Exception) -> bool:
-    """Whether a metric may have failed for using NumPy, float64 or a CPU tensor of its own."""
-    return isinstance(error, TypeError) or is_device_mismatch(error)
+# Kept outputs move to the host once they take this much, since each move stalls the device.
+_DEVICE_BYTES = 32 << 20
 
 
 class FunctionScorer(Scorer):
@@ -45,8 +45,10 @@ class FunctionScorer(Scorer):
         return self.function(target, output) if self.target_first else self.function(output, target)
 
     def start(self, format: OutputFormat, device: torch.device) -> Tally:
-        if is_host(device) != self._learnt_on_host:  # another device may show something else
-            self.streams, self.on_host, self._learnt_on_host = None, False, is_host(device)
+        if is_host(device) != self._learnt_on_host:  # The function may behave differently on this device.
+            self.streams = None
+            self.on_host = False
+            self._learnt_on_host = is_host(device)
         self.place(device)
         return FunctionTally(self, device)
 
@@ -54,10 +56,16 @@ class FunctionScorer(Scorer):
         if isinstance(self.function, nn.Module):
             place(self.function, HOST if self.on_host else device, may_round=True)
 
-    def probe(self, format: OutputFormat, output: Any, target: Any) -> Any:
-        """Call the function for the first time, and learn what it gives."""
+    def probe(self, format: OutputFormat, output: Any, target: Any, device: torch.device) -> Any:
+        """Call the function for the first time, and learn where it runs and what it gives."""
+
+        def attempt(where: torch.device) -> Any:
+            self.on_host = is_host(where) and not is_host(device)
+            self.place(device)
+            return self._first_value(format, output, target)
+
         try:
-            value = self._first_value(format, output, target)
+            value = on_device_or_host(attempt, device)
         except ValueError as error:
             raise ValueError(
                 f"The metric {self.name!r} failed on the raw output {describe(output)} and the target "
@@ -76,23 +84,18 @@ class FunctionScorer(Scorer):
             return False
         if not (type(output) is type(target) is Tensor and count in (1, 2, *output.shape[1:])):
             return True
-        # With as many rows as classes, only a longer batch tells a value per row from one per class.
+        # The length could also be the number of classes. Only a value per row doubles with the batch.
         return len(self.call(*concatenate([(output, target)] * 2))) == 2 * count
 
     def _first_value(self, format: OutputFormat, output: Any, target: Any) -> Any:
         try:
             return self.call(output, target)
-        except (TypeError, RuntimeError) as error:
-            if self.on_host or all(tensor.is_cpu for tensor in tensors(output)) or not _needs_host(error):
-                raise
-            self.on_host = True
-            self.place(HOST)
-            return self._first_value(format, output, target)
         except ValueError:
             # A score such as ROC AUC is undefined on a batch that lacks a class, but not on the whole pass.
             classes = max(format.classes, 2)
             if not isinstance(target, Tensor) or len(target.unique()) >= classes:
                 raise
+            # With made-up targets that hold every class, a real mistake in the function shows now.
             if isinstance(output, Tensor) and target.numel() == len(target) >= classes:
                 every_class = torch.arange(len(target)).remainder(classes).to(target).view_as(target)
                 self._first_value(format, output, every_class)
@@ -120,7 +123,7 @@ class FunctionTally(Tally):
         self.kept: list[tuple[Any, Any]] = []
         self.kept_bytes = 0
         self._fetched = self._fetched_bytes = 0  # how much of `kept` is on the host already
-        self.turns: list[int] = []  # the batch that each kept part is of, which orders those of processes
+        self.turns: list[int] = []  # Each kept batch's number, to interleave those of several processes.
 
     @property
     def running(self) -> bool:  # type: ignore[override]
@@ -130,7 +133,7 @@ class FunctionTally(Tally):
         scorer, output = self.scorer, rows.scored.output
         target = align_for_function(output, rows.scored.target)
         if scorer.streams is None:
-            value = scorer.probe(rows.format, output, target)
+            value = scorer.probe(rows.format, output, target, self.device)
         elif scorer.streams:
             value = scorer.call(output, target)
         if scorer.streams:
@@ -160,7 +163,8 @@ class FunctionTally(Tally):
             weight = spread_weight(weight.to(values.device), values.shape)
         if scored.padded and isinstance(target, Tensor) and target.shape == values.shape:
             counted = is_counted(scored.format, target).to(values.device)
-            values, weight = values.where(counted, 0), counted if weight is None else weight * counted
+            values = values.where(counted, 0)
+            weight = counted if weight is None else weight * counted
         weighed = values if weight is None else values * weight.double()
         self.total = weighed.sum(dtype=torch.float64) + self.total
         size = values.numel() if weight is None else weight.expand_as(values).sum(dtype=torch.float64)
@@ -206,9 +210,11 @@ class FunctionTally(Tally):
 
     def absorb(self, state: dict[str, Any]) -> None:
         if state["streams"] is not None:
-            self.scorer.streams, self.scorer.on_host = state["streams"], state.get("on_host", False)
+            self.scorer.streams = state["streams"]
+            self.scorer.on_host = state.get("on_host", False)  # Release 0.1.0 did not save it.
             self.scorer.place(self.device)
-        self.total, self.weight = self.total + float(state["total"]), self.weight + float(state["weight"])
+        self.total = self.total + float(state["total"])
+        self.weight = self.weight + float(state["weight"])
         self.kept += state["kept"]
         self.turns += range(len(state["kept"]))
 
@@ -221,6 +227,10 @@ def _padded(parts: list[Any], value: int) -> list[Any]:
     """Batches of sequences, each padded to the longest."""
     if not all(isinstance(part, Tensor) and part.ndim == parts[0].ndim for part in parts):
         return parts
-    shapes = np.array([part.shape for part in parts])
-    pads = ([n for gap in gaps[:0:-1] for n in (0, gap)] for gaps in (shapes.max(0) - shapes).tolist())
-    return [F.pad(one, pad, value=value) if any(pad) else one for one, pad in zip(parts, pads, strict=True)]
+    longest = np.max([part.shape for part in parts], 0)
+    padded = []
+    for part in parts:
+        gaps = (longest - part.shape)[1:].tolist()
+        sides = [side for gap in reversed(gaps) for side in (0, gap)]  # F.pad starts at the last axis.
+        padded.append(F.pad(part, sides, value=value) if any(gaps) else part)
+    return padded

@@ -21,7 +21,7 @@ from torchfit._base.output_format import (
     spread_weight,
 )
 from torchfit.losses._arguments import as_tensor, read_alone, snake_case, stated_format
-from torchfit.metrics._base import AlignedRows, Scorer, Tally
+from torchfit.metrics._base import AlignedRows, BuiltInTally, Scorer, Tally
 from torchfit.metrics._counts import ClassScores
 from torchfit.metrics._keras_style import KerasStyleScorer
 
@@ -56,7 +56,8 @@ def _compensated_sum(total: Any, addend: Any, lost: Any) -> tuple[Any, Any]:
     """Kahan's summation: the new total, and what its rounding has lost, for the next call to make up."""
     if not isinstance(addend, Tensor) and not isinstance(total, Tensor):
         return total + addend, lost
-    new = total + (addend := addend + lost)
+    addend = addend + lost
+    new = total + addend
     return new, (addend - (new - total)).nan_to_num(0, 0, 0)
 
 
@@ -69,16 +70,20 @@ class Sum(Metric):
 
     def update_state(self, values: Any, sample_weight: Any = None) -> None:
         values = torch.atleast_1d(as_tensor(values).detach())
-        values, count = values.to(widest_float(values)), values.numel()
+        values = values.to(widest_float(values))
+        count: Tensor | int = values.numel()
         if sample_weight is not None:
             weight = as_tensor(sample_weight, values.device).detach().to(values.dtype)
             weight = spread_weight(weight, values.shape).expand_as(values)
-            values, count = values * weight, weight.sum()
+            values = values * weight
+            count = weight.sum()
         if values.dtype is torch.float64:
-            self.total, self.count = self.total + values.sum(), self.count + count
+            self.total = self.total + values.sum()
+            self.count = self.count + count
         else:
-            sums = map(_compensated_sum, (self.total, self.count), (values.sum(), count), self._lost)
-            (self.total, self.count), self._lost = zip(*sums, strict=True)
+            self.total, lost_total = _compensated_sum(self.total, values.sum(), self._lost[0])
+            self.count, lost_count = _compensated_sum(self.count, count, self._lost[1])
+            self._lost = lost_total, lost_count
 
     def result(self) -> Tensor:
         return as_tensor(self.total)
@@ -98,14 +103,15 @@ class Sum(Metric):
         return {"total": float(self.total), "count": float(self.count), "lost": [*map(float, self._lost)]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.total, self.count, self._lost = state["total"], state["count"], state.get("lost", Sum._lost)
+        self.total, self.count = state["total"], state["count"]
+        self._lost = state.get("lost", Sum._lost)  # Release 0.1.0 did not save it.
 
 
 class Mean(Sum):
     """The weighted mean of any values, and 0 before the first."""
 
     def result(self) -> Tensor:
-        return super().result() / (self.count + (self.count == 0))
+        return super().result() / (self.count + (self.count == 0))  # An `if` would wait for the device.
 
 
 class MeanMetricWrapper(Mean):
@@ -127,11 +133,12 @@ class MeanMetricWrapper(Mean):
 class TallyMetric(Metric):
     """A built-in metric: a kind of tally, and the arguments that it reads."""
 
-    tally: ClassVar[type[Any]]  # a Tally that takes the metric, the head and the device
+    tally: ClassVar[type[BuiltInTally]]
     encoding: ClassVar[Encoding]
+    required: ClassVar[list[str]]  # the arguments without a default
     scaled: ClassVar[bool]  # logits and probabilities are read differently
     margins: ClassVar[bool] = False  # it reads the output as it is, whatever the loss makes of it
-    _own: Any = None  # the tally of the calls made outside a Model
+    _own: BuiltInTally | None = None  # the tally of the calls made outside a Model
 
     if TYPE_CHECKING:  # `define` gives each subclass its own
 
@@ -153,18 +160,18 @@ class TallyMetric(Metric):
     def _read(self, y_true: Any, y_pred: Any, sample_weight: Any) -> ScoredOutput:
         y_true, y_pred = as_tensor(y_true), as_tensor(y_pred)
         stated = stated_format(self, self.encoding)
-        format = (
-            self._own.format._replace(scale=stated.scale) if self._own else settle(stated, y_pred, y_true)
-        )
+        if self._own is None:
+            format = settle(stated, y_pred, y_true)
+        else:
+            format = self._own.format._replace(scale=stated.scale)
         cut = getattr(self, "thresholds", getattr(self, "threshold", None))
         on_logits = isinstance(cut, (int, float)) and cut == 0
         by_argmax = issubclass(self.tally, ClassScores) and format.encoding != "binary"
-        if not by_argmax:  # the others score each element, so several labels in a later row do no harm
+        if not by_argmax:  # Each element is scored alone, so a later row may hold several labels.
             format = format._replace(rule=None)
         by_rank = cut is None and (by_argmax or getattr(self, "top_k", None))
-        return read_alone(
-            format, y_true, y_pred, sample_weight, self.scaled and not on_logits and not by_rank
-        )
+        needs_probabilities = self.scaled and not on_logits and not by_rank
+        return read_alone(format, y_true, y_pred, sample_weight, needs_probabilities)
 
     @torch.no_grad()
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
@@ -213,7 +220,8 @@ class OverlapMetric(TallyMetric):
     sparse_y_pred: bool
 
     def _read(self, y_true: Any, y_pred: Any, sample_weight: Any) -> ScoredOutput:
-        target, prediction, format = as_tensor(y_true), as_tensor(y_pred), stated_format(self, self.encoding)
+        target, prediction = as_tensor(y_true), as_tensor(y_pred)
+        format = stated_format(self, self.encoding)
         sparse = getattr(self, "sparse_y_true", False)
         if self.sparse_y_pred and (not sparse or same_rows(target.shape, prediction.shape)):
             labels = prediction.long()
@@ -225,9 +233,7 @@ class OverlapMetric(TallyMetric):
                     "Pass one score per class instead, or use BinaryIoU for probabilities."
                 )
             axis = -1 if sparse or format.axis is None else format.axis
-            prediction, format = (
-                F.one_hot(labels, self.num_classes).movedim(-1, axis),
-                format._replace(axis=axis),
-            )
+            prediction = F.one_hot(labels, self.num_classes).movedim(-1, axis)
+            format = format._replace(axis=axis)
         format = format._replace(encoding="sparse" if sparse else "one_hot")
         return read_alone(format, target, prediction, sample_weight, scaled=False)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import numbers
 from collections.abc import Mapping
-from contextlib import suppress
 from itertools import starmap
 from typing import Any
 
@@ -17,12 +16,12 @@ from torchfit._base.devices import HOST, has_float64, is_host, place
 from torchfit._base.output_format import OutputFormat, align_for_function
 from torchfit._base.tree import leaves, map_tensors
 from torchfit.losses._function import name_of
-from torchfit.metrics._base import AlignedRows, Scorer, Tally
+from torchfit.metrics._base import AlignedRows, ObjectTally, Scorer, Tally
 
 _INNER = "inner metrics"  # a key that no attribute has
 
 
-def is_keras_style(metric: Any) -> bool:
+def is_keras_style(metric: object) -> bool:
     return all(hasattr(metric, method) for method in ("update_state", "result", "reset_state"))
 
 
@@ -77,7 +76,7 @@ def _without_inner(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _added(own: Any, other: Any, fresh: Any) -> Any:
-    """`own` plus what `other` has gained since a reset, which leaves settings such as a threshold alone."""
+    """`own` plus what `other` has gained over the `fresh` state, so that a threshold is not doubled."""
     if own is None or other is None:
         return other if own is None else own
     if isinstance(own, Mapping):
@@ -85,8 +84,10 @@ def _added(own: Any, other: Any, fresh: Any) -> Any:
     if isinstance(own, set):
         return own | other
     if isinstance(own, list):
-        pairs = zip(own, other, fresh or (), strict=False)
-        return [*starmap(_added, pairs), *own[len(fresh or ()) :], *other[len(fresh or ()) :]]
+        # The items that a fresh list has are counters. Later ones were appended, batch by batch.
+        fresh = fresh or []
+        counters = starmap(_added, zip(own, other, fresh, strict=False))
+        return [*counters, *own[len(fresh) :], *other[len(fresh) :]]
     if not isinstance(own, (numbers.Number, Tensor, np.ndarray)) or _equal(other, fresh):
         return own
     if _equal(own, fresh):
@@ -112,71 +113,54 @@ class KerasStyleScorer(Scorer):
         return _KerasStyleTally(copy.deepcopy(self.metric), device)
 
 
-def _move_state(metric: Any, device: torch.device) -> None:
-    if isinstance(metric, nn.Module):
-        place(metric, device)
-    if not hasattr(metric, "variables"):  # Keras places its own
-        of_torch = vars(nn.Module())
-        plain = {name: one for name, one in vars(metric).items() if name not in of_torch}
-        vars(metric).update(map_tensors(lambda one: one.to(device), plain))  # which never rounds float64
-    for one in _inner(metric):
-        _move_state(one, device)
-
-
 def move_totals(metric: Any, device: torch.device) -> None:
-    """For a step's own tracker, which may get tensors from either side. A lone number can add up both."""
+    """Move the scalars of a step's own metric. On the device, they can add tensors from the host too."""
     for name, value in vars(metric).items():
-        if (
-            type(value) is Tensor
-            and not value.ndim
-            and (has_float64(device) or value.dtype is not torch.float64)
-        ):
+        is_scalar = type(value) is Tensor and not value.ndim
+        if is_scalar and (has_float64(device) or value.dtype is not torch.float64):
             vars(metric)[name] = value.to(device)
 
 
-class _KerasStyleTally(Tally):
-    """The metric and its state follow the model's device. One that fails there runs on the host."""
-
+class _KerasStyleTally(ObjectTally):
     def __init__(self, metric: Any, device: torch.device) -> None:
-        self.metric, self.device, self.fed = metric, device, False
-        self.is_placed = is_host(device)
+        super().__init__(metric, device)
+        self.fed = False
         metric.reset_state()
 
     def add(self, rows: AlignedRows) -> None:
         self.fed = True
         _, output, target, weight, _ = rows.scored
-        batch = align_for_function(output, target), output, weight
-        if self.is_placed or not self._works_on_device(batch):
-            self._update(self.metric, map_tensors(Tensor.cpu, batch) if is_host(self.device) else batch)
+        self.feed(align_for_function(output, target), output, weight)
 
-    @staticmethod
-    def _update(metric: Any, batch: tuple[Any, Any, Any]) -> None:
-        weights = {} if batch[2] is None else {"sample_weight": batch[2]}
-        metric.update_state(*batch[:2], **weights)
+    def move(self, metric: Any, device: torch.device) -> None:
+        if isinstance(metric, nn.Module):
+            place(metric, device)
+        if not hasattr(metric, "variables"):  # Keras places its variables itself.
+            of_torch = vars(nn.Module())
+            plain = {name: one for name, one in vars(metric).items() if name not in of_torch}
+            # Unlike `send`, `to` fails where the device lacks float64, so such a state stays on the host.
+            vars(metric).update(map_tensors(lambda one: one.to(device), plain))
+        for one in _inner(metric):
+            self.move(one, device)
 
-    def _works_on_device(self, batch: tuple[Any, Any, Any]) -> bool:
-        """Try the first batch on a copy, which takes the metric's place if it works."""
-        trial, self.is_placed = copy.deepcopy(self.metric), True
-        try:
-            _move_state(trial, self.device)
-            self._update(trial, batch)
-            with suppress(ValueError):  # one batch may be too few rows
-                trial.result()
-        except Exception:  # if the device is not to blame, the host will raise it again
-            self.device = HOST
-            _move_state(self.metric, HOST)
-            return False
-        self.metric = trial
-        return True
+    def update(self, metric: Any, batch: tuple[Any, ...]) -> None:
+        target, output, weight = map_tensors(Tensor.cpu, batch) if is_host(self.device) else batch
+        if weight is None:
+            metric.update_state(target, output)
+        else:
+            metric.update_state(target, output, sample_weight=weight)
 
-    def result(self) -> Any:
-        return self.metric.result()
+    def compute(self, metric: Any) -> Any:
+        return metric.result()
 
     def state_dict(self) -> dict[str, Any]:
         return keras_style_state(self.metric)
 
     def absorb(self, state: dict[str, Any]) -> None:
-        (merge_keras_style if self.fed else set_keras_style_state)(self.metric, state)
+        if self.fed:
+            merge_keras_style(self.metric, state)
+        else:
+            set_keras_style_state(self.metric, state)
         self.fed = True
-        if not self.is_placed:  # a backup's tensors are on the host, and a constant may be elsewhere
-            _move_state(self.metric, HOST)
+        if not self.is_placed:  # A backup's tensors are on the host, so the metric's others join them there.
+            self.move(self.metric, HOST)

@@ -9,39 +9,30 @@ from torchfit._base.output_format import Encoding
 from torchfit.errors import unknown_name
 from torchfit.losses._arguments import REQUIRED, define_named, snake_case, spelling
 from torchfit.metrics import _counts, _curves
-from torchfit.metrics._base import Scorer
+from torchfit.metrics._base import BuiltInTally, Scorer
 from torchfit.metrics._keras import TallyMetric
 
-CLASSES: dict[str, type[Any]] = {}  # by name; the table in the package's __init__ fills it
-_SCORES = {"precision": _counts.precision, "recall": _counts.recall, "f1": _counts.f_score}
-_AVERAGED = [
-    f"{score}{suffix}" for score in (*_SCORES, "auc") for suffix in ("", "_micro", "_macro", "_weighted")
-]
+CLASSES: dict[str, type[TallyMetric]] = {}  # by name; the table in the package's __init__ fills it
+_SUFFIXES = ("", "_micro", "_macro", "_weighted")
+_AVERAGED = [score + suffix for score in (*_counts.F_SCORES, "auc") for suffix in _SUFFIXES]
 
 
 def built_in(
     title: str,
-    tally: type,
-    encoding: Encoding,
+    tally: type[BuiltInTally],
+    encoding: Encoding | None,
     direction: Direction,
     arguments: dict[str, Any] | None = None,
     names: tuple[str, ...] = (),
     base: type = TallyMetric,
     **attributes: Any,
 ) -> type[TallyMetric]:
-    """A metric class. Its names are its default `name` and `names`."""
+    """Make a metric class that takes `arguments`, and register it under its default `name` and `names`."""
     arguments = arguments or {}
-    required = [argument for argument, default in arguments.items() if default is REQUIRED]
-    traits: dict[str, Any] = {
-        "tally": tally,
-        "encoding": encoding,
-        "direction": direction,
-        "required": required,
-    }
-    traits |= {"scaled": "from_logits" in arguments, **attributes}
-    if "score" in traits:
-        traits["score"] = staticmethod(attributes["score"])
-    kind = define_named(title, base, "torchfit.metrics", arguments, **traits)
+    attributes |= {"tally": tally, "encoding": encoding, "direction": direction}
+    attributes["required"] = [argument for argument, default in arguments.items() if default is REQUIRED]
+    attributes.setdefault("scaled", "from_logits" in arguments)
+    kind = define_named(title, base, "torchfit.metrics", arguments, **attributes)
     CLASSES.update(dict.fromkeys((arguments.get("name") or snake_case(title), *names), kind))
     return kind
 
@@ -49,12 +40,12 @@ def built_in(
 class Averaged(TallyMetric):
     """Precision, recall or F1 as scikit-learn has them. With no `average`: the positive class, else macro."""
 
-    tally: ClassVar[type[Any]] = _counts.NamedScores
+    tally: ClassVar[type[BuiltInTally]] = _counts.NamedScores
     encoding = "classes"
     direction = "max"
     scaled = True
 
-    def __init__(self, name: str, score: Any, average: str | None) -> None:
+    def __init__(self, name: str, score: _counts.FScore | None, average: str | None) -> None:
         super().__init__(name)
         self.score, self.average = score, average
 
@@ -74,7 +65,8 @@ def lookup(name: str) -> Scorer:
     for known in _AVERAGED:
         if spelling(known) == wanted:
             score, _, average = known.partition("_")
-            return (AveragedArea if score == "auc" else Averaged)(name, _SCORES.get(score), average or None)
+            averaged = AveragedArea if score == "auc" else Averaged
+            return averaged(name, _counts.F_SCORES.get(score), average or None)
     for known, kind in CLASSES.items():
         if wanted in (spelling(known), spelling(kind.__name__)):
             if kind.required:

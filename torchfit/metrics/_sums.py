@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -14,27 +14,19 @@ from torchfit._base.devices import HOST, fetch, has_float64, widest_float
 from torchfit._base.output_format import OutputFormat, align, spread_weight
 from torchfit._base.tree import describe, map_tensors
 from torchfit.losses import as_criterion
-from torchfit.metrics._base import AlignedRows, Tally
+from torchfit.metrics._base import AlignedRows, BuiltInTally, PerRowForm, PlainR2, RowMean
 
 _WAITING_BATCHES = 128
 
 
-def check_columns(metric: Any, before: int, now: int) -> None:
-    if before != now:
-        raise ValueError(
-            f"The metric {metric.name!r} scores each column of the output, but one batch has {before} and "
-            f"another has {now}. For one value per time step, give the output a last axis of length 1."
-        )
-
-
-class Sums(Tally):
-    """Sums over the rows, kept on their device. `metric` holds the arguments.
+class Sums(BuiltInTally):
+    """Sums over the rows, kept on their device.
 
     A device without float64 sums each batch alone, and the host adds those sums up, many at a time.
     """
 
     def __init__(self, metric: Any, format: OutputFormat, device: torch.device) -> None:
-        self.metric, self.format, self.device = metric, format, device
+        super().__init__(metric, format, device)
         self.sums: Sequence[Any] = ()
         self._adds_on_host = not has_float64(device)
         self._waiting: list[Sequence[Any]] = []
@@ -44,11 +36,12 @@ class Sums(Tally):
         """The sums of `rows` alone, as tensors or numbers."""
 
     @abstractmethod
-    def finish(self, *sums: Any) -> Tensor: ...
+    def finish(self, *sums: Any) -> Tensor:
+        """The result for the sums of all rows."""
 
     def merge(self, first: Sequence[Any], second: Sequence[Any]) -> Sequence[Any]:
         if first[0].ndim:
-            check_columns(self.metric, first[0].shape[-1], second[0].shape[-1])
+            self.check_columns(first[0].shape[-1], second[0].shape[-1])
         return [a + b for a, b in zip(first, second, strict=True)]
 
     def _include(self, sums: Sequence[Any]) -> None:
@@ -100,14 +93,15 @@ class Average(Sums):
 def _weighs_elements(rows: AlignedRows) -> bool:
     """Whether single values may be padding, which a weight of 0 then marks."""
     weight, prediction = rows.scored.weight, rows.prediction
-    return (
-        rows.format.encoding == "values"
-        and getattr(weight, "shape", None) == prediction.shape != prediction.shape[:1]
-    )
+    if rows.format.encoding != "values" or weight is None:
+        return False
+    return prediction.ndim > 1 and weight.shape == prediction.shape
 
 
 class LossAverage(Average):
     """The mean of a loss's formula."""
+
+    then: Literal["root", "negate"] | None = None  # what is done to the mean
 
     def __init__(self, metric: Any, format: OutputFormat, device: torch.device) -> None:
         super().__init__(metric, format, device)
@@ -124,21 +118,27 @@ class LossAverage(Average):
         if self.metric.loss.formula.unit != "element" and _weighs_elements(rows):
             # It scores whole vectors, each of which counts if any of its values does.
             output, target = (part.where(rows.weight != 0, 0) for part in (scored.output, target))
-            scored = scored._replace(
-                output=output, target=target, weight=rows.weight.amax(getattr(self.metric, "axis", -1))
-            )
+            weight = rows.weight.amax(getattr(self.metric, "axis", -1))
+            scored = scored._replace(output=output, target=target, weight=weight)
         term = self.criterion.term(scored)
         return term.value * term.size, term.size
 
+    def finish(self, *sums: Any) -> Tensor:
+        mean = super().finish(*sums)
+        if self.then == "root":
+            return mean.sqrt()
+        return -mean if self.then == "negate" else mean
+
+    def per_row(self, first: AlignedRows) -> PerRowForm:
+        return RowMean(lambda rows: self.criterion.per_row(rows.scored), then=self.then)
+
 
 class RootAverage(LossAverage):
-    def finish(self, *sums: Any) -> Tensor:
-        return super().finish(*sums).sqrt()
+    then = "root"
 
 
 class NegatedAverage(LossAverage):
-    def finish(self, *sums: Any) -> Tensor:
-        return -super().finish(*sums)
+    then = "negate"
 
 
 def _columns(rows: AlignedRows) -> tuple[Tensor, Tensor, Tensor]:
@@ -153,7 +153,8 @@ def _columns(rows: AlignedRows) -> tuple[Tensor, Tensor, Tensor]:
 
 def _moments(prediction: Tensor, target: Tensor, weight: Tensor) -> list[Tensor]:
     """Along axis 0: the total weight, both means, the 2 x 2 scatter about them, and the squared error."""
-    pair, total = torch.stack([prediction, target]), weight.sum(0)
+    pair = torch.stack([prediction, target])
+    total = weight.sum(0)
     # Measuring from a counted row makes the scatter of a constant exactly 0.
     origin = pair.take_along_dim(weight.argmax(0)[None, None], 1)
     mean = origin[:, 0] + ((pair - origin) * weight).sum(1) / total.where(total != 0, 1)
@@ -163,7 +164,11 @@ def _moments(prediction: Tensor, target: Tensor, weight: Tensor) -> list[Tensor]
 
 
 class Moments(Sums):
-    """Scatter about the running mean. Raw sums of squares would cancel when the mean is large."""
+    """The means of the prediction and the target, and their scatter about those means.
+
+    Raw sums of squares would cancel when the mean is large. So each batch is centred on its own mean, and
+    `merge` adds the scatter that comes from the distance between two means (Chan's formula).
+    """
 
     def measure(self, rows: AlignedRows) -> Sequence[Any]:
         prediction, target, weight = _columns(rows)
@@ -171,9 +176,12 @@ class Moments(Sums):
 
     def merge(self, first: Sequence[Any], second: Sequence[Any]) -> Sequence[Any]:
         total, _, scatter, error, count = super().merge(first, second)
-        share, shift = second[0] / total.where(total != 0, 1), second[1] - first[1]
-        scatter = scatter + shift[:, None] * shift * first[0] * share
-        return total, first[1].lerp(second[1], share), scatter, error, count
+        first_total, first_mean = first[:2]
+        second_total, second_mean = second[:2]
+        share = second_total / total.where(total != 0, 1)
+        shift = second_mean - first_mean
+        scatter = scatter + shift[:, None] * shift * first_total * share
+        return total, first_mean.lerp(second_mean, share), scatter, error, count
 
 
 class R2(Moments):
@@ -190,9 +198,16 @@ class R2(Moments):
             return score * math.nan
         return 1 - (1 - score) * (rows - 1) / (rows - regressors - 1) if regressors else score
 
+    def per_row(self, first: AlignedRows) -> PerRowForm | None:
+        is_plain = self.metric.class_aggregation == "uniform_average" and not self.metric.num_regressors
+        return PlainR2() if is_plain and first.scored.weight is None else None
+
 
 class Pearson(Moments):
-    """Within each sample along `axis`, as in Keras; across the samples when each holds one value."""
+    """The correlation within each sample along `axis`, as in Keras, whose mean needs only two sums.
+
+    Where each sample holds one value, it is the correlation across the samples, from their `Moments`.
+    """
 
     @staticmethod
     def correlate(total: Tensor, mean: Tensor, scatter: Tensor, *_: Tensor) -> Tensor:
@@ -206,7 +221,8 @@ class Pearson(Moments):
             return super().measure(rows)
         pair = [t.to(widest_float(prediction)).movedim(axis, 0) for t in (prediction, rows.target)]
         each = rows.weight.movedim(axis, 0) if _weighs_elements(rows) else torch.ones_like(pair[0])
-        values, weight = self.correlate(*_moments(pair[0], pair[1], each)), each.amax(0)
+        values = self.correlate(*_moments(pair[0], pair[1], each))
+        weight = each.amax(0)
         if rows.scored.weight is not None and not _weighs_elements(rows):
             weight = weight * spread_weight(rows.scored.weight, values.shape)
         return (values.where(weight != 0, 0) * weight).sum(), weight.sum()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -13,11 +14,12 @@ import torch
 from torch import Tensor
 
 from torchfit._base.contracts import Direction, Logs, LossTerm, ScoredOutput, StepOutput
-from torchfit._base.devices import is_host
-from torchfit._base.late_checks import check_later
+from torchfit._base.devices import fetch, is_host
+from torchfit._base.late_checks import check_later, run_late_checks
 from torchfit._base.output_format import OutputFormat
+from torchfit._base.torch_internals import is_view
 from torchfit._base.tree import map_tensors, tensors, to_numpy
-from torchfit.errors import ignored_warnings
+from torchfit.errors import NonFiniteError, ignored_warnings
 from torchfit.metrics._base import Scorer, Tally, read_as, settle_metric
 from torchfit.metrics._functions import FunctionTally
 from torchfit.metrics._keras_style import (
@@ -26,7 +28,98 @@ from torchfit.metrics._keras_style import (
     move_totals,
     set_keras_style_state,
 )
-from torchfit.metrics._terms import TermMeans
+
+# Values on an accelerator are fetched together once this many wait, since each fetch stalls it.
+_PENDING_TERMS = 128
+
+
+def _lasting(value: Tensor) -> Tensor:
+    """Copy `value` if it may be a parameter, a buffer or a view of one, which change before the fetch."""
+    return value.detach() if value.grad_fn is not None and not is_view(value) else value.detach().clone()
+
+
+class TermMeans:
+    """The exact mean of each loss or other scalar over one pass, summed in float64 on the host.
+
+    With `must_be_finite`, a loss that is not finite is an error.
+    """
+
+    def __init__(self, must_be_finite: bool) -> None:
+        self.must_be_finite = must_be_finite
+        self.steps = 0
+        self.sums: dict[str, list[float]] = {}  # total, size and first factor by key
+        # A callback may change a loss's factor during the pass. This holds what that has added to the total.
+        self.drifts: dict[str, float] = {}
+        self.pending: list[tuple[int, str, LossTerm]] = []
+
+    def add(self, terms: Mapping[str, LossTerm]) -> None:
+        self.steps += 1
+        for key, term in terms.items():
+            value = term.value
+            if not isinstance(value, Tensor):
+                self._add(self.steps, key, term, value, float(term.size))
+            elif value.is_cpu:
+                self._add(self.steps, key, term, value.item(), float(term.size))
+            else:
+                self.sums.setdefault(key, [0.0, 0.0, term.factor])
+                self.pending.append((self.steps, key, LossTerm(_lasting(value), *term[1:])))
+        if self.pending and (self.steps == 1 or len(self.pending) >= _PENDING_TERMS):
+            self._fetch()
+
+    def _add(self, step: int, key: str, term: LossTerm, value: float, size: float) -> None:
+        sums = self.sums.setdefault(key, [0.0, 0.0, term.factor])
+        if size:  # a batch of padding alone has no mean
+            total = value if term.summed else value * size
+            sums[0] += total
+            sums[1] += size
+            if term.factor != sums[2]:
+                self.drifts[key] = self.drifts.get(key, 0.0) + (term.factor - sums[2]) * total
+            if not math.isfinite(value) and self.must_be_finite and term.factor:
+                raise NonFiniteError(
+                    f"The {key} is {value} at step {step}. Lower the learning rate, scale the inputs, or "
+                    "clip with `global_clipnorm`."
+                )
+
+    def _fetch(self) -> None:
+        run_late_checks()  # These go first, since a wrong label would explain a wrong loss.
+        if not self.pending:
+            return
+        pending, self.pending = self.pending, []
+        waiting = [n for _, _, term in pending for n in term[:2] if isinstance(n, Tensor)]
+        fetched = map(float, fetch(waiting))
+        for step, key, term in pending:
+            value = next(fetched)
+            size = next(fetched) if isinstance(term.size, Tensor) else term.size
+            self._add(step, key, term, value, size)
+
+    def result(self) -> Logs:
+        """Each term's mean, after "loss": their sum weighted by their factors."""
+        self._fetch()
+        means = {key: total / size if size else math.nan for key, (total, size, _) in self.sums.items()}
+        shares = [factor * means[key] for key, (_, size, factor) in self.sums.items() if factor and size]
+        shares += [drift / self.sums[key][1] for key, drift in self.drifts.items()]
+        if not (shares or any(factor for _, _, factor in self.sums.values())):
+            return means
+        means.pop("loss", None)
+        return {"loss": sum(shares) if shares else math.nan, **means}
+
+    def state_dict(self) -> dict[str, Any]:
+        self._fetch()
+        sums = {key: list(sums) for key, sums in self.sums.items()}
+        return {"steps": self.steps, "sums": sums, "drifts": dict(self.drifts)}
+
+    def absorb(self, state: dict[str, Any]) -> None:
+        """Add the rows of another process."""
+        for key, (total, size, factor) in state["sums"].items():
+            sums = self.sums.setdefault(key, [0.0, 0.0, factor])
+            sums[0] += total
+            sums[1] += size
+        for key, drift in state.get("drifts", {}).items():  # Release 0.1.0 did not save them.
+            self.drifts[key] = self.drifts.get(key, 0.0) + drift
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps, self.sums, self.drifts = state["steps"], {}, {}
+        self.absorb(state)
 
 
 class Declared(NamedTuple):
@@ -54,14 +147,17 @@ class Tracker:
     ) -> None:
         self.declared, self.device, self.training, self.own = declared, device, training, own
         self.formats: dict[str, OutputFormat] = {}
-        self.readers: dict[tuple[str, OutputFormat, bool], list[str]] = {}  # the keys that share each reading
+        # Metrics with the same output, format and weighting share one conversion of each batch.
+        self.readers: dict[tuple[str, OutputFormat, bool], list[str]] = {}
         self.terms = TermMeans(training)
         self.tallies: dict[str, Tally] = {}
-        self.echoes: dict[str, list[str]] = {}  # by returned key, the `own` whose result it has always been
+        # For each key that the step returns, the `own` metrics whose result has equalled it on every batch.
+        self.echoes: dict[str, list[str]] = {}
         self.values: Logs = {}  # the last result, with a dict-valued metric still under its own key
 
     def reset(self) -> None:
-        self.terms, self.tallies, self.echoes = TermMeans(self.training), {}, {}
+        self.terms = TermMeans(self.training)
+        self.tallies, self.echoes = {}, {}
         for metric in self.own.values():
             metric.reset_state()
             if not is_host(self.device):
@@ -78,7 +174,7 @@ class Tracker:
         self.score(scored, self.tallies)
 
     def _find_echoes(self, terms: Mapping[str, LossTerm]) -> None:
-        """A Keras step returns its trackers' running results, which must not be averaged again."""
+        """A Keras step returns the running results of its own metrics, which must not be averaged again."""
         for key in terms.keys() - self.own.keys():
             value = terms[key].value
             for name in [*self.echoes.setdefault(key, [*self.own])]:
@@ -105,7 +201,7 @@ class Tracker:
     def _start(self, scored: Mapping[str, ScoredOutput], tallies: dict[str, Tally]) -> None:
         self.readers = {}
         for key, (name, scorer, weighted) in self.declared().items():
-            if name not in scored:  # such as an auxiliary head, which eval mode leaves out
+            if name not in scored:  # An auxiliary output may be absent in eval mode.
                 continue
             if key not in self.formats:
                 try:
@@ -127,7 +223,7 @@ class Tracker:
                 tally.check_memory(num_batches or 1)
 
     def label_formats(self) -> list[tuple[str, OutputFormat]]:
-        """Each output with each head that its metrics read it by."""
+        """The name of each metric's output, with the format in which the metric reads it."""
         return [(self.declared()[key].output, format) for key, format in self.formats.items()]
 
     def directions(self) -> dict[str, Direction | None]:
@@ -160,12 +256,13 @@ class Tracker:
         return values | {key: values[names[0]] for key, names in self.echoes.items() if names}
 
     def state_dict(self) -> dict[str, Any]:
+        own = {key: keras_style_state(metric) for key, metric in self.own.items()}
         return {
             "terms": self.terms.state_dict(),
             "heads": {key: tuple(format) for key, format in self.formats.items()},
             "tallies": {key: tally.state_dict() for key, tally in self.tallies.items()},
             "echoes": dict(self.echoes),
-            "own": (own := {key: keras_style_state(metric) for key, metric in self.own.items()}),
+            "own": own,
             "own on the device": [not tensor.is_cpu for tensor in tensors(own)],
         }
 
@@ -177,7 +274,7 @@ class Tracker:
         for key, saved in state["tallies"].items():
             self.tallies[key] = self.declared()[key].scorer.start(self.formats[key], self.device)
             self.tallies[key].absorb(saved)
-        # A backup's tensors come back on the host, and the user's step updates them where they were.
+        # A backup's tensors load on the host, but the user's step expects each where it was.
         places = iter(state.get("own on the device", ()))
         own = map_tensors(lambda one: one.to(self.device) if next(places, False) else one, state["own"])
         for key, saved in own.items():
@@ -193,7 +290,7 @@ class Tracker:
             set_keras_style_state(self.own[key], state)
 
     def summary(self, *, running: bool) -> dict[str, Any]:
-        """What `joined` needs of one process. With `running`, only what `running` reads."""
+        """This process's state, for `joined`. With `running`, it omits metrics that wait for the end."""
         state = Tracker.state_dict(self)
         kept = {key: one for key, one in state["tallies"].items() if self.tallies[key].running or not running}
         return state | {"tallies": kept}
@@ -203,10 +300,8 @@ class Tracker:
         whole = Tracker(self.declared, self.device, training=self.training, own=copy.deepcopy(self.own))
         whole.load_state_dict(summaries[0])
         for summary in summaries[1:]:
-            if any(
-                OutputFormat(*format).task != whole.formats[key].task
-                for key, format in summary["heads"].items()
-            ):
+            tasks = {key: OutputFormat(*fields).task for key, fields in summary["heads"].items()}
+            if any(task != whole.formats[key].task for key, task in tasks.items()):
                 raise ValueError(
                     "The targets of one process hold one class per row, and those of another do not. Say "
                     "which is meant, as in compile(task='multilabel')."
@@ -236,9 +331,11 @@ def _plain(value: Any) -> Any:
 
 
 def _flattened(values: Logs) -> Logs:
+    """Log each item of a dict under its own name, with the metric's key in front if that name is taken."""
     logs: Logs = {}
     for key, value in values.items():
-        for name, item in value.items() if isinstance(value, dict) else [(key, value)]:
+        items = value if isinstance(value, dict) else {key: value}
+        for name, item in items.items():
             clashes = name != key and (name in values or name in logs)
             logs[f"{key}_{name}" if clashes else name] = item
     return logs

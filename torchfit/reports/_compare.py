@@ -69,7 +69,7 @@ def _task(record: PassRecord) -> tuple[str, Any]:
     if record.format is None:
         return "neither classes nor values", 0
     if not record.format.classifies:
-        return f"values of width {record.spread.width}", np.concatenate(record.spread.targets)
+        return f"values of width {record.spread.width}", record.spread.targets
     counts = record.counts
     task = f"{counts.width} labels" if counts.multi_label else f"{counts.classes} classes"
     return task, np.concatenate(counts.targets)

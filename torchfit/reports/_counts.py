@@ -3,40 +3,31 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from torchfit.metrics._base import AlignedRows
-from torchfit.metrics._counts import as_table, decide, labels_of
+from torchfit.losses._criterion import Array
+from torchfit.metrics._base import ALL_CLASSES, POSITIVE_CLASSES, AlignedRows, CountRatio
+from torchfit.metrics._counts import F_SCORES, as_table, is_multi_label, predicted_classes, true_classes
 from torchfit.reports._intervals import Linearised, Sample, Shares, class_average, ratio
 from torchfit.reports._means import on_host
-from torchfit.reports._results import Array
 
-POSITIVE = slice(1, None, 2)
-
-
-class Score(NamedTuple):
-    """hits / (hits + false positives + false negatives), with a factor for each kind of error."""
-
-    false_positives: float
-    false_negatives: float
-    classes: Any = slice(None)
-    average: str | None = None
-
-    def trials(self, counts: Array) -> Array:
-        return counts[0] + self.false_positives * counts[1] + self.false_negatives * counts[2]
-
-    def draws(self, value: Any, units: Any) -> Any:
-        """What `units` are worth. With no hit each is an error, which F1 counts as half a trial."""
-        return np.where(value == 0, max(self.false_positives, self.false_negatives), 1) * units
+_USUAL_SCORES = {name: score.as_ratio() for name, score in F_SCORES.items()}
 
 
-SCORES = {"precision": Score(1, 0), "recall": Score(0, 1), "f1": Score(0.5, 0.5)}
+def _trials(score: CountRatio, counts: Array) -> Array:
+    """The denominator of `score`, from the hits, the false positives and the false negatives."""
+    return counts[0] + score.false_positives * counts[1] + score.false_negatives * counts[2]
 
 
-def _summed(values: Array, first: Array, second: Array) -> Any:
+def _draws(score: CountRatio, value: Array, units: Array) -> Array:
+    """How many trials `units` stand for. Without a hit each is an error, which F1 counts as half a trial."""
+    return np.where(value == 0, max(score.false_positives, score.false_negatives), 1) * units
+
+
+def _summed(values: Array, first: Array, second: Array) -> sparse.coo_array:
     """The sum of the values for each distinct pair of numbers, sorted. A sum of 0 keeps its place."""
     shape = first.max(initial=0) + 1, second.max(initial=0) + 1
     return sparse.csr_array((values, (first, second)), shape).tocoo()
@@ -47,12 +38,12 @@ class Counts:
 
     def __init__(self, first: AlignedRows) -> None:
         self.width = as_table(first)[0].shape[1]
+        self.multi_label = is_multi_label(first)
         binary = first.format.encoding == "binary"
-        self.multi_label = binary and self.width > 1
-        self.answers, self.classes = (2, 2 * self.width) if binary else (self.width, self.width)
-        self.named = POSITIVE if self.multi_label else slice(None)  # the classes that the user knows of
+        self.answers = 2 if binary else self.width  # what one decision chooses among
+        self.classes = 2 * self.width if binary else self.width
         self.confusion: Any = 0  # classes by answers; sparse, since a vocabulary squared fits no memory
-        self.targets: list[Array] = []  # a digest of each row's target
+        self.targets: list[Array] = []  # a number for each row's target, to check that a comparison is paired
         self._parts: list[list[Array]] = []
         self._latest: tuple[Sample, tuple[Array, Array, Array]] | None = None
 
@@ -65,16 +56,18 @@ class Counts:
             )
         if rows.format.encoding == "binary":
             true = labels.cpu().numpy() + 2 * np.arange(self.width)
-            [guess] = decide(rows.format, scores, None)
         else:
-            true, guess = labels_of(rows).cpu().numpy().ravel(), scores.max(1).indices
-        cells = (true * self.answers + guess.cpu().numpy()).ravel()
-        found = _summed(on_host(weight).ravel(), np.arange(len(span)).repeat(len(cells) // len(span)), cells)
-        row, size, (true, answer) = found.row, found.data, np.divmod(found.col, self.answers)
+            true = true_classes(rows).cpu().numpy().ravel()
+        cells = (true * self.answers + predicted_classes(rows.format, scores).cpu().numpy()).ravel()
+        owners = np.arange(len(span)).repeat(len(cells) // len(span))
+        found = _summed(on_host(weight).ravel(), owners, cells)
+        row, size = found.row, found.data
+        true, answer = np.divmod(found.col, self.answers)
         self.confusion += sparse.csr_array((size, (true, answer)), (self.classes, self.answers))
         self.targets.append(np.bincount(row, size * np.sqrt(true + 1), len(span)))
         guess = true - true % self.answers + answer
-        kept = (true | guess) % 2 == 1 if self.multi_label else size != 0  # most labels are true negatives
+        # Most of several labels are true negatives, which no score needs.
+        kept = (true | guess) % 2 == 1 if self.multi_label else size != 0
         self._parts.append([part[kept] for part in (row + span.start, true, guess, size)])
 
     @cached_property
@@ -89,34 +82,40 @@ class Counts:
             wrong = true != guess
             pairs = np.r_[unit, unit[wrong]], np.r_[true, guess[wrong]]
             counts = np.zeros((3, len(pairs[0])))
-            counts[0, : len(size)], counts[2, : len(size)] = size * ~wrong, size * wrong
+            counts[0, : len(size)] = size * ~wrong
             counts[1, len(size) :] = size[wrong]
+            counts[2, : len(size)] = size * wrong
             sums = [_summed(values, *pairs) for values in counts]
             self._latest = sample, (sums[0].row, sums[0].col, np.stack([one.data for one in sums]))
         return self._latest[1]
 
-    def _shares(self, score: Score, counts: Array, label: Array) -> Shares:
-        hits, trials = counts[0], score.trials(counts)
+    def _shares(self, score: CountRatio, counts: Array, label: Array) -> Shares:
+        """The score of each class."""
+        hits, trials = counts[0], _trials(score, counts)
         sizes = np.bincount(label, trials, self.classes)
         values = np.bincount(label, hits, self.classes) / sizes
         variances = np.bincount(label, np.square(hits - values[label] * trials), self.classes) / sizes**2
-        return Shares(values, variances, score.draws(values, np.bincount(label, trials != 0, self.classes)))
+        return Shares(values, variances, _draws(score, values, np.bincount(label, trials != 0, self.classes)))
 
-    def statistic(self, score: Score, sample: Sample) -> Linearised:
+    def statistic(self, score: CountRatio, sample: Sample) -> Linearised:
+        """One class or a micro average is a ratio of sums. Any other average is jackknifed over the units."""
         unit, label, counts = self._by_unit(sample)
         scored = np.zeros(self.classes, bool)
         scored[score.classes] = True
         kept = np.flatnonzero(scored[label])
         unit, label, counts = unit[kept], label[kept], counts.take(kept, 1)
-        hits, trials = counts[0], score.trials(counts)
+        hits, trials = counts[0], _trials(score, counts)
         sizes = np.bincount(label, trials, self.classes)
         pooled = ratio(
             np.bincount(unit, hits, sample.units), np.bincount(unit, trials, sample.units), "0 to 1"
         )
         if score.average == "micro" or np.count_nonzero(sizes) < 2:
-            return pooled._replace(trials=score.draws(pooled.value, pooled.trials))
-        classes, left = self._shares(score, counts, label), sizes[label] - trials
-        weights, weights_left = 1.0 * (sizes != 0), 1.0 * (left != 0)
+            return pooled._replace(trials=_draws(score, pooled.value, pooled.trials))
+        classes = self._shares(score, counts, label)
+        # Each name that ends in `left` holds, for a unit and a class, what is left of the class without it.
+        left = sizes[label] - trials
+        weights = (sizes != 0).astype(float)
+        weights_left = (left != 0).astype(float)
         if score.average == "weighted":
             actual = hits + counts[2]
             weights *= np.bincount(label, actual, self.classes)
@@ -133,19 +132,19 @@ class Counts:
     def per_class(self, sample: Sample) -> list[dict[str, Any]]:
         _, label, counts = self._by_unit(sample)
         columns: dict[str, list[Any]] = {
-            name: self._shares(score, counts, label).estimates(sample) for name, score in SCORES.items()
+            name: self._shares(score, counts, label).estimates(sample)
+            for name, score in _USUAL_SCORES.items()
         }
         columns["support"] = self.confusion.sum(1).astype(int).tolist()
-        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)][
-            self.named
-        ]
+        scores = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        return scores[POSITIVE_CLASSES] if self.multi_label else scores
 
     def baseline(self) -> dict[str, float]:
         """The scores of always giving the commonest answer."""
         actual = self.confusion.sum(1).reshape(-1, self.answers)
         given = np.arange(self.answers) == actual.argmax(1, keepdims=True)
         counts = np.stack([actual * given, (actual.sum(1, keepdims=True) - actual) * given, actual * ~given])
-        usual = counts.reshape(3, -1)[:, POSITIVE if self.answers == 2 else slice(None)]
-        scores = {name: usual[0] / score.trials(usual) for name, score in SCORES.items()}
+        usual = counts.reshape(3, -1)[:, POSITIVE_CLASSES if self.answers == 2 else ALL_CLASSES]
+        scores = {name: usual[0] / _trials(score, usual) for name, score in _USUAL_SCORES.items()}
         means = {name: float(np.nansum(one) / np.isfinite(one).sum()) for name, one in scores.items()}
         return {"accuracy": float(counts[0].sum() / actual.sum()), **means}

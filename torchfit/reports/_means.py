@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from torchfit._base.tree import to_numpy
-from torchfit.metrics._base import AlignedRows
+from torchfit.metrics._base import AlignedRows, RowMean
 from torchfit.reports._intervals import Linearised, Range, Sample, ratio
 from torchfit.reports._results import Array, Residuals
 
@@ -24,12 +22,12 @@ def on_host(tensor: Tensor) -> Array:
 class Means:
     """A mean over positions, such as an accuracy or a loss, from each row's total and size."""
 
-    def __init__(self, terms: Callable[[AlignedRows], tuple[Array, Array]], bounds: Range = "from 0") -> None:
-        self.terms, self.bounds = terms, bounds
+    def __init__(self, form: RowMean) -> None:
+        self.form = form
         self.parts: list[tuple[Array, Array]] = []
 
     def add(self, rows: AlignedRows, span: range) -> None:
-        self.parts.append(self.terms(rows))
+        self.parts.append(self.form.terms(rows))
 
     @cached_property
     def _joined(self) -> Array:
@@ -37,15 +35,12 @@ class Means:
 
     def statistic(self, sample: Sample) -> Linearised:
         totals, sizes = map(sample.by_unit, self._joined)
-        return ratio(totals, sizes, self.bounds if totals.min() >= 0 else "any")
-
-    def root(self, sample: Sample) -> Linearised:
-        mean = self.statistic(sample)
-        return Linearised(np.sqrt(mean.value), mean.influence / (2 * np.sqrt(mean.value) or 1), mean.range)
-
-    def negated(self, sample: Sample) -> Linearised:
-        mean = self.statistic(sample)
-        return Linearised(-mean.value, -mean.influence)
+        bounds: Range = "0 to 1" if self.form.is_share else "from 0"
+        mean = ratio(totals, sizes, bounds if totals.min() >= 0 else "any")
+        if self.form.then == "root":
+            root = np.sqrt(mean.value)
+            return Linearised(root, mean.influence / (2 * root or 1), mean.range)
+        return Linearised(-mean.value, -mean.influence) if self.form.then == "negate" else mean
 
 
 class Spread:
@@ -56,28 +51,28 @@ class Spread:
         self._parts: list[Array] = []
 
     def add(self, rows: AlignedRows, span: range) -> None:
-        if rows.prediction.shape[1:][-1:].numel() != self.width:  # columns that come and go have no R²
+        if rows.prediction.shape[1:][-1:].numel() != self.width:  # R² needs the same columns in each batch.
             self._parts.append(np.full((4, self.width, len(span)), np.nan))
             return
         shape = len(span), -1, self.width
         prediction, target = (on_host(t).reshape(shape) for t in (rows.prediction, rows.target))
         error = np.square(prediction - target).sum(1)
         # Measuring from one of the targets makes the variance of a constant exactly 0.
-        shifted, sizes = target - target[:, :1], np.full_like(error, target.shape[1])
-        self._parts.append(
-            np.stack([sizes, target[:, 0] + shifted.mean(1), shifted.var(1), error]).swapaxes(1, 2)
-        )
+        shifted = target - target[:, :1]
+        sizes = np.full_like(error, target.shape[1])
+        means = target[:, 0] + shifted.mean(1)
+        self._parts.append(np.stack([sizes, means, shifted.var(1), error]).swapaxes(1, 2))
 
     @cached_property
     def _joined(self) -> Array:
         return np.concatenate(self._parts, 2)
 
     @property
-    def targets(self) -> list[Array]:
+    def targets(self) -> Array:
         """The mean target of each row and column."""
-        return [self._joined[1].T]
+        return self._joined[1].T
 
-    def _about_mean(self, rows: Any) -> tuple[Array, Array, Array, Array]:
+    def _about_mean(self, rows: Array | slice) -> tuple[Array, Array, Array, Array]:
         """Each row's size, distance from the mean target, sum of squares about that, and error."""
         sizes, means, variances, errors = self._joined[:, :, rows]
         shifted = means - means[:, :1]
@@ -104,7 +99,7 @@ class Spread:
 class ResidualSample:
     """A uniform sample of the finite residuals: those that drew the lowest random keys."""
 
-    def __init__(self, seed: Any) -> None:
+    def __init__(self, seed: np.random.SeedSequence) -> None:
         self._generator = np.random.default_rng(seed)
         self._kept = np.empty((3, 0))
 

@@ -13,11 +13,13 @@ from torchfit._base.devices import widest_float
 from torchfit._base.tree import tensors, to_numpy
 from torchfit.losses import as_criterion
 from torchfit.losses._criterion import BaseCriterion, take_rows
-from torchfit.metrics._base import AlignedRows
-from torchfit.metrics._counts import decide, labels_of
+from torchfit.metrics._base import AlignedRows, RowMean
+from torchfit.metrics._counts import predicted_classes, true_classes
 from torchfit.reports._means import Means
 from torchfit.reports._page import WORST_SHOWN
 from torchfit.reports._results import Array, Ranking
+
+Images = list[Tensor] | Tensor
 
 _PICTURE_SIDE = 128
 _USUAL_LOSSES = {
@@ -28,14 +30,11 @@ _USUAL_LOSSES = {
 }
 
 
-def images_in(inputs: Any, rows: int) -> list[Tensor] | Tensor | None:
+def images_in(inputs: Any, rows: int) -> Images | None:
     """One picture for each row, channels first, if the inputs hold such."""
     found = tensors(inputs)
-    if (
-        isinstance(inputs, list)
-        and len(found) == rows
-        and all(t.ndim == 3 and len(t) in (1, 3) for t in found)
-    ):
+    is_list_of_rows = isinstance(inputs, list) and len(found) == rows
+    if is_list_of_rows and all(t.ndim == 3 and len(t) in (1, 3) for t in found):
         return found
     for batch in found:
         if batch.ndim == 3 and batch.shape[1] == batch.shape[2] >= 8:  # any other is likelier a sequence
@@ -73,42 +72,44 @@ def _tells_rows_apart(criterion: BaseCriterion, scored: ScoredOutput) -> bool:
 
 
 def _answers(rows: AlignedRows) -> list[Tensor]:
+    """The targets and the predictions, as the table of the worst rows shows them."""
     if rows.format.encoding == "values":
         return [rows.target.to(widest_float(rows.prediction)), rows.prediction]
-    if rows.format.encoding != "binary":
-        return [labels_of(rows), rows.prediction.max(-1).indices]
-    pair = rows.target > 0.5, decide(rows.format, rows.prediction, None)[0]
+    pair = true_classes(rows), predicted_classes(rows.format, rows.prediction)
     return [part.squeeze(1) if part.ndim == 2 else part for part in pair]
 
 
 class RowLosses:
-    """By the compiled loss; by the task's usual one if that cannot be had for single rows."""
+    """Each row's compiled loss. If that cannot score single rows, the task's usual loss stands in."""
 
-    def __init__(self, criterion: Any, first: AlignedRows, task: AlignedRows | None) -> None:
-        self.compiled = criterion is not None and _tells_rows_apart(criterion, first.scored)
+    def __init__(
+        self, criterion: BaseCriterion | None, first: ScoredOutput, task: AlignedRows | None
+    ) -> None:
+        self.compiled = criterion is not None and _tells_rows_apart(criterion, first)
         self.criterion: Any = criterion if self.compiled else None
         if not self.compiled and task is not None:
             self.criterion = as_criterion(_USUAL_LOSSES[str(task.format.encoding)])
-        self.means = Means(lambda rows: self.criterion.per_row(rows.scored))
+        self.means = Means(RowMean(lambda rows: self.criterion.per_row(rows.scored)))
         self._losses: list[Array] = []
         self._answers: list[list[Array]] = []
         self._pictures: list[Array] = []
         self._pictured_losses = np.empty(0)
 
-    def add(self, rows: AlignedRows, task: AlignedRows | None, span: range, images: Any) -> None:
+    def add(self, rows: AlignedRows, task: AlignedRows | None, span: range, images: Images | None) -> None:
         if self.criterion is None:
             return
         rows = rows if self.compiled or task is None else task
         self.means.add(rows, span)
         totals, sizes = self.means.parts[-1]
-        if rows.scored.weight is not None:
+        if rows.scored.weight is not None:  # A heavy weight does not make a prediction worse.
             totals, sizes = self.criterion.per_row(rows.scored._replace(weight=None))
         losses = totals / np.where(sizes != 0, sizes, 1)
         self._losses.append(losses)
         if task is not None and task.prediction.ndim <= 2:
             self._answers.append([to_numpy(part) for part in _answers(task)])
         if images is not None:
-            held, losses = self._pictures, np.r_[self._pictured_losses, losses]
+            held = self._pictures
+            losses = np.r_[self._pictured_losses, losses]
             order = _highest_first(losses)[:WORST_SHOWN]
             self._pictures = [held[i] if i < len(held) else _picture(images[i - len(held)]) for i in order]
             self._pictured_losses = losses[order]
@@ -118,7 +119,7 @@ class RowLosses:
         order = _highest_first(losses)
         # A sampler may pick a row twice.
         ranks = np.sort(np.unique(indices[order], return_index=True)[1])
-        # Pictures of some batches alone would be shown beside the wrong rows.
+        # If only some batches had pictures, they would be shown beside the wrong rows.
         complete = np.array_equal(self._pictured_losses, losses[order[:WORST_SHOWN]], equal_nan=True)
         pictures = [self._pictures[rank] for rank in ranks[ranks < WORST_SHOWN]] if complete else []
         order = order[ranks]
