@@ -27,12 +27,12 @@ def _seed():
 
 def scored(criterion, output, target, weight=None, scale=None):
     """A batch as a Model hands it over."""
-    head = criterion.format._replace(scale=criterion.format.scale or scale or criterion.expects or "logits")
-    head = settle(head, output, target)
-    padded = check_labels(head, target)
-    if head.encoding is not None:
-        output, target = align(head, output, target)
-    return ScoredOutput(head, output, target, weight, padded)
+    format = criterion.format._replace(scale=criterion.format.scale or scale or criterion.expects or "logits")
+    format = settle(format, output, target)
+    padded = check_labels(format, target)
+    if format.encoding is not None:
+        output, target = align(format, output, target)
+    return ScoredOutput(format, output, target, weight, padded)
 
 
 def term(loss, *batch, **options):
@@ -98,6 +98,9 @@ def test_torch_loss_is_the_plain_call_and_joins_exactly(case, reduction):
     expected = plain.item() / (ROWS if reduction == "sum" else 1)
     assert joined(loss, output, target) == pytest.approx(expected, rel=1e-5)
     assert joined(loss, output, target, torch.full((ROWS,), 2.0)) == pytest.approx(2 * expected, rel=1e-5)
+    criterion = as_criterion(loss)
+    totals, sizes = criterion.per_row(scored(criterion, output, target))
+    assert totals.sum() / sizes.sum() == pytest.approx(expected, rel=1e-5)
     assert loss.reduction == reduction
 
 

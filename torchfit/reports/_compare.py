@@ -65,7 +65,7 @@ def compare(
 
 
 def _task(record: PassRecord) -> tuple[str, Any]:
-    """The task in words, and a digest of each row's target."""
+    """The task in words, and numbers that stand for each row's target."""
     if record.format is None:
         return "neither classes nor values", 0
     if not record.format.classifies:

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from torchfit._base.devices import widest_float
 from torchfit._base.output_format import OutputFormat, probabilities
+from torchfit.losses._criterion import Array
 from torchfit.metrics._base import AlignedRows
 from torchfit.metrics._counts import as_table, chosen_column, truth_of
 from torchfit.metrics._curves import compact_copy, joined_ranks, joined_weights
 from torchfit.reports._intervals import Linearised, Sample, Shares, class_average
 from torchfit.reports._means import on_host
-from torchfit.reports._results import Array, Calibration, Curve
+from torchfit.reports._results import Calibration, Curve
 
 _CURVE_POINTS = 400
 _CALIBRATION_BINS = 10
@@ -26,7 +27,7 @@ _MOST_BINNED_CLASSES = 1000
 
 
 def _curve(thresholds: Array, hits: Array, misses: Array) -> Curve:
-    """From what lies at or above each threshold, highest first. A long curve is thinned evenly."""
+    """The curve for the hits and misses at or above each falling threshold. A long one is thinned evenly."""
     recall, rate = hits / hits[-1], misses / misses[-1]
     kept = np.arange(len(hits))
     if len(kept) > _CURVE_POINTS:
@@ -35,7 +36,7 @@ def _curve(thresholds: Array, hits: Array, misses: Array) -> Curve:
 
 
 def _placements(scores: Array, positive: Array, negative: Array) -> tuple[Array, Curve]:
-    """For each score, the share of the other side that it is ranked correctly against."""
+    """For each positive the share of the negatives below it, and for each negative of the positives above."""
     order = np.argsort(scores)[::-1]
     scores, positive, negative = scores[order], positive[order], negative[order]
     ends = np.flatnonzero(np.r_[scores[1:] != scores[:-1], True])  # the last of each run of ties
@@ -54,7 +55,10 @@ class Areas(NamedTuple):
 
 
 class Rankings:
-    """Every score, for the exact ROC curve of each column and DeLong's variance of the area under it."""
+    """Every score, for the exact ROC curve of each column and DeLong's variance of the area under it.
+
+    The area is the mean of the `_placements`, so a row's influence is its placement's distance from the area.
+    """
 
     def __init__(self, first: AlignedRows, pooled: bool) -> None:
         self.format, self.pooled = first.format, pooled
@@ -71,15 +75,16 @@ class Rankings:
     def _table(self) -> list[Array]:
         """The scores, truth and weights with a line for each curve, and the row that owns each place."""
         scores, labels, weights = zip(*self._parts, strict=True)
-        ranks, self._parts = joined_ranks(self.format, scores), []
-        del scores  # The ranks replace them.
+        ranks = joined_ranks(self.format, scores)
+        del scores, self._parts  # The ranks replace them, so their memory is freed.
         columns = chosen_column(None, self.format, ranks.shape[1])
         parts = (
             ranks.float() if ranks.dtype is torch.bfloat16 else ranks,  # NumPy has no bfloat16.
             truth_of(self.format, torch.cat(labels).cpu()),
             joined_weights(weights).expand(ranks.shape),
         )
-        table, owners = [part.numpy()[:, columns] for part in parts], np.concatenate(self._owners)
+        table = [part.numpy()[:, columns] for part in parts]
+        owners = np.concatenate(self._owners)
         if self.pooled:
             return [*(part.reshape(1, -1) for part in table), owners.repeat(table[0].shape[1])]
         return [*(part.T for part in table), owners]
@@ -89,7 +94,8 @@ class Rankings:
             return self._whole
         all_scores, all_truth, weights, owners = self._table
         sampled, units = sample.locate(owners)
-        columns, curves = Shares(*np.full((3, len(all_scores)), np.nan)), {}
+        columns = Shares(*np.full((3, len(all_scores)), np.nan))
+        curves = {}
         influence: Array = np.zeros(sample.units)
         total, defined = np.zeros((2, sample.units))  # the sum and the number of the areas without each unit
         for column, weight in enumerate(weights):
@@ -106,7 +112,7 @@ class Rankings:
             influence = np.bincount(unit, (positive + negative) * (placements - area), sample.units)
             sides = [np.bincount(unit, side, sample.units) for side in (positive, negative)]
             count = min(map(np.count_nonzero, sides))
-            # Measuring about the area hides one unit's variance: for a uniform rank, a third of a coin's.
+            # A lone positive would show no variance, so that of one unit with a uniform rank is added.
             variance = np.square(influence).sum() + area * (1 - area) / 3 / count**2
             columns.value[column], columns.variance[column], columns.trials[column] = area, variance, count
             left = (1 - sides[0] / sides[0].sum()) * (1 - sides[1] / sides[1].sum())
@@ -116,7 +122,8 @@ class Rankings:
         trials = min(int(columns.trials[found].sum()), sample.units)
         mean = class_average(columns, found, total / defined, trials, sample)
         areas = Areas(mean if len(curves) > 1 else mean._replace(influence=influence), columns, curves)
-        self._whole = areas if sample.subgroup is None else self._whole
+        if sample.subgroup is None:
+            self._whole = areas
         return areas
 
     def statistic(self, sample: Sample) -> Linearised:
@@ -126,8 +133,9 @@ class Rankings:
 def _as_probability(format: OutputFormat, ranks: Array) -> Array:
     if format.scale == "probabilities":
         return ranks.astype(float)
-    is_log = format.encoding == "binary" and format.scale == "log_probabilities"
-    return (np.exp if is_log else special.expit)(ranks.astype(float))
+    if format.encoding == "binary" and format.scale == "log_probabilities":
+        return np.exp(ranks.astype(float))
+    return special.expit(ranks.astype(float))
 
 
 class Histograms:
@@ -138,8 +146,8 @@ class Histograms:
         self.columns = chosen_column(None, first.format, width)
         self.pooled = width > _MOST_BINNED_CLASSES  # the classes of a large vocabulary share a single curve
         self._calibration = np.zeros((3, _CALIBRATION_BINS))
-        curves = 0 if not with_curves else 1 if self.pooled else len(range(width)[self.columns])
-        self._scores = np.zeros((curves, len(_BIN_EDGES), 2))
+        curves = 1 if self.pooled else len(range(width)[self.columns])
+        self._scores = np.zeros((curves if with_curves else 0, len(_BIN_EDGES), 2))  # negatives, positives
 
     def add(self, rows: AlignedRows, span: range) -> None:
         table = as_table(rows)
@@ -149,15 +157,17 @@ class Histograms:
 
     def _add(self, format: OutputFormat, scores: Tensor, labels: Tensor, weight: Tensor) -> None:
         chances = probabilities(format._replace(axis=-1), scores.to(widest_float(scores)))[:, self.columns]
-        claimed, right = chances, (truth := truth_of(format, labels)[:, self.columns])
-        if format.classes > 2:
+        truth = truth_of(format, labels)[:, self.columns]
+        claimed, right = chances, truth
+        if format.classes > 2:  # Calibration then judges the likeliest class alone.
             claimed, top = chances.max(1, keepdim=True)
             right = truth.gather(1, top)
         claim, hit, size = (on_host(t).ravel() for t in (claimed, right, weight))
-        size, claim = np.where(np.isnan(claim), 0, size), np.nan_to_num(claim)
+        size = np.where(np.isnan(claim), 0, size)
+        claim = np.nan_to_num(claim)
         bins = np.searchsorted(np.linspace(0, 1, _CALIBRATION_BINS + 1)[1:-1], claim)
         self._calibration += [np.bincount(bins, size * part, _CALIBRATION_BINS) for part in (claim, hit, 1)]
-        if spare := self._scores.size:  # the cell for padding
+        if spare := self._scores.size:  # Padding is counted in this extra cell, and then dropped.
             edges, step = len(_BIN_EDGES), _BIN_EDGES[1] - _BIN_EDGES[0]
             places = (chances.clamp(0, 1).logit().nan_to_num() - _BIN_EDGES[0]) / step
             cells = places.clamp(0, edges - 1).long() * 2 + truth

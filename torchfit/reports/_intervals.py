@@ -1,6 +1,8 @@
 """Confidence intervals and paired tests: from each unit's influence where that is known, else by bootstrap.
 
-A unit is what was drawn independently: a row, or a group of rows.
+A unit is what was drawn independently: a row, or a group of rows. Its influence is about how far it moves
+the metric, so the squares of the influences add up to the metric's variance. A score from 0 to 1 then gets
+Wilson's interval, and any other gets Student's.
 """
 
 from __future__ import annotations
@@ -11,7 +13,8 @@ import numpy as np
 from scipy import special
 
 from torchfit.errors import ignored_warnings
-from torchfit.reports._results import Array, Difference, Estimate
+from torchfit.losses._criterion import Array
+from torchfit.reports._results import Difference, Estimate
 
 Range = Literal["0 to 1", "from 0", "up to 1", "any"]
 
@@ -42,7 +45,7 @@ class Sample:
         return np.arange(counts.sum()) + (stops - counts.cumsum()).repeat(counts), self.unit.repeat(counts)
 
     def quantile(self, units: Any) -> Any:
-        """Student's, for a standard deviation that was measured about the units' own mean."""
+        """Student's quantile, times Bessel's correction for a variance measured about the units' own mean."""
         return special.stdtrit(units - 1, self.level) * np.sqrt(np.divide(units, units - 1))
 
 
@@ -58,7 +61,8 @@ class Shares(NamedTuple):
         value, variance, trials = self
         size = np.where(variance > _NO_VARIANCE, np.divide(value * (1 - value), variance), trials)
         pull = quantile**2 / size
-        centre, margin = value + pull / 2, np.sqrt(pull * value * (1 - value) + pull**2 / 4)
+        centre = value + pull / 2
+        margin = np.sqrt(pull * value * (1 - value) + pull**2 / 4)
         low, high = (centre - margin) / (1 + pull), (centre + margin) / (1 + pull)
         return np.clip(low, 0, value), np.clip(high, value, 1)
 
@@ -98,11 +102,13 @@ class Linearised(NamedTuple):
         distance = 1 - value if self.range == "up to 1" else value
         if self.range == "any" or not distance > 0:
             return Estimate(*_numbers(value, value - margin, value + margin))
-        # Errors are skewed away from their bound, and much less so in logarithms.
+        # A metric with a bound is skewed away from it. The logarithm of its distance is nearly symmetric.
         near, far = distance * np.exp(np.array([-margin, margin]) / distance)
-        return Estimate(*_numbers(value, *((near, far) if self.range == "from 0" else (1 - far, 1 - near))))
+        bounds = (near, far) if self.range == "from 0" else (1 - far, 1 - near)
+        return Estimate(*_numbers(value, *bounds))
 
     def minus(self, a: Any, sample: Sample) -> Difference:
+        """A paired t-test on the differences between the influences."""
         gap = Linearised(self.value - a.value, self.influence - a.influence)
         error, freedom = gap.standard_error()
         margin = special.stdtrit(freedom, sample.level) * error
@@ -115,7 +121,7 @@ class Linearised(NamedTuple):
         return np.square(self.influence - self.influence.mean(0))
 
     def standard_error(self) -> tuple[Any, Any]:
-        """With Satterthwaite's degrees of freedom, which fall when a few units carry the variance."""
+        """The error, and Satterthwaite's degrees of freedom, which fall if a few units carry the variance."""
         squares, units = self._squares(), len(self.influence)
         variance = squares.sum(0)
         freedom = np.fmin(units - 1, 2 * variance**2 / (squares.var(0) * units))
@@ -136,7 +142,8 @@ def class_average(classes: Shares, weights: Array, without: Array, trials: int, 
     """
     weights = weights / weights.sum()
     value = np.where(weights != 0, weights * classes.value, 0).sum()
-    influence, quantile = (value - without) * (1 - 1 / sample.units), special.ndtri(sample.level)
+    influence = (value - without) * (1 - 1 / sample.units)
+    quantile = special.ndtri(sample.level)
     covariance = np.fmin(influence.var() * sample.units - np.nansum(weights**2 * classes.variance), 0)
     below, above = (
         np.sqrt(max(np.nansum(np.square(weights * (bound - classes.value))) + quantile**2 * covariance, 0))
@@ -167,7 +174,8 @@ class Bootstrapped(NamedTuple):
     def minus(self, a: Any, sample: Sample) -> Difference:
         """The difference from a metric that saw the same resamples."""
         gaps = self.resampled - a.resampled
-        fewer, defined = np.minimum((gaps <= 0).sum(0), (gaps >= 0).sum(0)), np.isfinite(gaps).sum(0)
+        fewer = np.minimum((gaps <= 0).sum(0), (gaps >= 0).sum(0))
+        defined = np.isfinite(gaps).sum(0)
         tail = np.where(defined > 0, np.minimum((fewer + 1) / (defined + 1), 0.5), np.nan)
         p_value = 2 * special.stdtr(sample.units - 1, special.ndtri(tail) * np.sqrt(1 - 1 / sample.units))
         estimate = self._replace(value=self.value - a.value, resampled=gaps).estimate(sample)
@@ -177,11 +185,12 @@ class Bootstrapped(NamedTuple):
 Statistic = Linearised | Bootstrapped
 
 
+def _without_bootstrap(one: Statistic) -> Linearised:
+    return one.jackknifed._replace(value=one.value) if isinstance(one, Bootstrapped) else one
+
+
 def difference(a: Statistic, b: Statistic, sample: Sample) -> Difference | None:
     """`b` minus `a`, or None if their errors were not measured on the same draws."""
     if type(a) is not type(b):
-        a, b = (
-            one.jackknifed._replace(value=one.value) if isinstance(one, Bootstrapped) else one
-            for one in (a, b)
-        )
+        a, b = _without_bootstrap(a), _without_bootstrap(b)
     return b.minus(a, sample) if type(a) is type(b) else None

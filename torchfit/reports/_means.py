@@ -8,9 +8,10 @@ import numpy as np
 from torch import Tensor
 
 from torchfit._base.tree import to_numpy
+from torchfit.losses._criterion import Array
 from torchfit.metrics._base import AlignedRows, RowMean
 from torchfit.reports._intervals import Linearised, Range, Sample, ratio
-from torchfit.reports._results import Array, Residuals
+from torchfit.reports._results import Residuals
 
 _RESIDUALS_KEPT = 5000
 

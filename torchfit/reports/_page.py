@@ -1,18 +1,25 @@
-"""The tables that `print` and the HTML page share."""
+"""A result as a page of tables, and that page as text or as HTML that needs no other file and no script."""
 
 from __future__ import annotations
 
+import base64
+import io
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from torchfit.errors import require
+
 if TYPE_CHECKING:
-    from torchfit.reports._results import Array, Comparison, Report, WorstRow
+    from torchfit.losses._criterion import Array
+    from torchfit.reports._plots import Chart
+    from torchfit.reports._results import Comparison, Difference, Estimate, Report, WorstRow
 
 ROWS_SHOWN = 20
 WORST_SHOWN = 24
+HTML_PURPOSE = "A report as HTML"
 
 
 class PageTable(NamedTuple):
@@ -61,11 +68,11 @@ def scalars(metrics: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
                 yield f"{name}[{position}]", type(result)(*parts)
 
 
-def _interval(result: Any) -> str:
+def _interval(result: Estimate | Difference) -> str:
     return "" if np.isnan(result.low) else f"[{number(result.low)}, {number(result.high)}]"
 
 
-def _cell(result: Any) -> str:
+def _cell(result: Estimate | None) -> str:
     return "" if result is None else f"{number(result.value)} {_interval(result)}".rstrip()
 
 
@@ -97,9 +104,8 @@ def _classes(per_class: Mapping[str, Any]) -> PageTable:
         [label(name), *(_cell(per_class[name][key]) for key in columns), f"{per_class[name]['support']:,}"]
         for name in (weakest_first(per_class) if many else per_class)
     ]
-    return PageTable(
-        "Classes, lowest F1 first" if many else "Classes", ["class", *columns, "support"], rows, ROWS_SHOWN
-    )
+    title = "Classes, lowest F1 first" if many else "Classes"
+    return PageTable(title, ["class", *columns, "support"], rows, ROWS_SHOWN)
 
 
 def _subgroups(report: Report) -> PageTable:
@@ -132,9 +138,8 @@ def of_report(report: Report, pictures: Sequence[Array]) -> Page:
     if report.by_group:
         tables.append(_subgroups(report))
     kind = {"other": "Model", "regression": "Regression"}.get(report.task, f"{report.task} classification")
-    return Page(
-        f"{kind.capitalize()} report", _summary(report), tables, _worst(report.worst(WORST_SHOWN)), pictures
-    )
+    worst = _worst(report.worst(WORST_SHOWN))
+    return Page(f"{kind.capitalize()} report", _summary(report), tables, worst, pictures)
 
 
 def of_comparison(comparison: Comparison) -> Page:
@@ -147,15 +152,15 @@ def of_comparison(comparison: Comparison) -> Page:
 
 
 def p_value(value: float) -> str:
-    return "<0.0001" if value < 0.0001 else "undefined" if np.isnan(value) else f"{value:.4f}"
+    if np.isnan(value):
+        return "undefined"
+    return "<0.0001" if value < 0.0001 else f"{value:.4f}"
 
 
 def _width(text: str) -> int:
     """Terminal columns: two for an East Asian character, and none for an accent."""
-    return sum(
-        (unicodedata.east_asian_width(character) in "WF") + (not unicodedata.combining(character))
-        for character in text
-    )
+    wide = sum(unicodedata.east_asian_width(character) in "WF" for character in text)
+    return wide + sum(not unicodedata.combining(character) for character in text)
 
 
 def _aligned(table: PageTable) -> str:
@@ -173,3 +178,24 @@ def _aligned(table: PageTable) -> str:
 
 def as_text(page: Page) -> str:
     return "\n\n".join([f"{page.title}: {page.summary}", *map(_aligned, page.tables)])
+
+
+def as_html(template: str, page: Page, charts: list[Chart]) -> str:
+    jinja2 = require("jinja2", HTML_PURPOSE)
+    loader = jinja2.PackageLoader("torchfit.reports", ".")
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    return environment.get_template(template).render(
+        page=page,
+        charts=[(chart.title, _address("svg+xml", chart.as_svg())) for chart in charts],
+        pictures=[_address("png", _png(picture)) for picture in page.pictures],
+    )
+
+
+def _address(kind: str, content: bytes) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def _png(picture: Array) -> bytes:
+    content = io.BytesIO()
+    require("PIL.Image", HTML_PURPOSE, "pillow").fromarray(picture).save(content, format="png")
+    return content.getvalue()

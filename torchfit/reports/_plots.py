@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import math
+import threading
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,19 +12,24 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from torchfit.callbacks._history import new_figure
-from torchfit.reports._page import ROWS_SHOWN, label, p_value, scalars, weakest_first
+from torchfit.errors import ignored_warnings, require
+from torchfit.reports._page import HTML_PURPOSE, ROWS_SHOWN, label, p_value, scalars, weakest_first
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from scipy.sparse import coo_array, csr_array
 
-    from torchfit.reports._results import Calibration, Comparison, Report, Residuals
+    from torchfit.losses._criterion import Array
+    from torchfit.reports._results import Calibration, Comparison, Curve, Report, Residuals
 
 WIDTH, HEIGHT = 4.8, 4.2
 _CURVES_SHOWN = 10
 _GUIDE: dict[str, Any] = {"color": "0.6", "linestyle": "--", "linewidth": 1, "zorder": 0}
 # A name such as "$5 to $9" must not be read as a formula.
 _LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
+# The settings of matplotlib belong to the whole process, so threads take turns to change them.
+_SETTINGS_LOCK = threading.Lock()
 
 
 class Chart(NamedTuple):
@@ -34,6 +41,20 @@ class Chart(NamedTuple):
         axes.spines[["top", "right"]].set_visible(False)
         self.draw(axes)
 
+    def as_svg(self) -> bytes:
+        figure = require("matplotlib.figure", HTML_PURPOSE).Figure((WIDTH, HEIGHT), layout="constrained")
+        self.on(figure.add_subplot())
+        content = io.BytesIO()
+        # Names stay text, so that the browser finds a font for any script that matplotlib's own font lacks.
+        settings = {"svg.fonttype": "none", "svg.hashsalt": "torchfit", "svg.image_inline": True}
+        with (
+            _SETTINGS_LOCK,
+            require("matplotlib", HTML_PURPOSE).rc_context(settings),
+            ignored_warnings("Glyph .* missing|Matplotlib currently does not support"),
+        ):
+            figure.savefig(content, format="svg", dpi=150, metadata={"Date": None})
+        return content.getvalue()
+
 
 def together(charts: list[Chart]) -> Figure:
     rows = math.ceil(len(charts) / 3) or 1
@@ -44,7 +65,7 @@ def together(charts: list[Chart]) -> Figure:
     return figure
 
 
-def of_report(report: Report, confusion: Any) -> list[Chart]:
+def of_report(report: Report, confusion: csr_array) -> list[Chart]:
     charts = []
     names = list(report.per_class)
     if names and report.task != "multi-label":
@@ -57,10 +78,12 @@ def of_report(report: Report, confusion: Any) -> list[Chart]:
         scores = {name: report.per_class[name]["f1"] for name in weakest[:ROWS_SHOWN]}
         title = "F1 by class" if len(names) <= ROWS_SHOWN else f"F1 of the {ROWS_SHOWN} weakest classes"
         charts.append(Chart(title, partial(_intervals, scores, None)))
-        curves, which = report.curves, ""
+        curves: Mapping[str, Curve] = report.curves
+        which = ""
         if len(curves) > _CURVES_SHOWN:
             chosen = [name for name in weakest if name in curves][:_CURVES_SHOWN]
-            curves, which = type(curves)({name: curves[name] for name in chosen}), ", weakest classes"
+            curves = {name: curves[name] for name in chosen}
+            which = ", weakest classes"
         if curves:
             charts.append(Chart(f"ROC{which}", partial(_roc, curves)))
             charts.append(Chart(f"Precision and recall{which}", partial(_precision_recall, curves)))
@@ -103,7 +126,7 @@ def _intervals(results: Mapping[str, Any], guide: float | None, axes: Axes) -> N
     _name_rows(axes, [label(name, 24) for name in results])
 
 
-def _matrix(counts: Any, names: list[str], axes: Axes) -> None:
+def _matrix(counts: Array, names: list[str], axes: Axes) -> None:
     shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
     size = min(10, 330 / len(names) / max(len(str(counts.max())), 3))
@@ -112,14 +135,13 @@ def _matrix(counts: Any, names: list[str], axes: Axes) -> None:
         axes.text(predicted, true, counts[true, predicted], ha="center", va="center", size=size, color=colour)
     names = [label(name, 16) for name in names]
     slant: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
-    axes.set_xticks(
-        range(len(names)), names, fontsize=8, **_LITERAL, **(slant if max(map(len, names)) > 2 else {})
-    )
+    style = _LITERAL | slant if max(map(len, names)) > 2 else _LITERAL
+    axes.set_xticks(range(len(names)), names, fontsize=8, **style)
     _name_rows(axes, names)
     axes.set(xlabel="predicted class", ylabel="true class")
 
 
-def _confusions(cells: Any, names: list[str], axes: Axes) -> None:
+def _confusions(cells: coo_array, names: list[str], axes: Axes) -> None:
     wrong = np.flatnonzero((cells.row != cells.col) & (cells.data > 0))
     top = wrong[np.argsort(-cells.data[wrong], kind="stable")[:ROWS_SHOWN]]
     axes.barh(range(len(top)), cells.data[top])
@@ -128,7 +150,7 @@ def _confusions(cells: Any, names: list[str], axes: Axes) -> None:
     axes.set(xlabel="count")
 
 
-def _lines(points: Mapping[str, tuple[Any, Any]], corner: Any, axes: Axes, **style: Any) -> None:
+def _lines(points: Mapping[str, tuple[Array, Array]], corner: Any, axes: Axes, **style: Any) -> None:
     lines = [axes.plot(x, y, linewidth=1.2, **style)[0] for x, y in points.values()]
     legend = axes.legend(lines, ["name"] * len(lines), fontsize=8, loc=corner)
     # Named afterwards, since some releases drop a legend entry that starts with an underscore.
@@ -137,14 +159,14 @@ def _lines(points: Mapping[str, tuple[Any, Any]], corner: Any, axes: Axes, **sty
     axes.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
 
 
-def _roc(curves: Mapping[str, Any], axes: Axes) -> None:
+def _roc(curves: Mapping[str, Curve], axes: Axes) -> None:
     points = {name: (np.r_[0, c.false_positive_rate], np.r_[0, c.recall]) for name, c in curves.items()}
     _lines(points, "lower right", axes)
     axes.plot([0, 1], [0, 1], **_GUIDE)
     axes.set(xlabel="false positive rate", ylabel="true positive rate")
 
 
-def _precision_recall(curves: Mapping[str, Any], axes: Axes) -> None:
+def _precision_recall(curves: Mapping[str, Curve], axes: Axes) -> None:
     points = {name: (np.r_[0, c.recall], np.r_[c.precision[0], c.precision]) for name, c in curves.items()}
     _lines(points, "best", axes, drawstyle="steps-pre")
     axes.set(xlabel="recall", ylabel="precision")
@@ -160,7 +182,7 @@ def _calibration(calibration: Calibration, axes: Axes) -> None:
     axes.set(xlabel="predicted probability", xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
 
 
-def _scatter(x: Any, y: Any, axes: Axes) -> None:
+def _scatter(x: Array, y: Array, axes: Axes) -> None:
     axes.scatter(x, y, s=10, alpha=0.6 if len(x) < 1000 else 0.25, linewidths=0, rasterized=True)
 
 

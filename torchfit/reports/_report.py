@@ -41,7 +41,8 @@ def report(
     record = PassRecord(model, sampling, output, batch_size)
     whole, subgroups = sampling.samples(record.rows, record.positional)
     with np.errstate(all="ignore"):  # what is undefined is NaN
-        logs, recomputed = record.own_logs(), record.as_logged(record.compiled, whole)
+        logs = record.own_logs()
+        recomputed = record.as_logged(record.compiled, whole)
         usual = {key: metric for key, metric in record.usual.items() if key not in logs}
         metrics = {key: Estimate(value, value * np.nan, value * np.nan) for key, value in logs.items()}
         metrics |= _estimates(recomputed | record.statistics(usual, whole), whole)
@@ -114,8 +115,9 @@ def _classification(record: PassRecord, whole: Sample, names: list[str] | None) 
         for score, area in zip(scores, cycle(columns.estimates(whole))):
             score["auc"] = area
         baseline["auc"] = 0.5 if curves else np.nan
+    task = "binary" if len(scores) == 2 else "multi-class"
     return {
-        "task": "multi-label" if counts.multi_label else "binary" if len(scores) == 2 else "multi-class",
+        "task": "multi-label" if counts.multi_label else task,
         "baseline": baseline,
         "per_class": ByName(zip(names, scores, strict=True)),
         "curves": ByName({curve_names[column]: curve for column, curve in curves.items()}),

@@ -15,22 +15,21 @@ from torch import Tensor
 from torchfit._base.contracts import ScoredOutput, joined
 from torchfit._base.tree import map_tensors
 from torchfit.errors import ignored_warnings
-from torchfit.losses._criterion import take_rows
+from torchfit.losses._criterion import Array, take_rows
 from torchfit.metrics._base import AlignedRows, Tally
 from torchfit.reports._intervals import Bootstrapped, Jackknifed, Sample, Statistic
-from torchfit.reports._results import Array
 from torchfit.reports._sampling_units import SamplingUnits
 
 RESAMPLES = 1000
 BLOCKS = 10
 _MOST_BOOTSTRAPPED = 1_000_000  # rows times classes
 
-# By the key of a metric that returns a dict; None is the key of any other result.
+# A metric's result: the items of its dict, or else its one value under the key None.
 Values = dict[str | None, Array]
 
 
 def form_of(scored: ScoredOutput) -> object:
-    """Equal for batches that can be joined."""
+    """A value that is equal for batches that can be joined."""
     if not (isinstance(scored.output, Tensor) and isinstance(scored.target, Tensor)):
         return object()
     return [None if part is None else part.shape[1:] for part in scored[1:4]]
@@ -43,7 +42,7 @@ def _array(value: Any) -> Array:
 
 
 def _values(tally: Tally, chunks: Iterable[ScoredOutput] = ()) -> Values:
-    """Nothing where the metric is undefined, as an AUC is on a choice that lacks a class."""
+    """The result after adding `chunks`. It is empty if undefined, as an AUC is on rows that lack a class."""
     with ignored_warnings(), torch.no_grad():
         try:
             for chunk in chunks:
@@ -73,11 +72,12 @@ class Resampler:
 
     def __init__(self, start: Callable[[], Tally], sampling: SamplingUnits, positional: bool) -> None:
         self.start, self.sampling, self.positional = start, sampling, positional
-        # Tokens and pixels are not kept: they go at once to a tally for each subgroup and block to leave out.
+        # Tokens and pixels are too many to keep. Each pair of a subgroup and a left-out block has a tally.
         self._streams = positional and start().running
         self._tallies: dict[tuple[int | None, int | None], Tally] = defaultdict(start)
         self._kept: list[tuple[ScoredOutput, int]] = []
         generator = np.random.default_rng(sampling.seed)
+        # The first units get a block each, so that no block is empty. Later ones get a random block.
         draws = chain(range(BLOCKS), iter(lambda: int(generator.integers(BLOCKS)), None))
         self._block_of_unit: dict[int, int] = defaultdict(draws.__next__)
 
@@ -89,7 +89,8 @@ class Resampler:
             self._kept.append((map_tensors(Tensor.clone, rows.scored), len(span)))
             return
         indices = self.sampling.indices(span.start, span.stop)
-        blocks, members = self._blocks(indices), {None: np.arange(len(span))} | self.sampling.members(indices)
+        blocks = self._blocks(indices)
+        members = {None: np.arange(len(span))} | self.sampling.members(indices)
         for subgroup, chosen in members.items():
             for block in [*range(BLOCKS), None]:
                 if len(others := chosen[blocks[chosen] != block]):
@@ -97,26 +98,25 @@ class Resampler:
 
     @cached_property
     def _chunks(self) -> list[tuple[ScoredOutput, int]]:
-        """As few as their shapes allow, since each costs a call for every resample."""
+        """The kept rows in as few chunks as their shapes allow, since each costs a call in every resample."""
         kept, self._kept = self._kept, []
         runs = (list(run) for _, run in groupby(kept, lambda chunk: form_of(chunk[0])))
         return [(joined([scored for scored, _ in run]), sum(rows for _, rows in run)) for run in runs]
 
     def _score(self, rows: Array) -> Values:
-        """On these sorted rows of the pass."""
+        """The metric on these sorted rows of the pass."""
         starts = np.cumsum([0, *(size for _, size in self._chunks)])
         parts = zip(self._chunks, np.split(rows, np.searchsorted(rows, starts[1:-1])), starts, strict=False)
-        return _values(
-            self.start(), (take_rows(*chunk, part - start) for chunk, part, start in parts if len(part))
-        )
+        chosen = (take_rows(*chunk, part - start) for chunk, part, start in parts if len(part))
+        return _values(self.start(), chosen)
 
     def statistics(self, sample: Sample) -> dict[str | None, Statistic]:
         jackknifed = self._jackknife(sample)
         statistics: dict[str | None, Statistic] = {**jackknifed}
-        if (
-            self.positional
-            or len(sample.rows) * max(self._chunks[0][0].format.classes, 1) > _MOST_BOOTSTRAPPED
-        ):
+        if self.positional:
+            return statistics
+        classes = max(self._chunks[0][0].format.classes, 1)
+        if len(sample.rows) * classes > _MOST_BOOTSTRAPPED:
             return statistics
         generator, units = np.random.default_rng(self.sampling.seed), sample.units
         if not (keys := self._indifferent_to_copies(jackknifed, sample)):
@@ -127,7 +127,7 @@ class Resampler:
             value = jackknifed[key].value
             bootstrapped = Bootstrapped(value, _stacked(key, value, resampled), jackknifed[key])
             _, low, high = bootstrapped.estimate(sample)
-            # A metric that depends on the number of different rows can still miss its own value.
+            # Resamples hold fewer distinct rows. If that moves the interval off the value, it is not used.
             if not np.any((value < low - _rounding(low)) | (value > high + _rounding(high))):
                 statistics[key] = bootstrapped
         return statistics
@@ -151,14 +151,15 @@ class Resampler:
     def _jackknife(self, sample: Sample) -> dict[str | None, Jackknifed]:
         blocks = self._blocks(self.sampling.indices(0, sample.rows[-1] + 1)[sample.rows])
         present, sizes = np.unique(blocks, return_counts=True)
-        *left_out, values = (
-            _values(self._tallies[sample.subgroup, block])
-            if self._streams
-            else self._score(sample.rows[blocks != block])
-            for block in [*present.tolist(), None]
-        )
+
+        def without(block: int | None) -> Values:
+            if self._streams:
+                return _values(self._tallies[sample.subgroup, block])
+            return self._score(sample.rows[blocks != block])
+
+        left_out = [without(block) for block in present.tolist()]
         statistics = {}
-        for key, value in values.items():
+        for key, value in without(None).items():
             share = (sizes / sizes.sum()).reshape(-1, *[1] * value.ndim)
             influence = (value - _stacked(key, value, left_out)) * (1 - share)
             statistics[key] = Jackknifed(value, influence - share * influence.sum(0))

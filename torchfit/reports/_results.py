@@ -16,12 +16,11 @@ import numpy as np
 
 from torchfit._checkpoint import atomic_write
 from torchfit.errors import check_count
-from torchfit.reports import _html, _page, _plots
+from torchfit.losses._criterion import Array
+from torchfit.reports import _page, _plots
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-Array = np.ndarray[Any, Any]
 
 _MOST_CLASSES_IN_A_SAVED_MATRIX = 1000
 
@@ -83,7 +82,7 @@ _Value = TypeVar("_Value")
 
 
 class ByName(dict[Any, _Value]):
-    """Keyed by text, and also read by the number or flag that the text spells."""
+    """A dict with text keys, in which the label 1, 1.0 or True also finds the key that spells it."""
 
     def __missing__(self, key: Any) -> _Value:
         whole = isinstance(key, (numbers.Real, np.bool_)) and float(key).is_integer()
@@ -123,7 +122,7 @@ class _Readable(ABC):
         return _page.as_text(self._as_page())
 
     def _repr_html_(self) -> str:
-        return _html.render("body.html.jinja", self._as_page(), self._charts())
+        return _page.as_html("body.html.jinja", self._as_page(), self._charts())
 
     def plot(self) -> Figure:
         """Draw the charts on one new pyplot figure, and return it."""
@@ -135,7 +134,7 @@ class _Readable(ABC):
         if path.suffix.lower() == ".json":
             text = json.dumps(self.to_dict(), allow_nan=False)
         elif path.suffix.lower() in (".html", ".htm"):
-            text = _html.render("page.html.jinja", self._as_page(), self._charts())
+            text = _page.as_html("page.html.jinja", self._as_page(), self._charts())
         else:
             raise ValueError(f"`path` must end in .html or .json, but is {str(path)!r}.")
         with atomic_write(path) as file:
@@ -201,12 +200,8 @@ class Ranking(NamedTuple):
                 return [class_names[label] for label in np.flatnonzero(answer)]
             return class_names[int(answer)] if class_names else answer.squeeze().tolist()
 
-        return [
-            WorstRow(
-                int(self.index[row]), float(self.loss[row]), *(spell(part[row]) for part in self.answers)
-            )
-            for row in range(min(n, len(self.index)))
-        ]
+        columns = zip(self.index[:n], self.loss[:n], *self.answers, strict=False)
+        return [WorstRow(int(index), float(loss), *map(spell, answers)) for index, loss, *answers in columns]
 
 
 @dataclass(repr=False, eq=False)

@@ -14,8 +14,8 @@ from torchfit._data import open_source, samplers
 from torchfit._data.source import length
 from torchfit._distributed import replicas
 from torchfit.errors import check_count
+from torchfit.losses._criterion import Array
 from torchfit.reports._intervals import Sample
-from torchfit.reports._results import Array
 
 
 def _pinned(loader: DataLoader[Any]) -> tuple[DataLoader[Any], Array | None]:
@@ -42,11 +42,12 @@ def _encoded(argument: str, values: Any) -> tuple[list[str], Array]:
         raise ValueError(f"`{argument}` must hold one value for each row, but {found}.")
     comparable = array.astype(str) if array.dtype == object else array
     _, firsts, codes = np.unique(comparable.ravel(), return_index=True, return_inverse=True)
-    # Beside a missing value, NumPy would turn whole numbers into fractions, and beside text, NaN into text.
+    # The names come from the original values: NumPy turns [1, NaN] into floats, and ["a", NaN] into text.
     values = values.to_list() if hasattr(values, "to_list") else values
     distinct = (np.asarray(values, object) if isinstance(values, list) else array).ravel()[firsts]
-    for row, value in zip(firsts, distinct, strict=True) if argument == "groups" else ():
-        if not isinstance(value, str) and str(value) in ("None", "nan", "<NA>", "NaT"):
+    for row, value in zip(firsts, distinct, strict=True):
+        is_missing = not isinstance(value, str) and str(value) in ("None", "nan", "<NA>", "NaT")
+        if is_missing and argument == "groups":
             raise ValueError(f"`groups` has no value in row {row}. Give every row one.")
     return [str(value) for value in distinct], codes
 
@@ -60,7 +61,7 @@ class SamplingUnits:
         check_count("seed", seed, minimum=0)
         self.x, self.y = x, y
         self.confidence = float(confidence)
-        # None is drawn once, so both models and all processes get the same resamples.
+        # For seed=None one is drawn here, so that both models and all processes get the same resamples.
         self.seed = replicas().from_first("the seed", lambda: np.random.SeedSequence(seed))
         self.groups = None if groups is None else _encoded("groups", groups)[1]
         self.subgroups: Array | None
@@ -78,10 +79,11 @@ class SamplingUnits:
     def _check_lengths(self, rows: int, *, so_far: bool = False) -> None:
         for argument, values in (("groups", self.groups), ("by", self.subgroups)):
             if values is not None and (len(values) < rows if so_far else len(values) != rows):
+                size = f"at least {rows}" if so_far else rows
                 raise ValueError(
-                    f"`{argument}` has {len(values)} values, but the data set has {'at least ' * so_far}"
-                    f"{rows} rows. Give one value for each row of the data set, in its order: for a part "
-                    f"of a split, {argument}[part.indices]."
+                    f"`{argument}` has {len(values)} values, but the data set has {size} rows. Give one "
+                    "value for each row of the data set, in its order: for a part of a split, "
+                    f"{argument}[part.indices]."
                 )
 
     def indices(self, start: int, stop: int) -> Array:
@@ -94,7 +96,7 @@ class SamplingUnits:
         return self._indices[start:stop]
 
     def units(self, indices: Array) -> Array:
-        """A row that a sampler picks twice is still one unit."""
+        """The unit of each row: its group, or else its index, so that a row picked twice is one unit."""
         return indices if self.groups is None else self.groups[indices]
 
     def samples(self, rows: int, positional: bool) -> tuple[Sample, dict[str, Sample]]:

@@ -12,12 +12,12 @@ from torchfit._base.contracts import ScoredOutput
 from torchfit._base.devices import widest_float
 from torchfit._base.tree import tensors, to_numpy
 from torchfit.losses import as_criterion
-from torchfit.losses._criterion import BaseCriterion, take_rows
+from torchfit.losses._criterion import Array, BaseCriterion, take_rows
 from torchfit.metrics._base import AlignedRows, RowMean
 from torchfit.metrics._counts import predicted_classes, true_classes
 from torchfit.reports._means import Means
 from torchfit.reports._page import WORST_SHOWN
-from torchfit.reports._results import Array, Ranking
+from torchfit.reports._results import Ranking
 
 Images = list[Tensor] | Tensor
 
