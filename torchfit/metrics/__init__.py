@@ -37,13 +37,12 @@ from torchfit.metrics._named import CLASSES, built_in
 
 
 def _loss(
-    loss: type[FormulaLoss], arguments: dict[str, Any] | None = None, *names: str, title: str = ""
+    loss: type[FormulaLoss], arguments: dict[str, Any] | None = None, *names: str, title: str = "", **own: Any
 ) -> type[TallyMetric]:
     formula = loss.formula
-    traits: dict[str, Any] = {"loss": loss, "scaled": formula.scaled, "margins": formula.signed}
-    return built_in(
-        title or loss.__name__, _sums.LossAverage, formula.encoding, "min", arguments, names, **traits
-    )
+    traits = {"direction": "min", "scaled": formula.scaled, "margins": formula.signed, "loss": loss, **own}
+    title = title or loss.__name__
+    return built_in(title, _sums.LossAverage, formula.encoding, arguments=arguments, names=names, **traits)
 
 
 def _pooled(
@@ -127,13 +126,9 @@ SparseCategoricalCrossentropy = _loss(
     losses.SparseCategoricalCrossentropy, {**_NAMED, "from_logits": None, "ignore_class": None, "axis": None}
 )
 
-RootMeanSquaredError = built_in(
-    "RootMeanSquaredError", _sums.RootAverage, "values", "min", names=("rmse",), loss=losses.MeanSquaredError
-)
+RootMeanSquaredError = _loss(losses.MeanSquaredError, None, "rmse", title="RootMeanSquaredError", then="root")
 _ALONG = {**_NAMED, "axis": -1}
-CosineSimilarity = built_in(
-    "CosineSimilarity", _sums.NegatedAverage, "values", "max", _ALONG, loss=losses.CosineSimilarity
-)
+CosineSimilarity = _loss(losses.CosineSimilarity, _ALONG, direction="max", then="negate")
 PearsonCorrelation = built_in("PearsonCorrelation", _sums.Pearson, "values", "max", _ALONG)
 ConcordanceCorrelation = built_in("ConcordanceCorrelation", _sums.Concordance, "values", "max", _ALONG)
 _R2 = {"class_aggregation": "uniform_average", "num_regressors": 0}

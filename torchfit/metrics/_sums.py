@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -99,15 +99,14 @@ def _weighs_elements(rows: AlignedRows) -> bool:
 
 
 class LossAverage(Average):
-    """The mean of a loss's formula."""
-
-    then: Literal["root", "negate"] | None = None  # what is done to the mean
+    """The mean of a loss's formula. The metric's `then` may ask for its root or its negative."""
 
     def __init__(self, metric: Any, format: OutputFormat, device: torch.device) -> None:
         super().__init__(metric, format, device)
         options = {
             name: getattr(metric, name) for name in metric.loss.formula.options if hasattr(metric, name)
         }
+        self.then = getattr(metric, "then", None)
         self.criterion = as_criterion(metric.loss(reduction="mean_with_sample_weight", **options))
 
     def measure(self, rows: AlignedRows) -> Sequence[Any]:
@@ -131,14 +130,6 @@ class LossAverage(Average):
 
     def per_row(self, first: AlignedRows) -> PerRowForm:
         return RowMean(lambda rows: self.criterion.per_row(rows.scored), then=self.then)
-
-
-class RootAverage(LossAverage):
-    then = "root"
-
-
-class NegatedAverage(LossAverage):
-    then = "negate"
 
 
 def _columns(rows: AlignedRows) -> tuple[Tensor, Tensor, Tensor]:

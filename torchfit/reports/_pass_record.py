@@ -136,7 +136,7 @@ class PassRecord:
         self.rows = span.stop
 
     def _start(self, scored: ScoredOutput) -> RowLosses:
-        """Settle the task on the first chunk, and choose how to shared each metric."""
+        """Settle the task on the first chunk, and choose how to record each metric."""
         base, output, target = scored[:3]
         objectives = self.model._compiled().objectives
         declared = {key: one for key, one in objectives.declared().items() if one.output == self.output}
