@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cached_property
-from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from torchfit._base.devices import widest_float
 from torchfit._base.tree import to_numpy
-from torchfit.losses._criterion import for_loss, without_padding
-from torchfit.metrics._base import Rows
+from torchfit.losses._criterion import Array
+from torchfit.metrics._base import AlignedRows, RowMean
 from torchfit.reports._intervals import Linearised, Range, Sample, ratio
-from torchfit.reports._resampling import take
-from torchfit.reports._results import Array, Residuals
+from torchfit.reports._results import Residuals
 
 _RESIDUALS_KEPT = 5000
 
@@ -25,44 +20,15 @@ def on_host(tensor: Tensor) -> Array:
     return to_numpy(tensor).astype(float, copy=False)
 
 
-def row_sums(values: Tensor) -> Array:
-    return on_host(values.reshape(len(values), -1).sum(1, dtype=widest_float(values)))
-
-
-def loss_terms(criterion: Any, rows: Rows) -> tuple[Array, Array]:
-    """Each row's part in the numerator and in the denominator of a loss."""
-    scored = for_loss(rows.scored, exact=True)
-    values, counted, size = criterion.unreduced(scored)
-    count = criterion.count_rows(scored)
-    if values.shape[:1] != (count,):
-        terms = [criterion.term(take(scored, count, np.array([row]))) for row in range(count)]
-        means, sizes = np.array([(float(term.value), float(term.size)) for term in terms]).T
-        return np.where(sizes != 0, means * sizes, 0), sizes
-    shares = torch.ones_like(values) if counted is None else counted.expand_as(values)
-    values = values.where(shares != 0, 0)
-    if scored.weight is not None:
-        weight = criterion.weight_for(values, scored.weight)
-        values = values * weight
-        shares = shares * weight if criterion.reduction == "mean_with_sample_weight" else shares
-    if criterion.reduction in ("sum", "batchmean"):
-        return row_sums(values), np.ones(count)
-    class_weights = getattr(criterion.module, "weight", None)
-    has_labels = size is not None and scored.format.encoding == "sparse"
-    if has_labels and class_weights is not None and criterion.reduction == "mean":
-        # torch's weighted cross-entropy divides by the weights of the labels.
-        shares = shares * class_weights[without_padding(scored)[0]]
-    return row_sums(values), row_sums(shares)
-
-
 class Means:
     """A mean over positions, such as an accuracy or a loss, from each row's total and size."""
 
-    def __init__(self, terms: Callable[[Rows], tuple[Array, Array]], bounds: Range = "from 0") -> None:
-        self.terms, self.bounds = terms, bounds
+    def __init__(self, form: RowMean) -> None:
+        self.form = form
         self.parts: list[tuple[Array, Array]] = []
 
-    def add(self, rows: Rows, span: range) -> None:
-        self.parts.append(self.terms(rows))
+    def add(self, rows: AlignedRows, span: range) -> None:
+        self.parts.append(self.form.terms(rows))
 
     @cached_property
     def _joined(self) -> Array:
@@ -70,47 +36,44 @@ class Means:
 
     def statistic(self, sample: Sample) -> Linearised:
         totals, sizes = map(sample.by_unit, self._joined)
-        return ratio(totals, sizes, self.bounds if totals.min() >= 0 else "any")
-
-    def root(self, sample: Sample) -> Linearised:
-        mean = self.statistic(sample)
-        return Linearised(np.sqrt(mean.value), mean.influence / (2 * np.sqrt(mean.value) or 1), mean.range)
-
-    def negated(self, sample: Sample) -> Linearised:
-        mean = self.statistic(sample)
-        return Linearised(-mean.value, -mean.influence)
+        bounds: Range = "0 to 1" if self.form.is_share else "from 0"
+        mean = ratio(totals, sizes, bounds if totals.min() >= 0 else "any")
+        if self.form.then == "root":
+            root = np.sqrt(mean.value)
+            return Linearised(root, mean.influence / (2 * root or 1), mean.range)
+        return Linearised(-mean.value, -mean.influence) if self.form.then == "negate" else mean
 
 
 class Spread:
     """For each column and row of a regression: how its targets vary, and its squared error."""
 
-    def __init__(self, first: Rows) -> None:
+    def __init__(self, first: AlignedRows) -> None:
         self.width = first.prediction.shape[-1] if first.prediction.ndim > 1 else 1
         self._parts: list[Array] = []
 
-    def add(self, rows: Rows, span: range) -> None:
-        if rows.prediction.shape[1:][-1:].numel() != self.width:  # columns that come and go have no R²
+    def add(self, rows: AlignedRows, span: range) -> None:
+        if rows.prediction.shape[1:][-1:].numel() != self.width:  # R² needs the same columns in each batch.
             self._parts.append(np.full((4, self.width, len(span)), np.nan))
             return
         shape = len(span), -1, self.width
         prediction, target = (on_host(t).reshape(shape) for t in (rows.prediction, rows.target))
         error = np.square(prediction - target).sum(1)
         # Measuring from one of the targets makes the variance of a constant exactly 0.
-        shifted, sizes = target - target[:, :1], np.full_like(error, target.shape[1])
-        self._parts.append(
-            np.stack([sizes, target[:, 0] + shifted.mean(1), shifted.var(1), error]).swapaxes(1, 2)
-        )
+        shifted = target - target[:, :1]
+        sizes = np.full_like(error, target.shape[1])
+        means = target[:, 0] + shifted.mean(1)
+        self._parts.append(np.stack([sizes, means, shifted.var(1), error]).swapaxes(1, 2))
 
     @cached_property
     def _joined(self) -> Array:
         return np.concatenate(self._parts, 2)
 
     @property
-    def targets(self) -> list[Array]:
+    def targets(self) -> Array:
         """The mean target of each row and column."""
-        return [self._joined[1].T]
+        return self._joined[1].T
 
-    def _about_mean(self, rows: Any) -> tuple[Array, Array, Array, Array]:
+    def _about_mean(self, rows: Array | slice) -> tuple[Array, Array, Array, Array]:
         """Each row's size, distance from the mean target, sum of squares about that, and error."""
         sizes, means, variances, errors = self._joined[:, :, rows]
         shifted = means - means[:, :1]
@@ -137,11 +100,11 @@ class Spread:
 class ResidualSample:
     """A uniform sample of the finite residuals: those that drew the lowest random keys."""
 
-    def __init__(self, seed: Any) -> None:
+    def __init__(self, seed: np.random.SeedSequence) -> None:
         self._generator = np.random.default_rng(seed)
         self._kept = np.empty((3, 0))
 
-    def add(self, rows: Rows, span: range) -> None:
+    def add(self, rows: AlignedRows, span: range) -> None:
         prediction, target = (on_host(t).ravel() for t in (rows.prediction, rows.target))
         drawn = np.stack([self._generator.random(len(target)), prediction, target - prediction])
         kept = np.hstack([self._kept, drawn[:, np.isfinite(drawn[2])]])

@@ -16,12 +16,11 @@ import numpy as np
 
 from torchfit._checkpoint import atomic_write
 from torchfit.errors import check_count
-from torchfit.reports import _page, _plots, _tables
+from torchfit.losses._criterion import Array
+from torchfit.reports import _page, _plots
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-Array = np.ndarray[Any, Any]
 
 _MOST_CLASSES_IN_A_SAVED_MATRIX = 1000
 
@@ -83,7 +82,7 @@ _Value = TypeVar("_Value")
 
 
 class ByName(dict[Any, _Value]):
-    """Keyed by text, and also read by the number or flag that the text spells."""
+    """A dict with text keys, in which the label 1, 1.0 or True also finds the key that spells it."""
 
     def __missing__(self, key: Any) -> _Value:
         whole = isinstance(key, (numbers.Real, np.bool_)) and float(key).is_integer()
@@ -114,16 +113,16 @@ class _Readable(ABC):
     def to_dict(self) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _layout(self) -> _tables.Layout: ...
+    def _as_page(self) -> _page.Page: ...
 
     @abstractmethod
     def _charts(self) -> list[_plots.Chart]: ...
 
     def __repr__(self) -> str:
-        return _tables.as_text(self._layout())
+        return _page.as_text(self._as_page())
 
     def _repr_html_(self) -> str:
-        return _page.render("body.html.jinja", self._layout(), self._charts())
+        return _page.as_html("body.html.jinja", self._as_page(), self._charts())
 
     def plot(self) -> Figure:
         """Draw the charts on one new pyplot figure, and return it."""
@@ -135,7 +134,7 @@ class _Readable(ABC):
         if path.suffix.lower() == ".json":
             text = json.dumps(self.to_dict(), allow_nan=False)
         elif path.suffix.lower() in (".html", ".htm"):
-            text = _page.render("page.html.jinja", self._layout(), self._charts())
+            text = _page.as_html("page.html.jinja", self._as_page(), self._charts())
         else:
             raise ValueError(f"`path` must end in .html or .json, but is {str(path)!r}.")
         with atomic_write(path) as file:
@@ -178,10 +177,10 @@ class Report(_Readable):
         content = {name: getattr(self, name) for name in [*names.split(), "calibration", "residuals"]}
         fits = self.task == "multi-label" or len(self.per_class) <= _MOST_CLASSES_IN_A_SAVED_MATRIX
         content["confusion_matrix"] = self.confusion_matrix if fits else None
-        return _plain({**content, "worst": self.worst(_tables.WORST_SHOWN)})
+        return _plain({**content, "worst": self.worst(_page.WORST_SHOWN)})
 
-    def _layout(self) -> _tables.Layout:
-        return _tables.of_report(self, self._worst.pictures)
+    def _as_page(self) -> _page.Page:
+        return _page.of_report(self, self._worst.pictures)
 
     def _charts(self) -> list[_plots.Chart]:
         return _plots.of_report(self, self._confusion)
@@ -201,12 +200,8 @@ class Ranking(NamedTuple):
                 return [class_names[label] for label in np.flatnonzero(answer)]
             return class_names[int(answer)] if class_names else answer.squeeze().tolist()
 
-        return [
-            WorstRow(
-                int(self.index[row]), float(self.loss[row]), *(spell(part[row]) for part in self.answers)
-            )
-            for row in range(min(n, len(self.index)))
-        ]
+        columns = zip(self.index[:n], self.loss[:n], *self.answers, strict=False)
+        return [WorstRow(int(index), float(loss), *map(spell, answers)) for index, loss, *answers in columns]
 
 
 @dataclass(repr=False, eq=False)
@@ -222,8 +217,8 @@ class Comparison(_Readable):
         """Everything as plain Python values, with None for what is undefined."""
         return _plain(vars(self))
 
-    def _layout(self) -> _tables.Layout:
-        return _tables.of_comparison(self)
+    def _as_page(self) -> _page.Page:
+        return _page.of_comparison(self)
 
     def _charts(self) -> list[_plots.Chart]:
         return _plots.of_comparison(self)
