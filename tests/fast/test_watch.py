@@ -9,6 +9,7 @@ import time
 import types
 
 import numpy as np
+import numpy.random
 import pytest
 import torch
 import torch.nn.functional as F

@@ -19,6 +19,8 @@ from torch.utils.data import (
 )
 
 from torchfit._base.checksums import digest
+from torchfit._base.devices import HOST
+from torchfit._base.undo import preserved, saved_random_state
 from torchfit._data import samplers
 from torchfit._data.indexed import IndexedSource
 from torchfit._data.kinds import adapter_for, length
@@ -151,6 +153,18 @@ class LoaderSource(Source):
     @property
     def dataset_rows(self) -> int | None:
         return length(self.loader.dataset)
+
+    def pinned(self, x: Any) -> tuple[Any, np.ndarray | None]:
+        if isinstance(self.loader.dataset, IterableDataset):
+            return x, None
+        loader, _ = samplers.in_data_set_order(self.loader, self.generators)
+        with preserved(saved_random_state(HOST, self.generators)):
+            picks = list(getattr(loader, samplers.slot(loader)))
+        rule = samplers.batching(loader)
+        if rule is None or not samplers.is_fixed(rule.sampler):
+            loader = samplers.with_samplers(loader, **{samplers.slot(loader): picks})
+        rows = np.concatenate(picks) if picks and np.ndim(picks[0]) == 1 else None
+        return loader, rows if rows is not None and rows.dtype.kind in "iu" else None
 
     def trial_arguments(self, batch_size: int | None) -> dict[str, Any]:
         if batch_size is None:  # a copy, so that the loader's persistent workers do not advance

@@ -95,6 +95,10 @@ class Source:
         """The rows of the data set, of which a sampler may pick fewer or more."""
         return self.rows
 
+    def pinned(self, x: Any) -> tuple[Any, np.ndarray | None]:
+        """`x` in a form that gives the same rows on every pass, and their numbers if a sampler picks them."""
+        return x, None
+
     def trial_arguments(self, batch_size: int | None) -> dict[str, Any]:
         """The arguments of `fit` that differ in a trial run, in batches of `batch_size` if that is set."""
         return {}

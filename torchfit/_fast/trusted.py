@@ -41,7 +41,10 @@ _TORCH_MODULES = tuple(
     )
 )
 _QUESTION = re.compile(r"_*(is|has|are)_|_?get_(default|autocast|tracing)")
-_TORCH_HELPERS = words("tensor as_tensor from_numpy typename _assert _check _check_with __getattr__")
+_TORCH_HELPERS = words(
+    """tensor as_tensor from_numpy typename _assert _check _check_with __getattr__ _set_grad_enabled
+    _log_api_usage_once"""
+)
 
 # What a tensor offers besides operators and questions.
 _TENSOR_MEMBERS = words(
@@ -51,7 +54,7 @@ _TENSOR_MEMBERS = words(
 # No observer of operators sees these read a tensor's values or change it.
 _UNOBSERVED = words(
     """tensor_split backward retain_grad record_stream requires_grad_ detach_ __array__ __dlpack__ __repr__
-    __format__ __reduce_ex__ __deepcopy__ __set__ __delete__"""
+    __format__ __reduce_ex__ __deepcopy__ __set__ __delete__ grad grad_fn"""
 )
 
 

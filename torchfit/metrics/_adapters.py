@@ -10,13 +10,12 @@ import copy
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchfit._base.contracts import Direction
 from torchfit._base.devices import HOST, send, too_wide_for, widest_float
@@ -225,20 +224,6 @@ def _reduced(values: list[Any], reduction: Callable[[Tensor], Tensor] | None) ->
         return torch.cat([torch.atleast_1d(value) for value in values])
     stacked = torch.stack(torch.broadcast_tensors(*values))
     return stacked if reduction is None else reduction(stacked)
-
-
-@contextmanager
-def torchmetrics_preserved(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """Undo updates of the torchmetrics objects within `modules`."""
-    parts: list[Any] = [part for part in nn.ModuleList(modules).modules() if hasattr(part, "metric_state")]
-    saved = [
-        (part, name, value.clone() if isinstance(value, Tensor) else list(value))
-        for part in parts
-        for name, value in part.metric_state.items()
-    ]
-    yield
-    for part, name, value in saved:
-        setattr(part, name, value)
 
 
 def _unwrapped(function: Any) -> Any:

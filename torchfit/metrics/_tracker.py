@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from torchfit._base.late_checks import check_later, run_late_checks
 from torchfit._base.output_format import OutputFormat
 from torchfit._base.torch_internals import is_view
 from torchfit._base.tree import map_tensors, tensors, to_numpy
+from torchfit._base.undo import Undo
 from torchfit.errors import NonFiniteError, ignored_warnings
 from torchfit.metrics._base import Scorer, Tally, read_as, settle_metric
 from torchfit.metrics._functions import FunctionTally
@@ -280,14 +281,16 @@ class Tracker:
         for key, saved in own.items():
             set_keras_style_state(self.own[key], saved)
 
-    @contextmanager
-    def own_preserved(self) -> Iterator[None]:
-        """Undo what the user's step does to its own metrics."""
+    def saved_own_metrics(self) -> Undo:
+        """What undoes the updates that the user's step makes to its own metrics."""
         saved = copy.deepcopy({key: keras_style_state(metric) for key, metric in self.own.items()})
-        yield
-        for key, state in saved.items():
-            self.own[key].reset_state()
-            set_keras_style_state(self.own[key], state)
+
+        def undo() -> None:
+            for key, state in saved.items():
+                self.own[key].reset_state()
+                set_keras_style_state(self.own[key], state)
+
+        return undo
 
     def summary(self, *, running: bool) -> dict[str, Any]:
         """This process's state, for `joined`. With `running`, it omits metrics that wait for the end."""

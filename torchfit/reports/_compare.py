@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from torchfit._base.rng import preserved_random_state
+from torchfit._base.undo import preserved, saved_random_state
 from torchfit._data.source import is_one_shot
+from torchfit.model import Model, setup_of
 from torchfit.reports._intervals import difference
 from torchfit.reports._pass_record import PassRecord
 from torchfit.reports._results import Comparison, Difference
 from torchfit.reports._sampling_units import SamplingUnits
-
-if TYPE_CHECKING:
-    from torchfit.model import Model
 
 
 def compare(
@@ -34,15 +32,15 @@ def compare(
     It covers the task's usual metrics, and the loss and the metrics that both models were compiled with.
     """
     for argument, model in (("a", a), ("b", b)):
-        if not hasattr(model, "_observe"):
+        if not isinstance(model, Model):
             raise TypeError(
                 f"`{argument}` must be a compiled torchfit.Model, but is a {type(model).__name__}."
             )
-        model._compiled()
+        setup_of(model).state.require_compiled()
     if is_one_shot(x):
         raise ValueError("`x` can be read only once, but each model needs a pass over it. Pass list(x).")
     sampling = SamplingUnits(x, y, groups, None, confidence, seed)
-    with preserved_random_state(a.device):  # so that both models see the same random augmentation
+    with preserved(saved_random_state(a.device)):  # so that both models see the same random augmentation
         first = PassRecord(a, sampling, output, batch_size)
     second = PassRecord(b, sampling, output, batch_size)
     _check_paired(first, second)

@@ -9,13 +9,14 @@ from __future__ import annotations
 import numbers
 from collections.abc import Callable, Hashable
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, cast
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchfit._base.contracts import KEPT_ELEMENTS, ScoredOutput, StepOutput, joined
+from torchfit import _calls
+from torchfit._base.contracts import KEPT_ELEMENTS, Columns, ScoredOutput, StepOutput, joined
 from torchfit._base.labels import check_labels
 from torchfit._base.output_format import PADDING, Encoding, OutputFormat, main_tensor, same_rows, settle
 from torchfit._base.tree import tensors
@@ -24,6 +25,7 @@ from torchfit.losses._criterion import BaseCriterion
 from torchfit.metrics._base import AlignedRows, CountRatio, PlainR2, RocArea, RowMean, Scorer, read_as
 from torchfit.metrics._counts import F_SCORES
 from torchfit.metrics._named import lookup
+from torchfit.model import Model, setup_of
 from torchfit.reports._counts import Counts
 from torchfit.reports._curves import Histograms, Rankings
 from torchfit.reports._intervals import Linearised, Sample, Statistic
@@ -31,9 +33,6 @@ from torchfit.reports._means import Means, ResidualSample, Spread
 from torchfit.reports._resampling import Resampler, form_of
 from torchfit.reports._sampling_units import SamplingUnits
 from torchfit.reports._worst import Images, RowLosses, images_in
-
-if TYPE_CHECKING:
-    from torchfit.model import Model
 
 # Small batches, which are private copies, are reduced together once they hold this many numbers.
 _CHUNK_ELEMENTS = KEPT_ELEMENTS
@@ -89,7 +88,9 @@ class PassRecord:
         self._reducers: dict[tuple[OutputFormat, bool, Hashable], Any] = {}
         self._held: list[ScoredOutput] = []
         self._held_rows = self._held_elements = 0
-        logs = model._observe(sampling.x, sampling.y, self._observe, batch_size)
+        _, logs = _calls.evaluate(
+            setup_of(model), Columns(sampling.x, sampling.y), batch_size, observer=self._observe
+        )
         self._release()
         numeric: Any = numbers.Real, np.ndarray
         self.logs: dict[str, Any] = {key: value for key, value in logs.items() if isinstance(value, numeric)}
@@ -138,7 +139,7 @@ class PassRecord:
     def _start(self, scored: ScoredOutput) -> RowLosses:
         """Settle the task on the first chunk, and choose how to record each metric."""
         base, output, target = scored[:3]
-        objectives = self.model._compiled().objectives
+        objectives = setup_of(self.model).compiled.objectives
         declared = {key: one for key, one in objectives.declared().items() if one.output == self.output}
         formats = {key: settle(one.scorer.format.over(base), output, target) for key, one in declared.items()}
         stated = [base, *formats.values()]

@@ -6,32 +6,12 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
 
-from torchfit._base.devices import HOST
-from torchfit._base.rng import preserved_random_state
-from torchfit._data import open_source, samplers
-from torchfit._data.source import length
-from torchfit._distributed import replicas
+from torchfit._base.replicas import replicas
+from torchfit._data import open_source
 from torchfit.errors import check_count
 from torchfit.losses._criterion import Array
 from torchfit.reports._intervals import Sample
-
-
-def _pinned(loader: DataLoader[Any]) -> tuple[DataLoader[Any], Array | None]:
-    """A loader that reads the same rows on every pass, and their indices unless it has other keys."""
-    generators = open_source(loader, training=True).generators
-    loader, _ = samplers.in_data_set_order(loader, generators)
-    slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
-    with preserved_random_state(HOST, generators):
-        picks = list(getattr(loader, slot))
-    rule = samplers.batching(loader)
-    if rule is None or not samplers.is_fixed(rule.sampler):
-        loader = samplers.with_samplers(loader, **{slot: picks})
-    if not picks or np.ndim(picks[0]) != 1:
-        return loader, None
-    indices = np.concatenate(picks)
-    return loader, indices if indices.dtype.kind in "iu" else None
 
 
 def _encoded(argument: str, values: Any) -> tuple[list[str], Array]:
@@ -59,20 +39,17 @@ class SamplingUnits:
         if not (isinstance(confidence, (float, np.floating)) and 0 < confidence < 1):
             raise ValueError(f"`confidence` must lie between 0 and 1, as 0.95 does, but is {confidence!r}.")
         check_count("seed", seed, minimum=0)
-        self.x, self.y = x, y
+        self.y = y
         self.confidence = float(confidence)
         # For seed=None one is drawn here, so that both models and all processes get the same resamples.
         self.seed = replicas().from_first("the seed", lambda: np.random.SeedSequence(seed))
         self.groups = None if groups is None else _encoded("groups", groups)[1]
         self.subgroups: Array | None
         self.subgroup_names, self.subgroups = ([], None) if by is None else _encoded("by", by)
-        self._indices: Array | None = None
-        if isinstance(x, DataLoader):
-            if not isinstance(x.dataset, IterableDataset):
-                self.x, self._indices = _pinned(x)
-            self._size = None if self._indices is None else length(x.dataset)
-        else:
-            self._size = None if groups is None and by is None else open_source(x, y, training=False).rows
+        source = open_source(x, y, training=True)
+        self.x, self._indices = source.pinned(x)
+        is_traceable = self._indices is not None or source.by_number() is not None
+        self._size = source.dataset_rows if is_traceable else None
         if self._size is not None:
             self._check_lengths(self._size)
 
