@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from torchfit._base import torch_internals
+from torchfit._fast import torch_internals as fast_internals
 
 
 def observed(function):
@@ -23,9 +24,9 @@ def observed(function):
 
 @pytest.mark.parametrize("name", ["adam", "adamw", "sgd"])
 def test_a_missing_fused_kernel_is_none(name, monkeypatch):
-    assert callable(torch_internals.fused_kernel(name))
+    assert callable(fast_internals.fused_kernel(name))
     monkeypatch.delattr(torch, f"_fused_{name}_")
-    assert torch_internals.fused_kernel(name) is None
+    assert fast_internals.fused_kernel(name) is None
 
 
 @pytest.mark.parametrize("missing", [False, True])
@@ -50,10 +51,10 @@ def test_step_hooks():
         register_optimizer_step_post_hook,
     ):
         with register(print):
-            assert torch_internals.has_step_hooks(optimizer)
-        assert not torch_internals.has_step_hooks(optimizer)
+            assert fast_internals.has_step_hooks(optimizer)
+        assert not fast_internals.has_step_hooks(optimizer)
     del optimizer._optimizer_step_pre_hooks
-    assert torch_internals.has_step_hooks(optimizer)
+    assert fast_internals.has_step_hooks(optimizer)
 
 
 def test_module_hooks():

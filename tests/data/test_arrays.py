@@ -79,7 +79,7 @@ def test_batches_are_private_copies(data, large, monkeypatch):
 
 @pytest.mark.parametrize(("limit", "seen"), [(1 << 20, 0), (100, 7)])
 def test_only_a_small_table_is_copied_for_shuffling(limit, seen, monkeypatch):
-    monkeypatch.setattr(memory, "ROW_MAJOR_BYTES", limit)
+    monkeypatch.setattr("torchfit._fast.gathering._ROW_MAJOR_BYTES", limit)
     table = np.asfortranarray(np.arange(2600).reshape(1300, 2))
     source = open_source(table, np.arange(1300), training=True, shuffle=True, batch_size=1300)
     batches = gathered(source, CPU).batches()

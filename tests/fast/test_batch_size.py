@@ -39,7 +39,7 @@ def module_with(expression):
 
 @torch.no_grad()
 def choose(module, x, current=10, device=CPU):
-    return choose_batch_size(module.eval(), module, lambda rows: x[:rows].clone(), current, device)
+    return choose_batch_size(module.eval(), module, lambda rows: x[:rows].clone(), current, device, 121)
 
 
 @torch.no_grad()
@@ -99,7 +99,7 @@ x.flip(0) -> mix rows (flip)
 x - x[0] -> mix rows (select)
 x - x[[0]] -> mix rows (index)
 x[:100] -> mix rows (slice)
-x[:100, 0] -> the module
+x[:100, 0] -> other operations
 F.pad(x, (0, 0, 0, 0, 1, -1)) -> mix rows (constant_pad_nd)
 x[:, 0].tril() -> mix rows (tril)
 F.avg_pool1d(x.permute(1, 2, 0), 3, 1, 1).permute(2, 0, 1) -> mix rows (avg_pool2d)
@@ -118,16 +118,16 @@ x[:, 0, 0] + torch.arange(len(x)) -> computes with the batch size (arange)
 x * len(x) -> computes with the batch size (mul)
 x * torch.tensor(len(x)) -> computes with the batch size (lift_fresh)
 x / len(x) -> the batch size
-x * 2 if len(x) > 100 else x -> branches on
-x * 2 if x.shape[0] == 1 else x -> branches on
-x * 2 if x.numel() > 3200 else x -> branches on
-x * [1, 2][x.size(0) // 100] -> branches on
-x * max(100, *x.shape) -> branches on
+x * 2 if len(x) > 100 else x -> other operations
+x * 2 if x.shape[0] == 1 else x -> other operations
+x * 2 if x.numel() > 3200 else x -> other operations
+x * [1, 2][x.size(0) // 100] -> the batch size
+x * max(100, *x.shape) -> the batch size
 x * 2 if x.transpose(0, 1).size(1) > 100 else x -> other operations
 x * 2 if x.size(-3) == 10 else x -> other operations
 x * 2 if (x > 3.5).any() else x -> reads the values
 x * x.max().item() -> reads the values
-x * x[:, 0, 0].tolist()[0] -> calls .tolist()
+x * x[:, 0, 0].tolist()[0] -> tolist
 x + x[x > 3].sum() -> depend on the data
 x + torch.randn_like(x) -> random numbers
 F.dropout(x) -> random numbers
@@ -151,14 +151,14 @@ def test_dependent_rows_are_refused(expression, reason, x):
 
 def test_a_write_to_a_parameter_is_refused_before_it_happens():
     module = nn.Embedding.from_pretrained(torch.full((32, 2), 3.0), max_norm=1)
-    assert "writes to a parameter" in choose(module, torch.arange(32))
+    assert "changes a stored tensor" in choose(module, torch.arange(32))
     assert (module.weight == 3).all()
 
 
-def test_user_code_with_effects_is_never_probed(x):
+def test_a_probe_of_code_with_effects_leaves_none(x):
     module, calls = nn.Linear(8, 8), []
     module.register_forward_hook(lambda *args: calls.append(1))
-    assert (choose(module, x), calls) == ("the module has hooks", [])
+    assert (choose(module, x), calls) == ("it changes `calls`", [])
 
 
 @pytest.mark.parametrize("last", [1, 7])
@@ -208,7 +208,9 @@ def test_hidden_attention_scores_count():
 def test_a_convolution_that_unfolds_counts_its_windows(layer, shape, window, positions, monkeypatch):
     x, fitting = torch.randn(4, *shape), (4 << 20) // (window * positions * 4)
     if torch.backends.mkldnn.is_available():
-        assert choose(layer, x) > fitting
+        rows = choose(layer, x)
+        assert isinstance(rows, int), rows
+        assert rows > fitting
     assert choose(layer.double(), x.double()) == fitting // 2
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     assert choose(layer.float(), x) == fitting

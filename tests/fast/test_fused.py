@@ -6,7 +6,17 @@ import torch
 from torch import nn
 from torch.optim import SGD, Adam, AdamW
 
-from tests.update.helpers import assert_same, batches, compiled, fitting, mlp, mse, plain_loop, train
+from tests.update.helpers import (
+    assert_same,
+    batches,
+    compiled,
+    fitting,
+    fused_obstacle,
+    mlp,
+    mse,
+    plain_loop,
+    train,
+)
 from torchfit._base.devices import accelerator
 from torchfit._fast import fused
 
@@ -143,7 +153,7 @@ def test_obstacles():
         pass
 
     def obstacle(optimizer, module=None):
-        return compiled(module or mlp(), optimizer=optimizer).fused_obstacle()
+        return fused_obstacle(compiled(module or mlp(), optimizer=optimizer))
 
     def replaced(parameters):
         optimizer = Adam(parameters)

@@ -1,5 +1,6 @@
 """Proving and recording a module take work in proportion to its operations."""
 
+import gc
 import sys
 from pathlib import Path
 
@@ -24,12 +25,15 @@ def lines_run(function):
         count += 1
         return trace if frame.f_code.co_filename.startswith(PACKAGE) else None
 
+    trace.__module__ = "coverage"  # any other tracer is taken for a debugger, under which nothing is watched
     before = sys.gettrace()
+    gc.disable()  # a collection would run some lines too
     sys.settrace(trace)
     try:
         function()
     finally:
         sys.settrace(before)
+        gc.enable()
     return count
 
 

@@ -320,7 +320,7 @@ def ready_mappings():
         (lambda: DataLoader(Samples(), 4, shuffle=True), True),
         (lambda: Subset(Samples(), range(ROWS)), True),
         (lambda: DataLoader(Drawing(), 4, num_workers=1), True),
-        (lambda: DataLoader(Drawing(), 4), False),
+        (lambda: DataLoader(Drawing(), 4), True),
         (ready_mappings, True),
     ],
 )

@@ -2,11 +2,15 @@ import collections
 import copy
 import dataclasses
 import functools
+import gc
 import itertools
 import math
 import random
+import signal
+import sys
 import time
 import types
+import weakref
 
 import numpy as np
 import numpy.random
@@ -201,7 +205,7 @@ next(getattr(self, f"tic{'ks'[:2]}")) -> `ticks`, a count
 next(vars(self)[self.letters[::-1]]) -> whose state cannot be seen
 self.fc.eval() -> changes `training`
 setattr(self, "last", x) -> changes `last`
-torch.manual_seed(5) -> manual_seed
+torch.manual_seed(5) -> calls torch.
 print(x) -> calls print
 if self.flag: print(x) -> calls print
 if not self.training or x.sum() > 0: print(x) -> calls print
@@ -229,9 +233,9 @@ self.chain[1].eval()(self.total).add_(1) -> changes a stored tensor
 Pair(x, self.total).second.add_(1) -> changes a stored tensor
 x = x * random.random() -> calls random
 x = x * random.uniform(0, 1) -> `uniform`, a Random
-x = x * np.random.rand() -> `rand`
-x = x * np.random.default_rng().random() -> `default_rng`
-import numpy.random | x = x * numpy.random.rand() -> `rand`
+x = x * np.random.rand() -> whose state cannot be seen
+x = x * np.random.default_rng().random() -> whose state cannot be seen
+import numpy.random | x = x * numpy.random.rand() -> whose state cannot be seen
 x = x * (time.perf_counter_ns() % 999983) -> calls perf_counter_ns
 """
 EFFECT_CASES = [line.split(" -> ") for line in EFFECTS.strip().splitlines()]
@@ -428,3 +432,51 @@ def test_functions_are_judged_like_modules():
     assert "default argument" in impurity(lambda prediction, target: remember(prediction) - target, *pair)
     assert impurity(torch.no_grad()(Counting().forward)) == "it changes `calls`"
     assert impurity(print) == "it may call print"
+
+
+def test_a_collection_is_no_part_of_the_call():
+    class Finalized:
+        def __init__(self):
+            self.cycle = self
+            weakref.finalize(self, lambda: events.append("finalizer"))
+
+    events, module, thresholds = [], module_with("return [self.fc(x) for _ in range(9)]"), gc.get_threshold()
+    gc.callbacks.append(lambda phase, details: events.append(phase))
+    try:
+        Finalized()
+        gc.set_threshold(20)
+        assert impurity(module) is None
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.pop()
+    assert {"start", "stop"} <= set(events)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no timer signals")
+def test_a_signal_is_handled_during_a_trial():
+    received = []
+    before = signal.signal(signal.SIGVTALRM, lambda number, frame: received.append(time.time()))
+    try:
+        module = module_with("for _ in range(3000000): x.__class__ | return x")
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.004, 0.004)
+        assert impurity(module) is None
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
+    assert received
+
+
+@pytest.mark.parametrize("kind", ["Bert", "DistilBert", "GPT2", "Llama", "ViT", "ResNet"])
+def test_reading_a_config_is_no_obstacle(kind):
+    transformers = pytest.importorskip("transformers")
+    small = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    settings = {"hidden_sizes": [8], "depths": [1]} if kind == "ResNet" else small
+    module = transformers.AutoModel.from_config(getattr(transformers, f"{kind}Config")(**settings))
+    x = torch.rand(2, 3, 224, 224) if kind in ("ViT", "ResNet") else torch.ones(2, 5, dtype=torch.int64)
+    module(x)
+    watch = Watch(module)
+    with watch.trial():
+        module(x)
+    assert watch.guard.holds()
+    module.config.output_hidden_states = True
+    assert not watch.guard.holds()

@@ -37,9 +37,13 @@ def compiled(module, losses=(), device="cpu", **settings):
     return Optimization(module, losses, torch.device(device), **settings)
 
 
+def fused_obstacle(optimization):
+    return obstacle(optimization._module, optimization.optimizer)
+
+
 def fitting(optimization, steps=100, epochs=1, fused=True):
     def fuse(optimizer):
-        return FusedStep(optimizer) if fused and not obstacle(optimization._module, optimizer) else None
+        return FusedStep(optimizer) if fused and not fused_obstacle(optimization) else None
 
     return optimization.updater(steps_per_epoch=steps, epochs=epochs, fuse=fuse)
 

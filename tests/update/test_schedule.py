@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
-from tests.update.helpers import Weight, batches, compiled, fitting, mlp, train
+from tests.update.helpers import Weight, batches, compiled, fitting, fused_obstacle, mlp, train
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -114,7 +114,7 @@ def test_a_torch_scheduler_needs_its_interval_and_runs_on():
     with pytest.raises(ValueError, match="another optimizer"):
         compiled(module, **settings | {"optimizer": "sgd"}, lr_interval="epoch")
     optimization = compiled(module, **settings, lr_interval="epoch")
-    assert optimization.fused_obstacle() is None
+    assert fused_obstacle(optimization) is None
     assert rates_used(module, optimization, 2, 3) == [1, 1, 1, 1, 0.5, 0.5]
     assert rates_used(module, optimization, 1, 2) == [0.5, 0.25]
 

@@ -9,6 +9,7 @@ from tests.update.helpers import (
     batches,
     compiled,
     fitting,
+    fused_obstacle,
     mlp,
     mse,
     output,
@@ -183,15 +184,17 @@ def test_a_users_own_step_gets_every_option_once(style):
                     optimizer.zero_grad()
                     F.mse_loss(module(x), y).backward()
 
-                with updater.hooked():
+                def users_step(raw, x=x, y=y, closure=closure):
                     if style == "super":
                         updater.step(mse(module, x, y))
                     elif style == "keyword":
                         optimizer.step(closure=closure)
                     else:
                         optimizer.step(closure if style == "closure" else closure())
+
+                updater.users_step(users_step, None, None)
         optimization.average.overwrite()
-        assert optimization.fused_obstacle() is None
+        assert fused_obstacle(optimization) is None
         return module
 
     assert_same(run(own=True), run(own=False))
@@ -203,7 +206,6 @@ def test_a_direct_step_cannot_bypass_accumulation_or_scaling(settings):
     with (
         pytest.raises(RuntimeError, match="compute_loss"),
         fitting(optimization) as updater,
-        updater.hooked(),
     ):
-        optimization.optimizer.step()
-    assert optimization.fused_obstacle() is None
+        updater.users_step(lambda raw: optimization.optimizer.step(), None, None)
+    assert fused_obstacle(optimization) is None

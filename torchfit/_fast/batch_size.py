@@ -10,6 +10,7 @@ from torch import nn
 
 from torchfit._base.devices import is_host
 from torchfit._base.tree import describe, tensors
+from torchfit._base.undo import no_trace
 from torchfit._fast.buffers import hidden_bytes
 from torchfit._fast.program import Refusal
 from torchfit._fast.rows import Proof, Trace
@@ -39,39 +40,64 @@ def choose_batch_size(
     A long pass gets up to `stretch` times the usual rows. `verdicts` keeps the answer for the next pass.
     """
     verdicts = {} if verdicts is None else verdicts
-
-    def trace(size: int) -> Trace:
-        batch = sample(size)
-        return Trace(forward, batch, len(tensors(batch)[0]))
-
     try:
-        question = f"{describe(sample(2))} {current} {total} {stretch}"
-        if question in verdicts and verdicts[question][0].guard.holds() and not cannot_watch(module):
-            forward(sample(2))  # a first call has checks to make, which are quicker on two rows
-            return verdicts[question][1]
-        verdicts.clear()
-        watch = Watch(module)
-        with watch.trial():
-            forward(sample(2))
-            if watch.reads_sizes:
-                forward(sample(3))
-        proof = Proof(trace(2), trace(3))
-        hidden = [hidden_bytes(step, device) // proof.rows for step in proof.steps_with_rows if step.results]
-        rows = _fitting_rows(max([proof.bytes_per_row, *hidden]), current, device)
-        while stretch > 1 and total >= _BATCHES_OF_A_LONG_PASS * rows:
-            rows, stretch = 2 * rows, stretch // 2
-        if watch.reads_sizes and rows != current:
-            # The code may branch on the batch size, so every size that either pass would use is tried.
-            with watch.trial():
-                few = trace(2)
-                for size in sorted({current, rows, total % current, total % rows} - {0, 2, 3}):
-                    Proof(few, trace(size))
+        with no_trace(module, device, is_observed=True):
+            question = f"{describe(few := sample(2))} {current} {total} {stretch}"
+            if question in verdicts and verdicts[question][0].guard.holds() and not cannot_watch(module):
+                forward(few)  # a first call has checks to make, which are quicker on two rows
+            else:
+                verdicts.clear()
+                watch = Watch(module)
+                verdicts[question] = (
+                    watch,
+                    _proven_size(watch, forward, sample, current, device, total, stretch),
+                )
     except Refusal as refusal:
         return str(refusal)
     except Exception as error:  # if it is real, the pass itself will raise it
         return f"the module could not be inspected ({type(error).__name__})"
-    verdicts[question] = watch, rows
+    return verdicts[question][1]
+
+
+def _proven_size(
+    watch: Watch,
+    forward: Callable[[Any], Any],
+    sample: Callable[[int], Any],
+    current: int,
+    device: torch.device,
+    total: int,
+    stretch: int,
+) -> int:
+    def trace(size: int) -> Trace:
+        batch = sample(size)
+        return Trace(forward, batch, len(tensors(batch)[0]))
+
+    with watch.trial():
+        forward(sample(2))
+        if watch.reads_sizes:
+            forward(sample(3))
+    proof = Proof(trace(2), trace(3))
+    hidden = [hidden_bytes(step, device) // proof.rows for step in proof.steps_with_rows if step.results]
+    rows = _fitting_rows(max([proof.bytes_per_row, *hidden]), current, device)
+    while stretch > 1 and total >= _BATCHES_OF_A_LONG_PASS * rows:
+        rows, stretch = 2 * rows, stretch // 2
+    if watch.reads_sizes and rows != current:
+        # The code may branch on the batch size, so every size that either pass would use is tried.
+        with watch.trial():
+            few = trace(2)
+            for size in sorted({current, rows, total % current, total % rows} - {0, 2, 3}):
+                if size > 1:
+                    Proof(few, trace(size))
+                else:
+                    _compare_lone_row(forward(sample(1)), forward(sample(2)))
     return rows
+
+
+def _compare_lone_row(alone: Any, in_pair: Any) -> None:
+    """For one row torch itself runs other operations, such as fewer copies. So the values are compared."""
+    for one, two in zip(tensors(alone), tensors(in_pair), strict=True):
+        if one.shape != two[:1].shape or not torch.allclose(one, two[:1], rtol=1e-4, atol=1e-5):
+            raise Refusal("it runs other operations for another batch size")
 
 
 def _fitting_rows(bytes_per_row: int, current: int, device: torch.device) -> int:

@@ -44,11 +44,17 @@ _CONSTANTS = (
     *(types.CodeType, types.MemberDescriptorType, types.GetSetDescriptorType, types.GenericAlias),
     *(types.UnionType, types.WrapperDescriptorType, types.MethodDescriptorType, types.SimpleNamespace),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo, np.ufunc),
-    *(torch.Size, type(NamedTuple("_", [("field", int)]).field), *np.sctypeDict.values()),  # type: ignore[attr-defined]
+    *(
+        types.ClassMethodDescriptorType,
+        torch.Size,
+        type(NamedTuple("_", [("field", int)]).field),
+        *np.sctypeDict.values(),
+    ),  # type: ignore[attr-defined]
 )
 # These never change either, but what they hold may.
 _WRAPPERS = (tuple, frozenset, slice, partial, types.MethodType, property, staticmethod, classmethod)
 _CACHED_FUNCTION = type(lru_cache(len))
+_BY_COMPUTED_NAME = {"getattr", "vars", "__dict__"}
 # Code that mentions one of these may hand a built-in function to C, whose call of it no profiler sees.
 _CALLS_BACK = {"map", "filter", "key", "partial", "reduce", "iter", "starmap", "accumulate"}
 
@@ -75,6 +81,7 @@ class _Noted(NamedTuple):
     saved_keys: list[Any]
     saved_values: list[Any]
     owner: Any
+    referents: list[Any] | None
 
     def changed_names(self) -> list[str]:
         keys, values = list(self.keys), list(self.values)
@@ -137,17 +144,23 @@ class Guard:
         )
 
     def _make_quick_check(self) -> Callable[[], bool]:
-        sized = [noted.values for noted in self._noted]
-        lengths = [len(noted.saved_values) for noted in self._noted]
-        filled = [noted for noted in self._noted if noted.saved_values]
+        # For cells and objects with slots, the garbage collector's list of what they hold is the quickest.
+        owners = [noted.owner for noted in self._noted if noted.referents is not None]
+        others = [noted for noted in self._noted if noted.referents is None]
+        sized = [noted.values for noted in others]
+        lengths = [len(noted.saved_values) for noted in others]
+        filled = [noted for noted in others if noted.saved_values]
         views = [view for noted in filled for view in (noted.keys, noted.values)]
-        items = [item for noted in filled for item in (*noted.saved_keys, *noted.saved_values)]
         scopes, keys, values = ([entry[place] for entry in self._globals.values()] for place in range(3))
-        return lambda: (
-            list(map(len, sized)) == lengths
-            and all(map(operator.is_, chain.from_iterable(views), items))
-            and all(map(operator.is_, map(dict.get, scopes, keys, repeat(_MISSING)), values))  # type: ignore[arg-type]
-        )
+        saved = [item for noted in filled for item in (*noted.saved_keys, *noted.saved_values)]
+        saved += [*(item for noted in self._noted for item in noted.referents or ()), *values]
+
+        def check() -> bool:
+            named = map(dict.get, scopes, keys, repeat(_MISSING))  # type: ignore[arg-type]
+            now = chain(chain.from_iterable(views), gc.get_referents(*owners), named)
+            return list(map(len, sized)) == lengths and all(map(operator.is_, now, saved))
+
+        return check
 
     def has_met(self, value: object) -> bool:
         return id(value) in self._seen
@@ -156,25 +169,19 @@ class Guard:
         """Whether `code` belongs to a function that was noted, or that such a function makes."""
         return code in self._entered or code in self._not_yet_run or code in self._inner_code
 
-    def enter(self, code: types.CodeType, scope: dict[str, Any]) -> None:
-        """Note all that `code` can reach. Call it before the code runs. `scope` holds its globals."""
+    def enter(self, frame: types.FrameType) -> None:
+        """Note all that a function can reach. Call it as the function starts."""
+        code, scope = frame.f_code, frame.f_globals
+        names = _names_in(code)
         for function in self._not_yet_run.pop(code, ()):
             self._note_closure(function)
+            self._note_attributes(function, function.__name__)
+        if not names.isdisjoint(_BY_COMPUTED_NAME):
+            self._note_computed_attributes(frame)
         if code in self._entered:
             return
         self._entered.add(code)
         self._inner_code.update(one for one in code.co_consts if type(one) is types.CodeType)
-        names = _names_in(code)
-        if "getattr" in names:  # the name may be put together from the code's texts, as in f"head_{n}"
-            pieces = [
-                piece
-                for text in code.co_consts
-                if type(text) is str
-                for piece in re.findall(r"\w+", text[:40])
-            ]
-            names |= {name for name in self._unmentioned if any(piece in name for piece in pieces)}
-        if not names.isdisjoint({"vars", "__dict__"}) and not code.co_name.startswith("__"):
-            names |= set(self._unmentioned)
         self._mention(names)
         for name in code.co_names:
             self._note_global(scope, name)
@@ -184,6 +191,17 @@ class Guard:
             for owner in (scope, vars(builtins), *map(vars, self._python_modules)):
                 for name in owner.keys() & set(code.co_names):
                     self._refuse_if_harmful(owner[name])
+
+    def _note_computed_attributes(self, frame: types.FrameType) -> None:
+        """`vars(self)` reaches every attribute of an argument, and `getattr(self, f"head_{n}")` some."""
+        code = frame.f_code
+        texts = " ".join(one for one in code.co_consts if type(one) is str and len(one) < 40)
+        pieces = [""] if "getattr" not in code.co_names else re.findall(r"\w+", texts)
+        for argument in frame.f_locals.values():
+            if self.has_met(argument) and type(argument).__dictoffset__ and not isinstance(argument, type):
+                for name, member in list(object.__getattribute__(argument, "__dict__").items()):
+                    if any(piece in name for piece in pieces):
+                        self.note(member, name)
 
     def _mention(self, names: Iterable[str]) -> None:
         for name in set(names) - self.names:
@@ -246,7 +264,10 @@ class Guard:
                 noted = self._note_contents(
                     value, name, (), value if type(value) is base else _View(partial(base.__iter__, value))
                 )
-            parts = [*(key for key in noted.saved_keys if type(key) is not str), *noted.saved_values]
+            parts = [
+                *(key for key in noted.saved_keys if not isinstance(key, (str, type))),
+                *noted.saved_values,
+            ]
             parts += [value.default_factory] if base is defaultdict else []
         elif base is ContextVar:
             parts = self._note_contents(value, name, (), _View(lambda: [value.get(None)])).saved_values
@@ -259,13 +280,15 @@ class Guard:
             parts = [value.__wrapped__, *_cached_results(value)]
         elif base is type(np.prod):  # NumPy wraps each of its functions in this
             parts = [inspect.unwrap(value)]
-        elif base not in _CONSTANTS and not issubclass(base, np.dtype):
+        elif base not in _CONSTANTS and not issubclass(base, np.dtype) and base.__module__ != "typing":
             raise Refusal(f"it uses `{name}`, a {type(value).__name__}, whose state cannot be seen")
         for part in parts:
             self.note(part, name)
 
     def _note_contents(self, owner: Any, name: str, keys: Any, values: Any) -> _Noted:
-        self._noted.append(_Noted(name, keys, values, list(keys), list(values), owner))
+        has_referents = type(owner) is types.CellType or type(keys) is dict  # which holds the slots
+        referents = gc.get_referents(owner) if has_referents else None
+        self._noted.append(_Noted(name, keys, values, list(keys), list(values), owner, referents))
         return self._noted[-1]
 
     def _note_attributes(self, value: Any, name: str) -> None:
@@ -313,7 +336,7 @@ class Guard:
             self._note_closure(function)
         else:
             self._not_yet_run[function.__code__].append(function)
-        if vars(function) or not is_torchs(function):
+        if any(not name.startswith("__") for name in vars(function)):
             self._note_attributes(function, function.__name__)
 
     def _note_closure(self, function: types.FunctionType) -> None:

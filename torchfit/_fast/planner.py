@@ -129,11 +129,8 @@ class FastPlanner(Planner):
         # Large tensors cost a replay less, since it keeps their memory mapped.
         stretch = 4 if gains_from_replay(module, device, rows.size) and not _replay_obstacle(forward) else 1
         verdicts = self.setup.state.cache.setdefault(f"batch size of {self.call}", {})
-        with no_trace(module, device, is_observed=True):
-            probe = forward.guarded(forward, is_probe=True)
-            size = choose_batch_size(
-                module, probe, sample, rows.size, device, len(rows.order), stretch, verdicts
-            )
+        probe = forward.guarded(forward, is_probe=True)
+        size = choose_batch_size(module, probe, sample, rows.size, device, len(rows.order), stretch, verdicts)
         if isinstance(size, str):
             self.allows("own batch size", size)
             return source

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from torchfit._base.torch_internals import words
 
-_HEAP_TYPE = 1 << 9  # the flag of a class that was made while the program ran
+_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # flags of a type. A class statement sets only the second.
 
 # Libraries in C whose functions and types only compute.
 _COMPUTING = words(
@@ -37,13 +37,13 @@ _TORCH_MODULES = tuple(
     for name in words(
         """nn.modules nn.functional nn._reduction nn.parameter nn.utils.parametriz nn.utils.rnn functional
         _tensor _VF _jit_internal overrides amp autograd.grad_mode utils._contextlib backends
-        distributions"""
+        distributions _dynamo.mutation_guard"""
     )
 )
 _QUESTION = re.compile(r"_*(is|has|are)_|_?get_(default|autocast|tracing)")
 _TORCH_HELPERS = words(
     """tensor as_tensor from_numpy typename _assert _check _check_with __getattr__ _set_grad_enabled
-    _log_api_usage_once"""
+    _log_api_usage_once annotate"""
 )
 
 # What a tensor offers besides operators and questions.
@@ -75,7 +75,8 @@ def native_base(kind: type) -> type:
 
     def is_native(base: type) -> bool:
         has_own_memory = getattr(vars(base).get("__new__"), "__self__", None) is base
-        return has_own_memory or not base.__flags__ & _HEAP_TYPE or base.__basicsize__ > _python_size(base)
+        has_native_flags = base.__flags__ & (_IMMUTABLE_TYPE | _HEAP_TYPE) != _HEAP_TYPE
+        return has_own_memory or has_native_flags or base.__basicsize__ > _python_size(base)
 
     return next(filter(is_native, kind.__mro__))
 
@@ -98,7 +99,12 @@ def is_harmless(builtin: Any) -> bool:
         return False
     if isinstance(builtin, type):
         return builtin.__module__ in _COMPUTING or is_torchs(builtin)
-    if issubclass(type(owner), _VALUES) or name in ("__new__", "exc_info"):
+    if issubclass(type(owner), _VALUES) or name in (
+        "__new__",
+        "__reduce_ex__",
+        "exc_info",
+        "getrecursionlimit",
+    ):
         return True
     home = builtin.__module__ or getattr(owner, "__module__", "")
     if home.partition(".")[0] == "torch":
@@ -112,7 +118,9 @@ def is_torch_plumbing(module: str, function: str) -> bool:
 
 
 def is_trusted_torch_code(module: str, function: str) -> bool:
-    return module.startswith(_TORCH_MODULES) or (module == "torch" and function in _TORCH_HELPERS)
+    return module.startswith(_TORCH_MODULES) or (
+        module in ("torch", "torch.jit") and function in _TORCH_HELPERS
+    )
 
 
 def is_observable(name: str) -> bool:

@@ -16,6 +16,7 @@ import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -34,6 +35,8 @@ from torchfit._fast.trusted import is_harmless, is_observable, is_torch_plumbing
 _CALL_OF_A_MODULE = nn.Module.__call__.__code__
 _SIZES = frozenset({"size", "shape", "len", "numel", "nelement", "stride", "nbytes"})
 _FROM_LISTS = ("tensor", "as_tensor", "new_tensor", "new", "asarray")
+# torchfit calls these for its own work, so a watched call never begins in them.
+_LIBRARIES = frozenset({*sys.stdlib_module_names, "numpy", "torch", "torchfit"})
 # Python runs these by itself, and they keep nothing but caches.
 _BOOKKEEPING = ("abc", "typing", "weakref", "_weakrefset", "warnings")
 
@@ -84,14 +87,13 @@ class Watch(TorchFunctionMode):
                 self._outermost = self._skipped = None
                 watching.enter_context(observe_operators(self._see_operator))
                 watching.enter_context(self)
-                gc.callbacks.append(self._see_collection)
-                watching.callback(gc.callbacks.remove, self._see_collection)
+                watching.enter_context(self._ignoring_collections())
                 watching.callback(self._judged.clear)
                 watching.callback(sys.setprofile, None)
                 sys.setprofile(self._see_python)
             yield
         if self.obstacle is None and not self.guard.holds():
-            self.obstacle = f"it changes `{self.guard.changed_names()[0]}`"
+            self.obstacle = f"it changes `{next(iter(self.guard.changed_names()), 'its state')}`"
 
     @contextmanager
     def trial(self) -> Iterator[None]:
@@ -128,10 +130,22 @@ class Watch(TorchFunctionMode):
         if self.obstacle is not None and self._is_trial:
             raise Refusal(self.obstacle)
 
-    def _see_collection(self, phase: str, details: Any) -> None:
-        """Finalizers may run at any moment, and are no part of the call."""
-        if sys.getprofile() == self._see_python:  # or else another thread is collecting
-            self._is_collecting = phase == "start"
+    @contextmanager
+    def _ignoring_collections(self) -> Iterator[None]:
+        """What the garbage collector calls may run at any moment, and is no part of the call."""
+
+        def note(edge: str, phase: str, details: Any) -> None:
+            if phase == edge and sys.getprofile() == self._see_python:  # or else another thread is collecting
+                self._is_collecting = phase == "start"
+
+        first, last = partial(note, "start"), partial(note, "stop")
+        gc.callbacks.insert(0, first)
+        gc.callbacks.append(last)
+        try:
+            yield
+        finally:
+            gc.callbacks.remove(first)
+            gc.callbacks.remove(last)
 
     def _see_python(self, frame: FrameType, event: str, argument: Any) -> None:
         if self._skipped is not None:
@@ -155,32 +169,40 @@ class Watch(TorchFunctionMode):
         if frame.f_code is _CALL_OF_A_MODULE:
             begins = self.guard.has_met(frame.f_locals["self"])
         else:
-            begins = self.guard.knows(frame.f_code) and _package_of(frame) not in _NEVER_OUTERMOST
+            begins = self.guard.knows(frame.f_code) and _package_of(frame) not in _LIBRARIES
         self._outermost = frame if begins else None
         return begins
 
     def _check_function(self, frame: FrameType) -> None:
+        """Decide how a function that starts to run is watched: judged, only followed, skipped or refused."""
         code, package = frame.f_code, _package_of(frame)
         home, name = frame.f_globals.get("__name__", ""), code.co_name
         if name == "__del__" or (package == "torch" and is_torch_plumbing(home, name)):
             self._skipped = frame
-        elif package == "torch":
-            if not is_trusted_torch_code(home, name):
-                raise Refusal(f"it calls {home}.{name}")
+        elif home in _BOOKKEEPING or name == "_handle_fromlist" or is_trusted_torch_code(home, name):
+            return
         elif home.startswith("torchfit._"):
             # Our own hooks and observers. A function mode passes the call on, so it is followed.
             self._skipped = None if name == "__torch_function__" else frame
-        elif home in _BOOKKEEPING or name == "_handle_fromlist":
-            pass
-        elif package in ("importlib", "torchfit") and not home.startswith("torchfit.losses"):
+        elif self._is_helper_of_torch(frame):
+            self._skipped = frame
+        elif package in ("torch", "importlib", "torchfit") and not home.startswith("torchfit.losses"):
             raise Refusal(f"it calls {home}.{name}")
-        elif package in _NEVER_OUTERMOST or self.guard.knows(code):
-            self.guard.enter(code, frame.f_globals)
+        elif package in _LIBRARIES or self.guard.knows(code):
+            self.guard.enter(frame)
             self._judged.add(frame)
         elif any(value is frame.f_back for value in frame.f_locals.values()):  # the handler of a signal
             self._skipped = frame
         else:
             raise Refusal(f"it reaches {name} in a way that cannot be followed")
+
+    def _is_helper_of_torch(self, frame: FrameType) -> bool:
+        """Whether trusted code of torch's calls a library for its own work, and not a layer or a hook."""
+        caller, code = frame.f_back, frame.f_code
+        if caller is None or _package_of(caller) != "torch" or _package_of(frame) not in _LIBRARIES:
+            return False
+        is_backward_hook = frame.f_globals["__name__"] == "torch.utils.hooks"
+        return not (code.co_name in ("forward", "__call__") or is_backward_hook or self.guard.knows(code))
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -235,10 +257,6 @@ class Watch(TorchFunctionMode):
         if made and operator.name != "lift_fresh":  # which hands on the result of `torch.tensor([...])`
             made -= set(map(_memory_of, tensors(arguments)))
         self._writable |= made
-
-
-# Libraries that torchfit calls for its own work. They are watched only where the user's code calls them.
-_NEVER_OUTERMOST = frozenset({*sys.stdlib_module_names, "numpy", "torchfit"})
 
 
 def _package_of(frame: FrameType) -> str:

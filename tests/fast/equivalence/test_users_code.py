@@ -373,7 +373,7 @@ def test_stepping_aside_is_silent_and_the_plan_says_why():
     model = torchfit.Model(Counting(), "cpu")
     model.compile("sgd", "mse")
     model.fit(stock_loader(), epochs=2, verbose=0)
-    assert "Counting.forward sets the attribute calls" in str(model.plan)
+    assert "it changes `calls`" in str(model.plan)
 
 
 class Adapting(nn.BatchNorm1d):
