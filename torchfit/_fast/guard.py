@@ -43,13 +43,9 @@ _CONSTANTS = (
     *(object, int, float, complex, str, bytes, range, type(...), type(NotImplemented), re.Pattern),
     *(types.CodeType, types.MemberDescriptorType, types.GetSetDescriptorType, types.GenericAlias),
     *(types.UnionType, types.WrapperDescriptorType, types.MethodDescriptorType, types.SimpleNamespace),
-    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo, np.ufunc),
-    *(
-        types.ClassMethodDescriptorType,
-        torch.Size,
-        type(NamedTuple("_", [("field", int)]).field),
-        *np.sctypeDict.values(),
-    ),  # type: ignore[attr-defined]
+    *(types.ClassMethodDescriptorType, type(inspect.FullArgSpec.args)),  # a field of a named tuple
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo, torch.Size),
+    *(np.ufunc, *np.sctypeDict.values()),
 )
 # These never change either, but what they hold may.
 _WRAPPERS = (tuple, frozenset, slice, partial, types.MethodType, property, staticmethod, classmethod)
