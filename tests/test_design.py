@@ -2,8 +2,10 @@
 
 import ast
 import inspect
+import shutil
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -16,45 +18,118 @@ SOURCES = sorted(path for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__
 
 # A part may import only parts of earlier lines. docs/architecture.md draws the same.
 LAYERS = [
-    "errors _tree _turns",
-    "_devices",
-    "_head _private _rng _late_checks",
-    "_contracts _labels _modes _distributed _readings",
-    "losses optimizers _checkpoint _inspect _summary _weights",
-    "_data _steps _update _capture _predictions _loop metrics callbacks",
-    "_compile _plan _lightning",
-    "_passes",
-    "_preflight _resume",
-    "_fit",
+    "errors",
+    "_base",
+    "losses _checkpoint _summary",
+    "optimizers metrics callbacks _data _reading",
+    "_steps _update",
+    "_engine",
+    "_fast _distributed _lightning",
+    "_plugins",
     "_calls",
     "model",
     "reports model_selection tuning",
     "sklearn",
 ]
 DEPTH = {part: depth for depth, line in enumerate(LAYERS) for part in line.split()}
+TREES = {path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_bytes()) for path in SOURCES}
 
 
-def part_of(path):
-    return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+def part_of(file):
+    return file.partition("/")[0].removesuffix(".py")
 
 
-def imported_parts(path):
-    """What a file imports as it loads; imports for typing alone and on first use are nested deeper."""
-    for node in ast.parse(path.read_text(encoding="utf-8")).body:
-        if isinstance(node, ast.ImportFrom) and node.module == "torchfit":
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module.startswith("torchfit."):
-            yield node.module.split(".")[1]
+def imported_parts(tree):
+    """All that a file imports of torchfit: as it loads, on first use, or for typing alone."""
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            assert not getattr(node, "level", 0), "a relative import"
+            start = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            names = (start + alias.name for alias in node.names)
+            yield from (name.split(".")[1] for name in names if name.startswith("torchfit."))
 
 
 def test_imports_point_down():
-    upward = [
-        (str(path.relative_to(PACKAGE)), part)
-        for path in SOURCES
-        for part in imported_parts(path)
-        if part != part_of(path) and DEPTH[part] >= DEPTH[part_of(path)]
-    ]
-    assert upward == []
+    upward = {
+        (part_of(file), part)
+        for file, tree in TREES.items()
+        for part in imported_parts(tree)
+        if part != part_of(file) and DEPTH[part] >= DEPTH[part_of(file)]
+    }
+    # Keras's `callback.model`, and Model's one-line delegates.
+    assert upward == {("callbacks", "model"), ("model", "reports"), ("model", "tuning")}
+
+
+def test_one_file_loads_the_fast_paths_and_the_processes():
+    for plugged in ("_fast", "_distributed"):
+        users = {part_of(file) for file, tree in TREES.items() if plugged in imported_parts(tree)}
+        assert users == {plugged, "_plugins"}
+
+
+def test_the_private_members_of_model_stay_in_its_file():
+    model = torchfit.Model(torch.nn.Linear(1, 1), "cpu")
+    model.compile(loss="mse")
+    model.fit(torch.ones(2, 1), torch.ones(2), verbose=0)
+    private = {name for name in dir(model) if name.startswith("_") and not name.startswith("__")}
+    assert private
+
+    def uses_one(node):
+        name = node.attr if isinstance(node, ast.Attribute) else getattr(node, "value", None)
+        return isinstance(name, str) and name in private
+
+    assert {file for file, tree in TREES.items() if any(map(uses_one, ast.walk(tree)))} == {"model.py"}
+
+
+def test_few_files_lie_loose_and_each_folder_explains_itself():
+    assert len(list(PACKAGE.glob("*.py"))) <= 10
+    for start in PACKAGE.glob("*/__init__.py"):
+        text = start.read_text(encoding="utf-8")
+        assert [
+            path.stem for path in start.parent.glob("*.py") if path != start and path.stem not in text
+        ] == []
+
+
+def test_no_two_classes_share_a_name():
+    classes = (node for tree in TREES.values() for node in ast.walk(tree) if isinstance(node, ast.ClassDef))
+    assert [
+        name for name, count in Counter(one.name.lstrip("_") for one in classes).items() if count > 1
+    ] == []
+
+
+CORE_ALONE = """
+import pathlib, numpy as np, torch, torchfit
+from torch.utils.data import DataLoader, TensorDataset
+
+assert pathlib.Path(torchfit.__file__).parent == pathlib.Path("torchfit").absolute()
+torch.manual_seed(0)
+x, y = torch.randn(400, 4), torch.randint(3, (400,))
+module, plain = torch.nn.Linear(4, 3), torch.nn.Linear(4, 3)
+plain.load_state_dict(module.state_dict())
+optimizer = torch.optim.SGD(plain.parameters(), 0.1)
+for rows, labels in DataLoader(TensorDataset(x, y), 4):
+    optimizer.zero_grad()
+    torch.nn.functional.cross_entropy(plain(rows), labels).backward()
+    optimizer.step()
+
+model = torchfit.Model(module, "cpu")
+model.compile("sgd", torch.nn.CrossEntropyLoss(), ["accuracy"], learning_rate=0.1, run_eagerly=True)
+callbacks = [torchfit.callbacks.BackupAndRestore("backup", 7), torchfit.callbacks.ModelCheckpoint("model.pt")]
+model.fit(DataLoader(TensorDataset(x, y), 4), validation_data=(x, y), callbacks=callbacks)
+model.load("model.pt")
+expected = plain(x).detach()
+np.testing.assert_allclose(model.predict(x), expected, atol=1e-6)
+scores = torch.nn.functional.cross_entropy(expected, y), (expected.argmax(1) == y).float().mean()
+np.testing.assert_allclose(model.evaluate(x, y), scores, rtol=1e-5)
+np.testing.assert_allclose(model.train_on_batch(x, y), scores, rtol=1e-5)
+"""
+
+
+def test_the_core_runs_without_the_fast_paths_and_the_processes(tmp_path):
+    left_out = shutil.ignore_patterns("_fast", "_distributed", "__pycache__")
+    shutil.copytree(PACKAGE, tmp_path / "torchfit", ignore=left_out)
+    # An editable install would find the missing folders in the checkout.
+    script = "import sys; sys.modules['torchfit._fast'] = sys.modules['torchfit._distributed'] = None"
+    subprocess.run([sys.executable, "-c", script + CORE_ALONE], check=True, cwd=tmp_path)
 
 
 def test_one_file_knows_the_devices_by_name():
@@ -64,12 +139,11 @@ def test_one_file_knows_the_devices_by_name():
         name = node.attr if isinstance(node, ast.Attribute) else getattr(node, "value", None)
         return name in ("cuda", "mps", "xpu", "nccl", "is_cuda", "is_mps", "is_xpu")
 
-    trees = {path.name: ast.parse(path.read_bytes()) for path in SOURCES}
-    users = {name for name, tree in trees.items() if any(map(names_a_device, ast.walk(tree)))}
-    assert users == {"_devices.py", "trusted.py"}  # which lists what a user's `forward` may read
+    users = {name for name, tree in TREES.items() if any(map(names_a_device, ast.walk(tree)))}
+    assert users == {"_base/devices.py"}
 
 
-def test_private_torch_names_stay_in_one_file():
+def test_private_torch_names_stay_in_their_files():
     def is_private(node):
         if isinstance(node, ast.ImportFrom):
             names = [f"{node.module}.{alias.name}" for alias in node.names]
@@ -77,8 +151,8 @@ def test_private_torch_names_stay_in_one_file():
             names = [ast.unparse(node)] if isinstance(node, ast.Attribute) else []
         return any(name.startswith(("torch.", "nn.")) and "._" in name.replace(".__", "") for name in names)
 
-    users = {path.name for path in SOURCES if any(map(is_private, ast.walk(ast.parse(path.read_bytes()))))}
-    assert users == {"_private.py"}
+    users = {file for file, tree in TREES.items() if any(map(is_private, ast.walk(tree)))}
+    assert users == {"_base/torch_internals.py", "_fast/torch_internals.py"}
 
 
 @pytest.mark.parametrize(
@@ -141,12 +215,13 @@ def test_an_unexpected_warning_of_ours_fails_a_test():
 def test_the_methods_of_model_are_frozen_and_documented():
     public = {name: member for name, member in vars(torchfit.Model).items() if not name.startswith("_")}
     assert " ".join(sorted(public)) == (
-        "check_finite_weights compile compute_loss compute_metrics count_params evaluate find_batch_size "
-        "find_learning_rate fit get_weights load load_weights metrics metrics_names optimizer predict "
-        "predict_on_batch predict_proba predict_step report save save_weights set_weights summary "
-        "test_on_batch test_step to train_on_batch train_step weight_average"
+        "all_modules check_finite_weights compile compute_loss compute_metrics count_params evaluate "
+        "find_batch_size find_learning_rate fit get_weights load load_weights metrics metrics_names "
+        "optimizer predict predict_on_batch predict_proba predict_step report save save_weights set_weights "
+        "stop_evaluating stop_predicting stop_training summary test_on_batch test_step to train_on_batch "
+        "train_step weight_average"
     )
-    assert all(map(inspect.getdoc, public.values()))
+    assert all(inspect.getdoc(member) for name, member in public.items() if not name.startswith("stop_"))
 
 
 def test_a_batch_reaches_the_module_through_the_frames_that_the_docs_name():
@@ -159,4 +234,4 @@ def test_a_batch_reaches_the_module_through_the_frames_that_the_docs_name():
     model.compile(loss="mse")
     model.fit(torch.ones(2, 1), torch.ones(2), batch_size=1, verbose=0)
     files = [Path(frame.filename).stem for frame in reversed(model.module.stack)]
-    assert files == ["errors", "model", "_fit", "_loop", "updater", "supervised", "forward"]
+    assert files == ["errors", "model", "fit", "loop", "updater", "supervised", "forward"]

@@ -1,8 +1,9 @@
-"""The only place that loads `_fast/` and `_distributed/`, each when a call first needs it."""
+"""The only place that loads `_fast/` and `_distributed/`. Either folder may be missing until it is needed."""
 
 from __future__ import annotations
 
 import os
+from importlib.util import find_spec
 
 import torch
 from torch import nn
@@ -12,6 +13,9 @@ from torchfit._base.replicas import Replicas, replicas
 from torchfit._engine.planner import Planner
 from torchfit._engine.setup import Setup
 from torchfit._engine.spread import Spread
+
+if find_spec("torchfit._fast"):  # loaded now, so that the first call does not wait for it
+    import torchfit._fast  # noqa: F401
 
 
 def planner_for(setup: Setup, call: str) -> Planner:

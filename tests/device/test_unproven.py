@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests.device.support import X, Y, compiled, fit, mlp, waits_per_step
-from torchfit._fast.cuda_graph import CudaGraph
+from torchfit._fast.step_recording import CudaGraph
 from torchfit.callbacks import LambdaCallback
 
 pytestmark = pytest.mark.usefixtures("unproven_paths")

@@ -1,5 +1,6 @@
 """The captured step trains as the reference step does, and steps aside for the user's code."""
 
+import sys
 from functools import partial
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, Subset
 
 import torchfit
 from tests.model.kit import compiled, mlp, snapshot, table
+from torchfit._fast import training
 from torchfit.callbacks import BackupAndRestore, LambdaCallback, SwapEMAWeights
 
 SPARSE = "sparse_categorical_crossentropy"
@@ -391,3 +393,113 @@ def test_a_loss_that_is_not_finite_names_its_step():
 def test_it_works_without_python_bindings(monkeypatch):
     monkeypatch.setattr("torchfit._fast.recorder.direct_call", lambda function, args, kwargs: function)
     assert train_both(Residual).used
+
+
+def test_a_callback_that_only_looks_keeps_the_recording(monkeypatch):
+    recordings, norms, losses = count_recordings(monkeypatch), [], []
+
+    def prepare(model):
+        def look(batch, logs):
+            losses.append(logs["loss"])
+            norms.append(model.module.outer.weight.grad.norm().item())
+
+        return LambdaCallback(on_train_batch_end=look)
+
+    assert train_both(Residual, prepare=prepare).used
+    assert len(recordings) == 1
+    assert losses[:204] == pytest.approx(losses[204:], rel=1e-3)
+    assert norms[:204] == pytest.approx(norms[204:], rel=1e-2)
+
+
+def count_recordings(monkeypatch):
+    made, stock = [], training.record_step
+    monkeypatch.setattr(training, "record_step", lambda *parts: made.append(None) or stock(*parts))
+    return made
+
+
+@pytest.mark.parametrize("batches", [5, 400])
+def test_a_module_that_keeps_changing_is_seldom_recorded(batches, monkeypatch):
+    def prepare(model):
+        return LambdaCallback(on_train_batch_end=lambda batch, logs: anneal(model))
+
+    recordings, (x, y) = count_recordings(monkeypatch), table(4 * batches)
+    choice = train_both(Residual, arguments={"x": x, "y": y, "epochs": 400 // batches}, prepare=prepare)
+    assert choice == (False, "your code has changed `scale` between two steps")
+    assert len(recordings) == 2  # at step 0, and after a rest of 100 steps
+
+
+class Caching(Convolutional):
+    """Its first call fills a cache. Its convolutions round differently when they are replayed."""
+
+    mask, scale = None, 1.0
+
+    def forward(self, x):
+        if self.mask is None:
+            self.mask = torch.ones(4, device=x.device)
+        return super().forward(x * self.mask * self.scale)
+
+
+@pytest.mark.parametrize("batches", [30, 120])
+@pytest.mark.parametrize("moment", ["on_train_batch_begin", "on_train_batch_end", "on_epoch_begin"])
+@pytest.mark.parametrize("stop_at", [2, 29, 30, 31, 120, 130, 135])
+def test_a_run_whose_module_changes_resumes_with_the_same_bits(
+    batches, moment, stop_at, tmp_path, monkeypatch
+):
+    def run(folder, stop_at=None):
+        def save(self, run):
+            position[0] = run.steps
+            if run.steps == stop_at:
+                self._write(run)
+                raise KeyboardInterrupt
+
+        def change(*_):
+            if moment == "on_epoch_begin" and position[0] % batches:
+                return  # a resumed epoch begins a second time
+            if (position[0] + (moment == "on_train_batch_end")) in (30, 120):
+                model.module.scale = 0.5 if position[0] < 100 else 0.25
+
+        torch.manual_seed(0)
+        model = compiled(Caching(), SPARSE)
+        if position[0] > 30 or (position[0] == 30 and moment == "on_train_batch_end"):
+            model.module.scale = scales[0]  # a backup leaves the user's own attributes alone
+        monkeypatch.setattr(BackupAndRestore, "on_resume_point", save)
+        monkeypatch.setattr("torchfit._engine.resume.layer_settings", lambda layer: {})
+        callbacks = [LambdaCallback(**{moment: change}), BackupAndRestore(tmp_path / folder)]
+        try:
+            model.fit(*table(4 * batches), 4, epochs=240 // batches, callbacks=callbacks, verbose=0)
+        finally:
+            scales[0] = model.module.scale
+        return snapshot(model.module)
+
+    position, scales, recordings = [0], [1.0], count_recordings(monkeypatch)
+    whole, position[0] = run("whole"), 0
+    assert recordings
+    with pytest.raises(KeyboardInterrupt):
+        run("broken", stop_at)
+    torch.testing.assert_close(run("broken"), whole, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("tool", ["debugger", "profiler", "coverage"])
+def test_under_a_tool_every_line_still_runs_or_the_step_is_captured(tool):
+    calls = []
+
+    def note(frame, event, argument):
+        if event == "call" and frame.f_code is Residual.forward.__code__:
+            calls.append(None)
+
+    if tool == "coverage":
+        measuring = pytest.importorskip("coverage").Coverage(data_file=None, config_file=False)
+        with measuring.collect():
+            assert train_both(Residual).used
+        return
+    install, installed = (
+        (sys.settrace, sys.gettrace) if tool == "debugger" else (sys.setprofile, sys.getprofile)
+    )
+    before = installed()
+    install(note)
+    try:
+        choice, still_installed = train_both(Residual), installed()
+    finally:
+        install(before)
+    assert choice == (False, "a debugger or a profiler is running")
+    assert (len(calls), still_installed) == (2 * 2 * 102, note)

@@ -8,10 +8,10 @@ from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchfit._base.late_checks import is_checked_late
-from torchfit._base.output_format import ONE_OF_SEVERAL, OutputFormat, Scale, is_counted
+from torchfit._base.output_format import ONE_OF_SEVERAL, OutputFormat, is_counted
 from torchfit._base.tree import concatenate
 
 Logs = dict[str, Any]
@@ -20,7 +20,7 @@ Direction = Literal["min", "max"]
 
 # The keys under which a mapping may hold its target.
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
-# A step hands on private copies of outputs and targets up to this many elements, so a sink may hold them.
+# A step copies outputs and targets of up to this many elements, so that a sink may keep them.
 KEPT_ELEMENTS = 1 << 16
 
 
@@ -32,8 +32,18 @@ class Columns(NamedTuple):
     weight: Any = None
 
 
-# A batch as the source gives it: `Columns`, or whatever the user's loader or iterable yields.
-RawBatch = Any
+class GraphBatch(Protocol):
+    """An object that holds a whole batch and can move it, as torch_geometric's do."""
+
+    def to(self, device: torch.device, /) -> GraphBatch: ...
+
+
+# A tensor, or tensors in tuples, lists and mappings to any depth. `tree.py` walks them.
+Nested = Tensor | Sequence[Any] | Mapping[Any, Any]
+# A batch as its source gives it, before anyone has told the inputs from the target.
+RawBatch = Columns | Nested | GraphBatch
+# A number that is a tensor until it is known on the host.
+Scalar = Tensor | float
 
 
 class ScoredOutput(NamedTuple):
@@ -57,22 +67,22 @@ def joined(batches: Sequence[ScoredOutput]) -> ScoredOutput:
 
 
 class LossTerm(NamedTuple):
-    """A scalar of one batch, and what it weighs when batches are joined."""
+    """One batch's loss or logged number, with the denominator that joins it to other batches."""
 
-    value: Any  # a tensor, or a float once it is known on the host
-    size: Any  # the denominator of a mean, as a number or a tensor; the rows of a sum
+    value: Scalar
+    size: Scalar  # the denominator of a mean, or the rows of a sum
     summed: bool = False  # a sum over the rows, which is logged per row
     factor: float = 1.0  # its share of "loss"; 0 for a value that is only logged
 
 
 class Joining(NamedTuple):
-    """What a loss that the user's code has reduced to one number stands for. By default, a mean."""
+    """How the user's code has reduced a batch to one number. It decides how batches are joined."""
 
     summed: bool = False  # a sum over the rows
     averages_all: bool = False  # a mean whose denominator includes the targets that it masks
     class_weights: Tensor | None = None  # a mean whose denominator is the weight of its labels
 
-    def size(self, format: OutputFormat, output_ndim: int, target: Tensor, *, padded: bool) -> Any:
+    def size(self, format: OutputFormat, output_ndim: int, target: Tensor, *, padded: bool) -> Tensor | int:
         """The denominator of the mean for one batch."""
         is_soft = format.task in ONE_OF_SEVERAL and target.ndim == output_ndim > 1
         if is_soft and (classes := target.shape[format.axis or -1]) > 1:
@@ -90,48 +100,23 @@ class StepOutput(NamedTuple):
     rows: int
     terms: Mapping[str, LossTerm]
     scored: Mapping[str, ScoredOutput]  # by output name, which is "" for a lone output
-    output: Any = None  # set by predict alone
+    output: Nested | None = None  # set by predict alone
 
-    def total_loss(self) -> Any:
+    def total_loss(self) -> Tensor:
         """The terms, weighted by their factors and summed."""
         terms = self.terms.values()
         shares = [one.value if one.factor == 1 else one.value * one.factor for one in terms if one.factor]
         shares = shares or [0 * one.value for one in terms]
-        return sum(shares[1:], shares[0])
+        total = sum(shares[1:], shares[0])
+        return total if isinstance(total, Tensor) else torch.tensor(total)
 
     def has_diverged(self, total: Tensor) -> bool:
-        """Whether the `total` loss rules out an update. On an accelerator that is mostly not known yet."""
+        """Whether the `total` loss rules out an update. An accelerator is not waited for, and says False."""
         if (not total.is_cpu and is_checked_late(total)) or math.isfinite(total.item()):
             return False
         # A mean over nothing is NaN too, but its gradients are zero and do no harm.
         counted = (term.value for term in self.terms.values() if term.factor and term.size > 0)
         return not all(torch.as_tensor(value).isfinite() for value in counted)
-
-
-class Criterion(Protocol):
-    """A loss for one output."""
-
-    @property
-    def format(self) -> OutputFormat:
-        """What it knows about its output. With an encoding, `term` gets aligned and checked tensors."""
-
-    @property
-    def rowwise(self) -> bool:
-        """Whether its terms join to the same value at any batch size."""
-
-    @property
-    def expects(self) -> Scale | None:
-        """The scale that a torch loss's type implies."""
-
-    @property
-    def module(self) -> nn.Module | None:
-        """The user's loss when it is a module, which then moves, trains and is saved with the model."""
-
-    @property
-    def function(self) -> Callable[..., Any] | None:
-        """The user's code that `term` calls."""
-
-    def term(self, scored: ScoredOutput) -> LossTerm: ...
 
 
 Step = Callable[[RawBatch], StepOutput]

@@ -68,13 +68,15 @@ def is_host(device: torch.device) -> bool:
 
 def current(device: torch.device) -> AbstractContextManager[object]:
     """Make `device` the one that torch's functions for its kind act on."""
-    select = getattr(torch.get_device_module(device), "device", None)  # MPS is always a single device
+    select = getattr(
+        torch.get_device_module(device), "device", None
+    )  # MPS has a single device, and no such function
     return nullcontext() if select is None else select(device)
 
 
 @cache
 def has_float64(device: torch.device) -> bool:
-    """Found by trying, since Apple's GPUs lack it, and some of Intel's."""
+    """Apple's GPUs and some of Intel's lack float64, and only trying tells."""
     try:
         return is_host(device) or torch.ones((), dtype=torch.float64, device=device) is not None
     except (TypeError, RuntimeError) as error:
@@ -118,12 +120,12 @@ def is_device_mismatch(error: BaseException) -> bool:
 
 @cache
 def hardware_id(device: torch.device) -> str:
-    """What is the same for processes that use one GPU, whatever index each knows it by."""
+    """Identifies a GPU. Two processes may know the same one by different indices."""
     return str(torch.get_device_module(device).get_device_properties(device).uuid)
 
 
 def random_state_of(device: torch.device) -> Tensor | None:
-    """That of the device's own generator. The host has none beside torch's default one."""
+    """The state of the device's own generator. The host has only torch's default one."""
     return None if is_host(device) else torch.get_device_module(device).get_rng_state(device)
 
 
@@ -208,7 +210,7 @@ def too_wide_for(device: torch.device, module: nn.Module) -> dict[str, Tensor]:
 
 
 def place(module: nn.Module, device: torch.device, *, may_round: bool = False) -> None:
-    """Move what is not on `device`. `may_round` suits a loss or a metric, whose targets are rounded too."""
+    """Move what is not on `device`. With `may_round`, float64 becomes float32 if the device lacks it."""
     if {*devices_of(module), *(part.device for part in torchmetrics_in(module).values())} <= {device}:
         return
     for name, tensor in too_wide_for(device, module).items():

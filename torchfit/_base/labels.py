@@ -1,4 +1,4 @@
-"""Checks that a batch's labels are ones that its head can hold."""
+"""Checks that a batch's labels fit the format of its output."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _LABEL_NOISE = 0.3  # a GAN's labels are often jittered past 0 and 1
 
 
 def check_labels(format: OutputFormat, target: Any) -> bool:
-    """Refuse labels that `head` cannot hold, and tell whether any are padding. It waits for the device."""
+    """Refuse labels that `format` cannot hold, and tell whether any are padding. It waits for the device."""
     if not isinstance(target, Tensor) or not target.numel():
         return False
     if format.rule is not None:

@@ -62,11 +62,11 @@ def run_late_checks() -> None:
         return
     for check, values in fetch(checks.waiting):
         check(*(value.tolist() for value in values))
-    checks.waiting = []  # only now, so that an error which the user's code catches comes again
+    checks.waiting = []  # emptied last, so that an error which the user's code catches is raised again
 
 
 def raise_late_errors() -> None:
-    """Call it before weights are written, which may have learnt from a wrong label or an infinite loss."""
+    """Call it before saving weights. They may have learnt from a wrong label that is not reported yet."""
     if (checks := _COLLECTING.get()) is not None:
         checks.fetch_losses()
 

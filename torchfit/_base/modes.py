@@ -82,7 +82,7 @@ def eval_mode(modules: Sequence[nn.Module]) -> Iterator[None]:
 
 @contextmanager
 def loss_mode(module: nn.Module) -> Iterator[None]:
-    """Train mode for containers alone: a detector returns its losses, and no layer learns or drops."""
+    """Train mode for containers alone. A detector then returns its losses, with no dropout or learning."""
     with preserved(saved_modes(module.modules())):
         for part in module.modules():
             stochastic = any(word in type(part).__name__ for word in ("Drop", "StochasticDepth"))

@@ -16,7 +16,7 @@ MAIN_KEYS = ("logits", "out")  # torchvision's segmentation models give "out"
 _BOTH_FORMS = " Where the two forms alternate, as under MixUp, use 'crossentropy' or nn.CrossEntropyLoss."
 
 Task = Literal["binary", "multiclass", "multilabel", "regression", "next_token"]
-# "binary" covers multi-label outputs. "classes" asks `settle` to choose among the three before it.
+# "binary" covers multi-label outputs. "classes" has `settle` choose "binary", "sparse" or "one_hot".
 Encoding = Literal["values", "binary", "sparse", "one_hot", "classes"]
 Scale = Literal["logits", "probabilities", "log_probabilities"]
 
@@ -24,7 +24,7 @@ ONE_OF_SEVERAL = ("multiclass", "next_token")  # the tasks in which the classes 
 
 
 class OutputFormat(NamedTuple):
-    """The reading of one output. A loss or metric states what it knows; `settle` fills in the rest.
+    """How one output is read. A loss or metric states what it knows, and `settle` fills in the rest.
 
     Backups hold it as a plain tuple, so a new field goes last and has a default.
     """
@@ -52,7 +52,7 @@ class OutputFormat(NamedTuple):
         return self.masks_nan or bool(self.masked)
 
     def over(self, base: OutputFormat) -> OutputFormat:
-        """A metric's wishes, completed from the head that the loss settled."""
+        """What a metric states, completed from the format that the loss has settled."""
         # A binary loss may train classes that exclude each other, if the user has declared that.
         differs = base.encoding == "binary" and base.task in ONE_OF_SEVERAL
         follows_base = self.encoding == "classes" and base.classifies and not differs
@@ -64,7 +64,7 @@ class OutputFormat(NamedTuple):
         )
 
     def for_target(self, ndim: int, target: Any) -> OutputFormat:
-        """This head, for class indices or class probabilities as `target` holds them. MixUp alternates."""
+        """This format, with the encoding that `target` has. Under MixUp, batches alternate between two."""
         if self.encoding not in ("sparse", "one_hot") or not isinstance(target, Tensor):
             return self
         is_soft = target.ndim == ndim and target.shape[self.axis or -1] == self.classes
@@ -133,7 +133,7 @@ def sums_to_one(target: Tensor, axis: int) -> bool:
 
 
 def _with_encoding(format: OutputFormat, prediction: Tensor, target: Tensor) -> OutputFormat:
-    """`head` with "classes" narrowed down. Without a task, this batch decides and later ones must agree."""
+    """`format` with "classes" narrowed down. Without a task, this batch decides and later ones must agree."""
     axis = one_hot_axis(format)
     if format.task == "regression":
         raise ValueError("It reads classes, but the task is regression. Name another in compile(task=...).")
@@ -153,7 +153,7 @@ def one_hot_axis(format: OutputFormat) -> int:
 
 
 def settle(format: OutputFormat, output: Any, target: Any) -> OutputFormat:
-    """Complete `head` from the shapes of the first batch."""
+    """Complete `format` from the shapes of the first batch."""
     if not format.classifies:
         return format
     prediction, target = main_tensor(output), _tensor_target(target)
@@ -209,7 +209,7 @@ def _mismatch(encoding: Encoding | None, prediction: Tensor, target: Tensor) -> 
 
 
 def align(format: OutputFormat, output: Any, target: Any) -> tuple[Tensor, Tensor]:
-    """The prediction in at least float32, and its target in the shape and dtype that `head` implies.
+    """The prediction in at least float32, and its target in the shape and dtype that `format` implies.
 
     A "values" target keeps its dtype, so that float64 targets can be scored without rounding.
     """
@@ -271,7 +271,7 @@ def is_counted(format: OutputFormat, target: Tensor) -> Tensor:
 
 
 def may_leave_out(format: OutputFormat) -> bool:
-    """Whether single targets of this head can count nowhere. One-hot targets have no padding label."""
+    """Whether single targets of this format may be padding. One-hot targets have no padding label."""
     return format.encoding in ("sparse", "binary") or (format.encoding == "values" and format.has_masks)
 
 

@@ -19,14 +19,14 @@ class Reading(NamedTuple):
 
 
 class Readings:
-    """The latest reading of each output, by name. Training's outranks that of an evaluation."""
+    """The latest reading of each output, by name. An evaluation never replaces one made in training."""
 
     def __init__(self) -> None:
         self.by_output: dict[str, Reading] = {}
         self._trained: set[str] = set()  # the outputs that were read in training under the present `compile`
 
     def earlier(self, name: str, *, training: bool) -> Reading | None:
-        """Training may give the weights a new meaning, so it heeds only training under the same `compile`."""
+        """Training may give the weights a new meaning, so it ignores readings from before its `compile`."""
         return self.by_output.get(name) if name in self._trained or not training else None
 
     def note(self, name: str, reading: Reading, *, training: bool) -> None:

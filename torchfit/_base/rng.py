@@ -51,7 +51,7 @@ def set_random_state(
 def _separate_stream(
     device: torch.device, generators: tuple[torch.Generator, ...], name: tuple[int, ...]
 ) -> Iterator[None]:
-    """Random numbers of their own for the block, after which the usual ones go on as if it had not run.
+    """Give the block its own random numbers. Afterwards the usual ones go on as if it had not run.
 
     They follow from the present state and from `name`, so a seeded or resumed run draws the same ones.
     """

@@ -19,7 +19,7 @@ from torchfit._base.turns import ProcessWide
 
 
 def _base(name: str, *layers: type[nn.Module]) -> Any:
-    """The base class `name` of `layers`, or else the layers themselves: either serves `isinstance`."""
+    """The base class `name` of `layers`. If torch has renamed it, the layers serve `isinstance` too."""
     return next((base for base in layers[0].__mro__ if base.__name__ == name), layers)
 
 
@@ -187,9 +187,9 @@ class Observing(TorchDispatchMode):
         return self.observer(operator, function, args, kwargs or {})
 
 
-# Set in the class body, it would be wrapped in a guard against Dynamo that takes a second to import.
+# In the class body, torch would wrap this method to hide it from Dynamo, which takes a second to import.
 Observing.__torch_dispatch__ = Observing.dispatch  # type: ignore[assignment, method-assign]
-with suppress(AttributeError):  # the same guard, without the import
+with suppress(AttributeError):  # this hides it too, without the import
     _frames: Any = torch._C._dynamo.eval_frame
     _skip = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
     _frames.set_code_exec_strategy(Observing.dispatch.__code__, _skip)

@@ -1,4 +1,11 @@
-"""Files that survive a kill or a full disk, and that load without running code."""
+"""Files that survive a kill or a full disk, and that load without running code.
+
+- `model` writes and reads the files of `save` and `save_weights`, as an `archive` or as `safetensors`.
+- `encoding` turns a state into what torch loads safely, and `matching` puts saved weights into a module.
+- `atomic` replaces a file in one step, and `sharing` copes with other programs that use it.
+- `subclass` finds what a subclass of Model trains with, and `notes` puts a score on a file.
+- `fingerprint` and `signals` serve backups: the first tells one run from another, the second defers Ctrl-C.
+"""
 
 from torchfit._checkpoint.archive import read_versioned, write_versioned
 from torchfit._checkpoint.atomic import as_path, atomic_write, check_writable, remove_written

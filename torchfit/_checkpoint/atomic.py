@@ -34,7 +34,7 @@ def check_name(path: str) -> None:
 
 
 def _hidden_path(target: str, kind: str) -> str:
-    # One name per target, in whichever case it is spelt, so the next write clears what a kill left behind.
+    # The name depends on the target alone, so the next write clears what a killed one has left.
     folder, name = os.path.split(target)
     return os.path.join(folder, f".{zlib.crc32(os.fsencode(name.lower())):08x}.torchfit-{kind}")
 

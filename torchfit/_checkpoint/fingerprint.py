@@ -15,13 +15,13 @@ import numpy as np
 from torch import Tensor, nn
 
 _NOT_SETTINGS = ("training", "epoch", "dataset", "data_source")
-# The last two change no result, and are what one changes after running out of memory.
+# The last two change no result. Users change them after running out of memory, and then resume.
 _NOT_LAYER_SETTINGS = ("training", "inplace", "gradient_checkpointing")
 LAYER_SETTINGS = "module setting"
 
 
 def settings_of(value: Any) -> Any:
-    """What a loss or a sampler was built with. The user's own class may keep state, so it gives its name."""
+    """What a loss or a sampler was built with. For the user's own class, which may change, its name."""
     if value is None or isinstance(value, (str, numbers.Number, range)):
         return str(value)
     if isinstance(value, (Tensor, np.ndarray)):

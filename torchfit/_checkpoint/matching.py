@@ -102,7 +102,7 @@ def fill_module(module: nn.Module, saved: Mapping[str, Any], source: str, skip_m
     for key in misfits:
         del state[key]
     missing, unexpected = [key for key in own if key not in state], [key for key in state if key not in own]
-    # A lazy layer that has taken its shape cannot be put back.
+    # A lazy layer cannot be made lazy again, so it is loaded only if all will fit.
     refused = not skip_mismatch and (misfits or ((missing or unexpected) and any(map(is_lazy, own.values()))))
     if not refused:
         missing, unexpected = module.load_state_dict(state, strict=False)

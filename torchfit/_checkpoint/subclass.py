@@ -94,7 +94,7 @@ class SubclassState:
         for place, part in self.parts.items():
             if isinstance(part, Tensor):
                 part.detach().copy_(state[place])
-            else:  # an optimizer would keep, and then change, the very tensors that it is given
+            else:  # an optimizer keeps the tensors that it is given, and would change them
                 part.load_state_dict(
                     state[place] if isinstance(part, nn.Module) else copy.deepcopy(state[place])
                 )

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from torchfit._base.contracts import RawBatch
 from torchfit._base.rng import random_state, set_random_state
 from torchfit._base.tree import leaves, map_leaves
 from torchfit._base.undo import preserved, saved_random_state
@@ -36,7 +37,9 @@ class Cursor:
         self._carry_on = carry_on and steps is not None
         self.num_batches = min((n for n in (steps, source.num_batches) if n is not None), default=None)
         self._batches: Iterator[Any] | None = None
-        self._opening: dict[str, Any] | None = None  # what the open pass started from
+        self._opening: dict[str, Any] | None = (
+            None  # the random state and the epoch at which the open pass began
+        )
         self._consumed = 0  # in the open pass
         self._step = 0  # in the current epoch
         self._epoch: int | None = None  # the number that the data was last told
@@ -52,7 +55,7 @@ class Cursor:
             )
 
     def epoch_lengths(self, epochs: int) -> list[int] | None:
-        """The batches in each of the first `epochs` epochs. One that reaches the data's end is short."""
+        """The number of batches in each epoch. An epoch that reaches the end of the data is shorter."""
         size, whole = self.num_batches, self.source.num_batches
         if not (self._carry_on and size and whole):
             return None if size is None else [size] * epochs
@@ -64,7 +67,7 @@ class Cursor:
             self._epoch = number
             call_hooks(self.source.origin, "set_epoch", number)
 
-    def epoch(self) -> Generator[Any, None, None]:
+    def epoch(self) -> Generator[RawBatch, None, None]:
         if self._interrupted is not None:
             self._seek(self._interrupted)
         else:
@@ -174,7 +177,7 @@ class Cursor:
         with preserved(saved_random_state(self._device, source.generators)):
             if state["step"]:
                 call_hooks(source.origin, "on_epoch_begin")
-            # A pass that goes on over several epochs has the order of the epoch in which it was opened.
+            # A pass that spans several epochs keeps the order of the epoch in which it began.
             self.set_epoch(opening and opening.get("epoch"))
             source.restore_workers((opening or state)["workers_started"])
             if opening is not None:

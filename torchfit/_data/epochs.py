@@ -81,7 +81,7 @@ def has_users_hooks(origin: object) -> bool:
 
 
 def state_of_hooks(origin: object) -> str | None:
-    """What a resumed run cannot get back. Unlike `set_epoch`, Keras's hooks build on their earlier calls."""
+    """What a resumed run cannot restore. Unlike `set_epoch`, Keras's hooks depend on earlier calls."""
     for part in all_parts(origin):
         for name in KERAS_HOOKS:
             if hook_of(part, name):

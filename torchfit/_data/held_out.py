@@ -33,7 +33,7 @@ _ADVICE = "Make a second Dataset without that, and pass a Subset of it as `valid
 
 
 def held_out_rows(source: IndexedSource) -> Source:
-    """`source` without its random transforms if they are all known, and else with a warning."""
+    """`source` without its random transforms. If some are unknown, all stay, with a warning."""
     if isinstance(source.data, Table):
         return source
     held = _HeldOut(source.data, source.order, source.size)
@@ -141,7 +141,7 @@ def _central_crop(crop: Any) -> Any:
 
 
 def _is_pinned(transform: Any) -> bool:
-    """Whether it always does the same, as RandomRotation((90, 90)) does, and so prepares the image."""
+    """Whether a random transform always does the same, as RandomRotation((90, 90)) does. It must stay."""
     if hasattr(transform, "p"):
         return bool(transform.p == 1)
     settings = [getattr(transform, name, None) for name in _RANGES]

@@ -19,6 +19,7 @@ from torch.utils.data import (
 )
 
 from torchfit._base.checksums import digest
+from torchfit._base.contracts import RawBatch
 from torchfit._base.devices import HOST
 from torchfit._base.undo import preserved, saved_random_state
 from torchfit._data import samplers
@@ -37,7 +38,7 @@ class LoaderSource(Source):
     def __init__(self, loader: Loader, *, training: bool, validating: bool = False) -> None:
         self._note_generators(loader, loader.sampler, loader.batch_sampler)
         self.origin, self.training = loader, training
-        self._drawn: list[list[int]] | None = None  # the batches of a shuffling batch sampler
+        self._drawn: list[list[int]] | None = None  # the batches that a shuffling batch sampler has picked
         self._yielded: list[list[int]] = []  # those of them that the latest pass has given
         self._repeats = RepeatedStream()
         if not training:
@@ -62,7 +63,7 @@ class LoaderSource(Source):
             count = f"{dropped} of its {rows}" if dropped else f"up to {rule.batch_size - 1}"
             warn(f"The DataLoader has drop_last=True, which leaves out {count} rows. Pass drop_last=False.")
 
-    def batches(self, start: int = 0) -> Iterator[Any]:
+    def batches(self, start: int = 0) -> Iterator[RawBatch]:
         loader = self.loader
         if self._drawn is not None:
             return skip(self._counted(self._drawn), start)
@@ -84,7 +85,7 @@ class LoaderSource(Source):
         return batches
 
     def _seed_is_unused(self) -> bool:
-        """Each pass draws a seed for the workers. If nothing depends on it, a copy may draw it elsewhere."""
+        """Each pass draws a seed for the workers. If it is unused, it need not move the global generator."""
         loader = self.loader
         if type(loader).__iter__ is not DataLoader.__iter__ or isinstance(loader.dataset, IterDataPipe):
             return False

@@ -19,7 +19,7 @@ Array = np.ndarray | Tensor | SparseRows
 Rows = range | np.ndarray
 
 _LARGE_BYTES = 128 << 10
-_ALIGNMENT = 64  # torch's own. It can affect rounding, so it must not differ between runs.
+_ALIGNMENT = 64  # in bytes, as torch aligns. It can affect rounding, so it must not differ between runs.
 
 
 def blank(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -70,7 +70,7 @@ def take(rows: Rows, column: Array | None) -> Tensor | None:
     is_run = isinstance(rows, range) and rows.step == 1 and 0 <= rows.start <= rows.stop <= len(column)
     key: Any = slice(rows.start, rows.stop) if is_run else as_indices(rows)  # type: ignore[union-attr]
     if isinstance(column, np.ndarray):
-        # Torch copies on several threads, which repays a view where there is much to copy.
+        # torch copies on several threads, so a large copy is quicker through a tensor.
         if column[: len(rows)].nbytes < _LARGE_BYTES or not _is_viewable(column):
             return to_tensor(column[key])
         column = _view(column)

@@ -103,7 +103,7 @@ def live_iterators(loader: Loader) -> list[str]:
 
 
 def without_resampling(loader: Any) -> Any:
-    """A loader that draws rows with replacement, over each row once. Predictions must line up with rows."""
+    """If `loader` draws with replacement, a copy that reads each row once, as predictions must."""
     rule = batching(loader) if isinstance(loader, DataLoader) else None
     if rule is None or not (
         is_stock(rule.sampler, *_SHUFFLING) and getattr(rule.sampler, "replacement", False)
@@ -118,7 +118,7 @@ def without_resampling(loader: Any) -> Any:
 def in_data_set_order(
     loader: Loader, generators: tuple[torch.Generator, ...]
 ) -> tuple[Loader, list[list[int]] | None]:
-    """`loader` without its shuffling, and its batches if they had to stay as they were drawn."""
+    """`loader` without its shuffling. If a batch sampler has grouped the rows, also its batches."""
     if isinstance(loader.dataset, IterableDataset):
         return loader, None
     loader = replicas().over_all_rows(loader)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset, IterableDataset
 
+from torchfit._base.contracts import RawBatch
 from torchfit._base.devices import HOST
 from torchfit._base.undo import preserved, saved_random_state
 from torchfit._data.arrays import as_batch, is_nesting
@@ -30,7 +31,7 @@ class SequenceSource(Source):
         self.endless = self.num_batches is None
         self._note_generators(sequence)
 
-    def batches(self, start: int = 0) -> Iterator[Any]:
+    def batches(self, start: int = 0) -> Iterator[RawBatch]:
         count = _count_batches(self.origin)  # asked anew, because its hooks may have changed it
         if count is None:
             return map(self._read, itertools.count(start))
@@ -94,7 +95,7 @@ def is_sequence(x: Any, training: bool) -> bool:
     has_size = isinstance(size, int) and (rows == size or (rows < size and length(x) == 1 and is_plain))
     if has_hooks + has_size + is_plain >= 2:
         return True
-    # A lone array or a few vectors are too common as a sample to raise any doubt.
+    # A lone array or a few vectors are a common form of sample, so they raise no error.
     if has_hooks or has_size or (is_plain and len(shapes) > 1 and len(shapes[0]) > 1):
         raise ValueError(
             f"It is unclear whether an item of {type(x).__name__} is one sample or a batch of {rows}, since "

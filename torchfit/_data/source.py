@@ -171,6 +171,6 @@ def skip(batches: Iterator[Any], count: int) -> Iterator[Any]:
 
 
 def is_one_shot(items: object) -> bool:
-    # An iterator whose `__iter__` does more than `return self` is taken to rewind itself.
+    # If an iterator's `__iter__` does more than `return self`, it is assumed to rewind.
     code = getattr(getattr(type(items), "__iter__", None), "__code__", None)
     return isinstance(items, Iterator) and not (code and code.co_names)

@@ -49,7 +49,7 @@ def _is_double(array: Any) -> bool:
 
 
 def _starts_whole(array: Any) -> bool:
-    """Whether some column's first rows are whole numbers, which spares most data a look at all its rows."""
+    """Whether some column's first rows are whole numbers. If not, the other rows need no look."""
     first = array[:8].reshape(-1, array.shape[-1] if array.ndim > 1 else 1)
     return bool((first == first.round()).all(0).any())
 
@@ -78,7 +78,7 @@ def find_non_finite(source: Source) -> str | None:
     size = table.block_rows()
     for start in range(0, len(pool), size):
         picked = pool[start : start + size]
-        block = table.take(picked)
+        block: Any = table.take(picked)
         inputs = tensors(block[0])
         for tensor in tensors(block):
             is_input = any(tensor is one for one in inputs)

@@ -70,7 +70,7 @@ class RepeatedStream:
         is_news = self._trial is None
         if not self._tried(loader).gives_same_batches:
             return False
-        # Copies can be left out only where each is known by its turn, also after a backup is restored.
+        # Repeats are recognised by their position, which needs a fixed order that a resumed run keeps.
         if not loader.in_order or isinstance(loader, Stateful):
             raise ValueError(f"{_cause(loader)}. {_FIX}")
         if is_news:
@@ -78,7 +78,7 @@ class RepeatedStream:
         return True
 
     def _judge_rows(self, loader: DataLoader[Any], first: list[Row], second: list[Row]) -> None:
-        """After a whole pass: a stream that shuffles or augments repeats its rows in other batches."""
+        """A stream that shuffles or augments repeats its rows in other batches. A whole pass shows that."""
         self._rows_are_judged = True
         if _are_same_rows(first, second) and not self._tried(loader).asks_for_worker:
             raise ValueError(f"{_cause(loader)}, so each row came {loader.num_workers} times. {_FIX}")
@@ -111,7 +111,7 @@ def _rows_of(batch: Any) -> list[Row]:
 
 
 def _are_same_rows(first: list[Row], second: list[Row]) -> bool:
-    """Random draws that seldom repeat within one worker cannot often repeat between two."""
+    """If rows seldom repeat within one worker, chance cannot explain that two workers share them."""
     distinct = set(first)
     return len(distinct) >= max(8, 0.9 * len(first)) and 2 * len(distinct & set(second)) > len(distinct)
 

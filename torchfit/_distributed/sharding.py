@@ -12,6 +12,7 @@ import numpy as np
 from torch.utils.data import IterableDataset, default_collate
 
 from torchfit._base.checksums import digest
+from torchfit._base.contracts import RawBatch
 from torchfit._base.devices import HOST
 from torchfit._base.replicas import replicas
 from torchfit._base.rng import random_state, set_random_state
@@ -88,7 +89,7 @@ def _in_step(batches: Iterable[Any]) -> Iterator[Any]:
 
 
 class _Part(Source):
-    """A part of each batch of `whole`, which it is like in all else."""
+    """This process's part of each batch of `whole`. All other properties are those of `whole`."""
 
     def __init__(self, whole: Source, least: int) -> None:
         self.whole, self.least = whole, least
@@ -126,20 +127,20 @@ class _Sampled(_Part):
         super().__init__(whole, least)
         self.stateful = whole.stateful
 
-    def batches(self, start: int = 0) -> Iterator[Any]:
+    def batches(self, start: int = 0) -> Iterator[RawBatch]:
         return _in_step(self.whole.batches(start))
 
 
 class _PickedRows(_Part):
     """Rows that are picked by number, in the order that the first process draws."""
 
-    def batches(self, start: int = 0) -> Iterator[Any]:
+    def batches(self, start: int = 0) -> Iterator[RawBatch]:
         source = self.whole.by_number()
         if source is None:  # a callback has changed the loader
             assert isinstance(self.whole, LoaderSource)
             return _Loaded(self.whole, self.least).batches(start)
         group = replicas()
-        drawn = source.order.draw()  # on all, so that generators stay alike
+        drawn = source.order.draw()  # every process draws, so that their generators stay alike
         rows = group.gather("the order of the rows", drawn if group.is_first else range(0))[0]
         parts, fills = [], []
         for low, high in pairwise(source.edges(len(rows))):
@@ -162,7 +163,7 @@ class _Loaded(_Part):
         )
         super().__init__(own, least)
 
-    def batches(self, start: int = 0) -> Iterator[Any]:
+    def batches(self, start: int = 0) -> Iterator[RawBatch]:
         batches = _mark_fillers(self.whole.batches(start), self._sampler.fills, start)
         return _in_step(batches) if self._may_give_none else batches
 
@@ -189,7 +190,7 @@ class _DividedSampler:
                 return
 
     def _draw(self, picks: Iterator[Any]) -> list[Any]:
-        drawn = [list(rows) for rows in islice(picks, _BATCHES_PER_DRAW)]  # on all, so generators stay alike
+        drawn = [list(rows) for rows in islice(picks, _BATCHES_PER_DRAW)]  # all draw, to keep in step
         return drawn if replicas().is_first else []
 
 
@@ -201,7 +202,7 @@ class _Dealt(_Part):
         self._compared = self._warned = False
         self.stateful = whole.stateful if replicas().is_first else None
 
-    def batches(self, start: int = 0) -> Iterator[Any]:
+    def batches(self, start: int = 0) -> Iterator[RawBatch]:
         group = replicas()
         compare, self._compared = not (self._compared or start or self.whole.stateful), True
         state = group.from_first("the random state", partial(random_state, HOST, self.generators))

@@ -112,7 +112,7 @@ class _WholeOutputs(Predictions):
 
     def __init__(self, own: Predictions) -> None:
         self.own = own
-        self.edges = [0]  # a batch that ran out of memory has left several outputs
+        self.edges = [0]  # where each batch's outputs end. One that was cut to fit memory has several.
 
     def reset(self) -> None:
         self.own.reset()

@@ -73,7 +73,7 @@ def own_randomness(device: torch.device) -> Iterator[None]:
         return state
 
     torch_states = b"".join(state.numpy().tobytes() for state in tensors(follow_first()))
-    if not group.is_first:  # which draws what a single process would, and so shuffles alike
+    if not group.is_first:  # the first process keeps its state, so it shuffles as a single one would
         torch.manual_seed(zlib.crc32(torch_states) + group.rank)
     yield
     follow_first()

@@ -50,7 +50,7 @@ def encode(value: Any) -> bytes:
 
 
 def exchange(message: bytes, group: Any) -> list[bytes]:
-    """Each process's message. It always opens with the same operation, so any two exchanges pair up."""
+    """Each process's message. Every exchange begins with the same operation, so none can hang."""
     slots = np.zeros((group.size(), _SLOT_BYTES), np.uint8)
     own = len(message).to_bytes(8, "little") + message[: _SLOT_BYTES - 8]
     slots[group.rank(), : len(own)] = np.frombuffer(own, np.uint8)

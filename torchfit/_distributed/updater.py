@@ -82,7 +82,7 @@ class SharedUpdater(Updater):
             self._counts = True
 
     def _shares(self, terms: Mapping[str, LossTerm]) -> dict[str, tuple[float, LossTerm]]:
-        """For each term of any process: what this one's value weighs, and the term with its global size."""
+        """For each term: this process's share of it, and the term with the size of the whole batch."""
         group, trained = processes(), {name: term for name, term in terms.items() if term.factor}
         own = {name: (float(term.size) * self._counts, *term[2:]) for name, term in trained.items()}
         everyone = group.gather("the sizes of the losses", own)
@@ -152,10 +152,11 @@ class SharedUpdater(Updater):
         assert self._recorded is not None
         rows, terms, _, _ = self._recorded()
         shares = self._shares({**terms, _ROWS: LossTerm(0.0, rows)})
+        shared = ((term.value, shares[name][0]) for name, term in terms.items() if name in shares)
         live = [
-            name for name in terms if name in shares and getattr(terms[name].value, "requires_grad", None)
+            (value, share) for value, share in shared if isinstance(value, Tensor) and value.requires_grad
         ]
-        return shares[_ROWS][0], [(terms[name].value, shares[name][0]) for name in live]
+        return shares[_ROWS][0], live
 
     def _sum_by_rows(self, parameters: list[Tensor], share: float) -> None:
         for parameter in parameters:
@@ -174,4 +175,6 @@ class SharedUpdater(Updater):
 def _scaled(value: Any, share: float) -> Any:
     if share or not isinstance(value, Tensor) or value.isfinite():
         return value * share
-    return value.new_zeros((), requires_grad=True)  # a mean over nothing, which other processes make up for
+    return value.new_zeros(
+        (), requires_grad=True
+    )  # this process has only padding, so its mean is NaN and adds nothing

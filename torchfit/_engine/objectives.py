@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchfit import optimizers
-from torchfit._base.contracts import Criterion
 from torchfit._base.output_format import OutputFormat, Task
 from torchfit._reading.outputs import part_names
 from torchfit.errors import unknown_name
 from torchfit.losses import as_criterion
+from torchfit.losses._criterion import Criterion
 from torchfit.metrics._adapters import TorchmetricsScorer, as_scorers
 from torchfit.metrics._named import lookup
 from torchfit.metrics._tracker import Declared
@@ -27,7 +27,7 @@ def name_positionals(module: nn.Module, positional: tuple[Any, ...], **keywords:
     leads = bool(positional) and _is_optimizer(positional[0])
     if positional and not leads and keywords["optimizer"] is None:
         first, is_loss_taken = positional[0], keywords["loss"] is not None or len(positional) == 3
-        # A misspelt optimizer shows by what follows it.
+        # An unknown name is a misspelt optimizer if a loss follows it.
         if isinstance(first, str):
             leads = is_loss_taken or _is_loss_name(positional[1:])
         elif callable(first) and not isinstance(first, (nn.Module, type)):
@@ -87,7 +87,7 @@ class Objectives:
         self._bind([""] if names == ["output_1"] else names)
 
     def fit_to(self, output: Any, target: Any) -> None:
-        """Name the outputs as the module does, and let a lone built-in loss serve each of several targets."""
+        """Name the outputs as the module does. A lone built-in loss then serves each of several targets."""
         names, lone = list(self.criteria), self.criteria.get("")
         several = isinstance(target, (Mapping, tuple, list)) and len(target) > 1
         is_named = part_names(self.loss) or part_names(self.task)

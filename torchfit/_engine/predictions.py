@@ -90,7 +90,7 @@ def _lists_samples(parts: list[Any], sizes: list[int]) -> bool:
 
 
 def _lost_row_axis(part: np.ndarray, parts: list[np.ndarray]) -> bool:
-    """Whether `squeeze()` took the row axis from this batch of one."""
+    """Whether the module's `squeeze()` has removed the row axis from this batch of one."""
     return part.ndim < parts[0].ndim or (part.ndim == 1 and len(part) > 1 and parts[0].shape == part.shape)
 
 

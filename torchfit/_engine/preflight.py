@@ -57,10 +57,10 @@ def has_one_value_per_channel(scored: ScoredPass, source: Source) -> bool:
 
 def try_validation(planner: Planner, scored: ScoredPass, source: Source) -> None:
     """Run the module on a few validation rows, where that is known to have no effect."""
-    if scored.custom or isinstance(source.in_memory(), str):
+    if scored.custom or isinstance(rows := source.in_memory(), str):
         return
     forward = scored.forward
-    batch = forward.read(source.sample(source.batch_size or 2))
+    batch = forward.read(rows.sample(rows.size))
     planner.try_out(lambda: forward(batch))
     if batch.y is None and scored.objectives.needs_target:
         raise ValueError("`validation_data` has no targets. Pass (x, y), or batches of (inputs, target).")

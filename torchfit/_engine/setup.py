@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from torchfit._base.contracts import Logs
+from torchfit._base.contracts import Logs, Nested, RawBatch
 from torchfit._base.devices import accelerator, place, tensorfloat32
 from torchfit._base.late_checks import raise_late_errors
 from torchfit._base.weights import check_finite
@@ -43,9 +43,9 @@ class Overrides(NamedTuple):
     """The user's own versions of Model's methods. None stands for the default."""
 
     compute_loss: Callable[..., Tensor] | None
-    train_step: Callable[[Any], Any] | None
-    test_step: Callable[[Any], Any] | None
-    predict_step: Callable[[Any], Any] | None
+    train_step: Callable[[RawBatch], Logs] | None
+    test_step: Callable[[RawBatch], Logs] | None
+    predict_step: Callable[[RawBatch], Nested] | None
 
 
 class RunningPass(NamedTuple):

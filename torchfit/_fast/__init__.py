@@ -7,12 +7,13 @@
 | Whole batches | `gathering`, and `device_cache` for a GPU |
 | Coalesced metrics | `coalescing` |
 | Fused optimizer | `fused` |
-| Captured step | `training`, `step_recording`, and `cuda_graph` for a GPU |
+| Captured step | `training` and `step_recording` |
 | Captured forward | `inference` |
-| Own batch size | `batch_size`, with the proof in `rows` and `buffers`; `shrinking` when memory runs out |
+| Own batch size | `batch_size`, with the proof in `rows`; `shrinking` when memory runs out |
 
 The last three need pure code, which `watch` finds out with `guard` and `trusted`. A recording is made by
 `recording` and `recorder`, tuned by `channels_last`, `rewrites` and `kernels`, and run as a `program`.
+`torch_internals` holds every use of a private part of torch.
 """
 
 from torchfit._fast.planner import FastPlanner

@@ -1,8 +1,13 @@
-"""The batch size for evaluate and predict, where another one is known to give the same result."""
+"""The batch size for evaluate and predict, where another one is known to give the same result.
+
+The module is tried on a few rows under a `Watch`, and `rows.py` proves that it treats each row on its own.
+The size is then the power of two at which the largest tensor fills the budget below.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from math import prod
 from typing import Any
 
 import torch
@@ -11,9 +16,8 @@ from torch import nn
 from torchfit._base.devices import is_host
 from torchfit._base.tree import describe, tensors
 from torchfit._base.undo import no_trace
-from torchfit._fast.buffers import hidden_bytes
 from torchfit._fast.program import Refusal
-from torchfit._fast.rows import Proof, Trace
+from torchfit._fast.rows import Proof, Trace, TracedStep, TracedTensor
 from torchfit._fast.watch import Watch, cannot_watch
 
 # The bytes of the largest tensor or buffer.
@@ -105,3 +109,39 @@ def _fitting_rows(bytes_per_row: int, current: int, device: torch.device) -> int
     fitting = (_CPU_BUDGET if on_cpu else _GPU_BUDGET) // bytes_per_row
     power_of_two = 1 << fitting.bit_length() >> 1
     return max(min(power_of_two, _MOST_ROWS), min(current, _FEWEST_ROWS) if on_cpu else current)
+
+
+def hidden_bytes(step: TracedStep, device: torch.device) -> int:
+    """The largest buffer that an operator fills inside and that grows with the batch. No trace sees it."""
+    name, arguments, result = step.operator.name, step.arguments, step.results[0]
+    elements = 0
+    if name == "convolution" and _unfolds(result.dtype, device):
+        elements = _unfolded(arguments, result)
+    elif name in ("transformer_encoder_layer_fwd", "native_multi_head_attention"):
+        elements = _widest_of_attention(arguments, result)
+    elif name in ("mkldnn_rnn_layer", "cudnn_rnn"):
+        elements = 4 * prod(result.shape)  # An LSTM has four gates for each unit and time step.
+    elif name.startswith("upsample_") and name.endswith("_aa"):
+        # Antialiasing resizes the width first, and keeps the input's height meanwhile.
+        elements = prod(arguments["self"].shape[:-1]) * result.shape[-1]
+    return elements * result.dtype.itemsize
+
+
+def _unfolds(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether a convolution may copy out every window. oneDNN avoids that for float32."""
+    has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return is_host(device) and not (has_onednn and dtype is torch.float32)
+
+
+def _unfolded(arguments: dict[str, Any], result: TracedTensor) -> int:
+    """One window for each row and position. The groups take turns, and the weight has one's channels."""
+    rows, _, *positions = (arguments["input"] if arguments["transposed"] else result).shape
+    return rows * prod(positions) * prod(arguments["weight"].shape[1:])
+
+
+def _widest_of_attention(arguments: dict[str, Any], result: TracedTensor) -> int:
+    """The projections, the scores of every head, or the feed-forward layer."""
+    rows, length, width = result.shape
+    heads = arguments.get("num_heads") or arguments["num_head"]
+    feed_forward = arguments["ffn_bias_1"].shape[0] if "ffn_bias_1" in arguments else 0
+    return rows * length * max(3 * width, heads * length, feed_forward)

@@ -14,7 +14,7 @@ from torchfit._fast.recorder import Recorder
 
 # With channels last, BatchNorm's gradients are summed one float32 at a time, which loses digits past this.
 _LONGEST_SUM = 1 << 18
-# A weight is rearranged for channels last at each call, which an input so many times smaller does not repay.
+# A weight is rearranged at each call. That does not pay if it is this many times larger than the input.
 _HEAVY_WEIGHT = 4
 
 
@@ -23,7 +23,7 @@ def _has_channels_last(tensor: Tensor) -> bool:
 
 
 def _has_one_layout(tensor: Tensor) -> bool:
-    """True of what global average pooling restrides, in both passes."""
+    """Whether both layouts are the same, as for the result of global average pooling."""
     return tensor.is_contiguous() and (tensor.ndim == 1 or tensor.shape[2:] == (1, 1))
 
 
@@ -40,7 +40,7 @@ class ChannelsLast:
     def __init__(self, recorder: Recorder, *, fixed_weights: bool) -> None:
         self.recorder, self.fixed_weights = recorder, fixed_weights
         self.converted = False
-        self.detached: set[int] = set()  # memory that a copy stands for, so that a write would go astray
+        self.detached: set[int] = set()  # memory that was copied in place of a view, so a write would be lost
 
     def __call__(
         self, operator: Operator, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]

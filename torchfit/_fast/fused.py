@@ -175,7 +175,7 @@ class FusedStep:
         return list(map(_moment_names, self._optimizer.param_groups))
 
     def _fingerprint(self) -> list[Any]:
-        """Addresses and ids are safe to compare, because `_calls` keeps their objects alive."""
+        """What the kernels' arguments depend on. No id is reused, since `_calls` keeps the objects alive."""
         state = self._optimizer.state
         seen: list[Any] = [self._moments]
         for group in self._optimizer.param_groups:

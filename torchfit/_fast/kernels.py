@@ -108,7 +108,7 @@ def _batch_norm(line: Line) -> Kernel | None:
     if count <= 8 * _SHORT_SUM or not _keeps_channels_last(line):
         return None
     rows = next(size for size in range(_SHORT_SUM, 0, -1) if count % size == 0)
-    # Never read. Running statistics tell the kernel which precision to answer in.
+    # Its values are never read. Its dtype tells the kernel the precision of the result.
     unused = torch.zeros(count // rows * channels, dtype=line.results[1].dtype, device="cpu")
 
     def normalise(images: Tensor, weight: Any, bias: Any, *settings: Any) -> tuple[Tensor, Tensor, Tensor]:

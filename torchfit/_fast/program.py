@@ -36,7 +36,7 @@ class Value:
 
 
 def is_channels_last(shape: Sequence[int], stride: tuple[int, ...]) -> bool:
-    """Exactly so. Kernels disagree about other strides on an axis of length 1."""
+    """Whether the strides are exactly so. Kernels disagree about other strides on an axis of length 1."""
     if len(shape) != 4:
         return False
     _, channels, height, width = shape
@@ -83,13 +83,15 @@ class Program:
         self.lines = [new for line in self.lines for new in changes.get(line, [line])]
 
     def function(self) -> Callable[..., Any]:
-        source = _Source()
+        source = _SourceText()
         parameters = ", ".join(map(source.of, self.inputs))
         body, needed = [f"return {source.of(self.returned)}"], {*self.inputs, *values(self.returned)}
         for line in reversed(self.lines):
             used = dict.fromkeys([*line.reads, *values(line.results)])
             if spent := [value for value in used if value.bound is None and value not in needed]:
-                body.append(f"del {', '.join(map(source.of, spent))}")  # the next result reuses warm memory
+                body.append(
+                    f"del {', '.join(map(source.of, spent))}"
+                )  # so that the next result reuses cached memory
                 needed.update(spent)
             arguments = [*map(source.of, line.args), *(f"{k}={source.of(v)}" for k, v in line.kwargs.items())]
             body.append(f"{source.target(line.results)} = {source.of(line.function)}({', '.join(arguments)})")
@@ -99,7 +101,7 @@ class Program:
         return source.namespace.pop("replay")
 
 
-class _Source:
+class _SourceText:
     """Names for the variables and constants of a replay."""
 
     def __init__(self) -> None:

@@ -140,7 +140,7 @@ class Proof:
         self.bytes_per_row = 1  # of the largest tensor
         self.steps_with_rows: list[TracedStep] = []
         self._layouts: dict[int, RowAxis | None] = {}
-        # Side results that may mix rows, which is harmless until they are used.
+        # Further results of an operation that may mix rows. They are harmless unless they are used.
         self._mixed: dict[int, str] = {}
         for step, other in zip(first.steps, second.steps, strict=False):
             if step.operator is not other.operator:

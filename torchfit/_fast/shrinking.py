@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from operator import itemgetter
-from typing import Any
 
-from torchfit._base.contracts import Sink, Step, StepOutput
+from torchfit._base.contracts import Observer, RawBatch, Sink, Step, StepOutput
 from torchfit._base.devices import is_out_of_memory
 from torchfit._base.tree import map_tensors, tensors
 
 
 class Shrinking:
-    """A step over rows that are independent. To the loop and its hooks, a cut batch is still one batch.
+    """A step that halves its batch when memory runs out. The loop and its hooks still see one batch.
 
     `sink` gets the outputs of all its pieces but the last, and `done` sees each piece that has run.
     """
@@ -21,13 +20,13 @@ class Shrinking:
         self,
         step: Step,
         sink: Sink,
-        done: Callable[[Any, StepOutput], None] | None,
+        done: Observer | None,
         report: Callable[[int], None],
     ) -> None:
         self.step, self.sink, self.done, self.report = step, sink, done, report
         self.limit: int | None = None
 
-    def __call__(self, raw: Any) -> StepOutput:
+    def __call__(self, raw: RawBatch) -> StepOutput:
         start, rows = 0, len(tensors(raw)[0])
         while True:
             size = min(self.limit or rows, rows - start)
@@ -39,7 +38,7 @@ class Shrinking:
                     raise
                 self.limit = size // 2
                 self.report(self.limit)
-                continue  # only now is the error gone, and with it the tensors of the failed attempt
+                continue  # retry outside the handler, where the failed attempt's tensors are freed
             if self.done is not None:
                 self.done(piece, output)
             start += size

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,6 @@ from torchfit._base.devices import abilities
 from torchfit._base.torch_internals import observe_operators
 from torchfit._base.tree import map_tensors, tensors
 from torchfit._base.undo import no_trace
-from torchfit._fast.cuda_graph import CudaGraph
 from torchfit._fast.kernels import threads_for
 from torchfit._fast.program import Refusal, values
 from torchfit._fast.recorder import Recorder
@@ -104,3 +104,44 @@ def _with_copied_output(graph: CudaGraph) -> Callable[..., Any]:
         return objective, gradients, copy(*results)
 
     return replay
+
+
+class CudaGraph:
+    """Launches all kernels of a recorded function in one call. Making it runs the function once.
+
+    It has the function's signature, but returns the same tensors each time, overwritten.
+    """
+
+    def __init__(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> None:
+        self.function = function  # keeps the memory of its constants alive
+        self.inputs = [tensor.clone() for tensor in inputs]
+        device = self.inputs[0].device
+        backend, stream = torch.get_device_module(device), _capture_stream(device)
+        self.graph = backend.CUDAGraph()
+        stream.wait_stream(backend.current_stream(device))
+        try:
+            with backend.stream(stream):
+                self._capture()
+        finally:
+            backend.current_stream(device).wait_stream(stream)
+
+    def _capture(self) -> None:
+        self.function(*self.inputs)  # libraries set up their workspaces on a stream's first use
+        # Not torch.cuda.graph, which empties the allocator's cache and collects garbage each time.
+        self.graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            self.outputs = self.function(*self.inputs)
+        finally:
+            self.graph.capture_end()
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        for static, tensor in zip(self.inputs, inputs, strict=True):
+            static.copy_(tensor, non_blocking=True)
+        self.graph.replay()
+        return self.outputs
+
+
+@cache
+def _capture_stream(device: torch.device) -> Any:
+    """One for each device, since cuBLAS keeps a workspace for every stream that it has met."""
+    return torch.get_device_module(device).Stream(device)

@@ -50,7 +50,9 @@ class CapturedStep:
         self.is_gathered = False  # then all labels have been checked, and batches differ in their rows alone
         self.first_form: str | None = None
         self.resting = self.last_rest = 0  # in steps
-        self._was_replaying = False  # when the backup was made from which this run goes on
+        self.was_pure = False  # at the last watched step, if no rest has followed it
+        self.may_warm_up = False  # after a resume, until the module has run
+        self.at_load: Watch | None = None  # after a resume, stands in for the guard that was lost
         self._forget()
 
     def _forget(self) -> None:
@@ -73,10 +75,11 @@ class CapturedStep:
         latest, self.latest = self.latest, None
         if self.resting:
             self.resting -= 1
+            self.was_pure = self.may_warm_up = False
             return self.reference(raw)
         if not (self.is_gathered or self._is_like_the_first(raw)):
             return self._on_reference_path(raw)
-        items = raw if self.is_flat else list(leaves(raw))
+        items: Any = raw if self.is_flat else list(leaves(raw))
         form = items[0].shape if self.is_gathered else self._padding_of(raw)
         for known, replay in self.replays:  # noqa: B007
             if form == known:
@@ -127,18 +130,22 @@ class CapturedStep:
         """Whether the recordings still hold. If not, they are dropped."""
         self.updater.use_live_weights()
         self.needs_check = False
+        if self.at_load is not None and (change := self._change_besides_modes()):
+            self._rest_after(change)
+            return False
         if self.watch is None or (self.watch.guard.holds() and self.context == self._context()):
             return True
         if modes_may_differ and self.watch.guard.changed_names() and not self._change_besides_modes():
             self._forget()
         else:
             change = self._change_besides_modes() or "a mode, the optimizer or the labels"
-            self._rest(f"your code has changed {change} between two steps", STEPS_WORTH_RECORDING)
+            self._rest_after(change)
         return False
 
     def _change_besides_modes(self) -> str | None:
         """Modes change with each validation, so a backup cannot tell whether the user has changed them."""
-        names = self.watch.guard.changed_names() if self.watch else []
+        watch = self.watch or self.at_load
+        names = watch.guard.changed_names() if watch else []
         return next((f"`{name}`" for name in names if name != "training"), None)
 
     def _context(self) -> list[Any]:
@@ -152,10 +159,13 @@ class CapturedStep:
             parameters,
         ]
 
+    def _rest_after(self, change: str) -> None:
+        self._rest(f"your code has changed {change} between two steps", STEPS_WORTH_RECORDING)
+
     def _rest(self, obstacle: str, least: int) -> None:
         self.report(obstacle)
         self.resting = self.last_rest = max(least, 4 * self.last_rest)
-        self._was_replaying = False
+        self.at_load = None
         self._forget()
 
     def _meet(self, raw: RawBatch) -> StepOutput:
@@ -190,7 +200,8 @@ class CapturedStep:
         with watch.real_call():
             output = setup.guards().around(scored.task)(raw)
         # A module may fill a cache in its first call. The unbroken run did that long ago, and replayed.
-        is_warm_up, self._was_replaying = self._was_replaying, False
+        is_warm_up, self.may_warm_up, self.at_load = self.may_warm_up, False, None
+        self.was_pure = watch.obstacle is None
         if watch.obstacle is not None and not is_warm_up:
             self._rest(watch.obstacle, 1)
             self.resting -= 1  # this step counts, so the first retry is the next step
@@ -247,19 +258,19 @@ class CapturedStep:
         return holds_code or type(schedule.scheduler).__module__ != LRScheduler.__module__
 
     def state_dict(self) -> dict[str, Any]:
-        is_replaying = self._was_replaying or any(replay for _, replay in self.replays)
-        capture = [self.resting, self.last_rest, is_replaying, self._change_besides_modes()]
+        is_guarded = bool(self.watch or self.at_load)
+        capture = [self.resting, self.last_rest, self.was_pure, is_guarded, self._change_besides_modes()]
         return {"first form": self.first_form, "capture": capture}
 
     def resume(self, state: dict[str, Any], at_load: Watch | None) -> None:
-        """`at_load` has noted the module as the backup left it, and stands in for the guard that was lost."""
+        """`at_load` has noted the module as the backup left it."""
         self.first_form = state["first form"]
-        self.resting, self.last_rest, self._was_replaying, change = state["capture"] or (0, 0, False, None)
-        if self._was_replaying:
-            self.watch = at_load
-            if change := change or self._change_besides_modes():
-                self._rest(f"your code has changed {change} between two steps", STEPS_WORTH_RECORDING)
-            self.watch = None
+        if state["capture"] is None:
+            return
+        self.resting, self.last_rest, self.was_pure, is_guarded, change = state["capture"]
+        self.may_warm_up, self.at_load = self.was_pure, at_load if is_guarded else None
+        if change:
+            self._rest_after(change)
 
 
 def _is_plain(tensor: Tensor) -> bool:

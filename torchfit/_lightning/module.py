@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchfit._base.contracts import Logs, LossTerm
+from torchfit._base.contracts import Logs, LossTerm, Scalar
 from torchfit._base.replicas import replicas
 from torchfit._base.tree import describe
 
@@ -131,8 +131,8 @@ class Journal:
     def take_terms(self, rows: int) -> dict[str, LossTerm]:
         """The numbers logged since the last call. One that was logged twice is averaged."""
         terms: dict[str, LossTerm] = {}
-        for name, value, size in self.entries:
-            size = rows if size is None else size
+        for name, value, given in self.entries:
+            size: Scalar = rows if given is None else given
             if (earlier := terms.get(name)) and earlier.size:
                 total, size = earlier.value * earlier.size + value * size, earlier.size + size
                 value = total / size
@@ -186,7 +186,7 @@ class Guest:
             return None
         taken = self.defined[name]
         with self._attached():
-            # One more is the index of the data loader.
+            # A step with one more parameter gets the index of the data loader, which is 0.
             return getattr(self.module, name)(*(arguments if taken is None else (*arguments, 0)[:taken]))
 
     def _optimizer(self, use_pl_optimizer: bool = True) -> Any:

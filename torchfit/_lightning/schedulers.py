@@ -73,7 +73,7 @@ class Schedulers(LRScheduler):
             config.scheduler.step()
 
     def end_epoch(self, epoch: int, logs: Mapping[str, Any] | None) -> None:
-        """Tick those that watch a value if there are `logs`, and the others if there are none."""
+        """With `logs`, tick the schedulers that watch a logged value. Without, tick the others."""
         reconcile_rate(self.optimizer)
         for config in self._due("epoch", epoch + 1):
             if not config.reduce_on_plateau and logs is None:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchfit._base.contracts import Criterion
 from torchfit._base.output_format import (
     ONE_OF_SEVERAL,
     PADDING,
@@ -31,6 +30,7 @@ from torchfit._reading import hugging_face
 from torchfit._reading.loss_ops import LossOperations
 from torchfit._reading.outputs import known_class_axis
 from torchfit._reading.scales import Ending
+from torchfit.losses._criterion import Criterion
 
 _DECLARED = "declared in `compile`"
 _REMEMBERED = "as the weights were trained or last evaluated"
@@ -90,7 +90,7 @@ def stated_format(criterion: Criterion | None) -> OutputFormat:
 
 
 def read_output(clues: Clues) -> tuple[OutputFormat, Reading]:
-    """The head by which the loss and the metrics read the output, and the record of it."""
+    """The format in which the loss and the metrics read the output, and the reasons for it."""
     found, (scale, scale_why) = _task(clues), _scale(clues)
     format = stated_format(clues.criterion)._replace(task=found.task, scale=scale)
     format = format._replace(squashed=clues.loss.treatment in ("softmax", "sigmoid"))
@@ -192,7 +192,7 @@ def _holds_class_indices(prediction: Tensor, target: Any) -> bool:
 
 
 def _task_of_targets(clues: Clues, prediction: Tensor) -> _Found:
-    """For targets in the output's shape. One row that does not sum to 1 rules out exclusive classes."""
+    """The task, for targets in the output's shape. A row that does not sum to 1 rules out multiclass."""
     stated = stated_format(clues.criterion)._replace(encoding="classes")
     axes = [stated.axis] if stated.axis is not None else [1] if stated.channels_first else [-1, 1]
     axes = [] if has_one_unit(prediction, axes[0]) else axes
@@ -277,7 +277,7 @@ def _is_one_hot(target: Tensor, axis: int) -> bool:
 
 
 def _with_masks(clues: Clues, format: OutputFormat) -> OutputFormat:
-    """`head` with the targets that the user's loss masks. A NaN that it does not mask shows in the loss."""
+    """`format` with the targets that the user's loss masks. A NaN that it does not mask shows in the loss."""
     target = clues.target
     if not isinstance(target, Tensor):
         return format

@@ -21,7 +21,7 @@ class LossOperations(NamedTuple):
     treatment: Treatment | None = None  # None if it applies none of them to the output, or several
     scale: Scale | None = None  # what that treatment takes
     axis: int | None = None  # of the output, along which a softmax runs
-    masked: tuple[tuple[float, float], ...] = ()  # as in a OutputFormat
+    masked: tuple[tuple[float, float], ...] = ()  # as in an OutputFormat
     shifts_labels: bool = False  # it scores each position against the next label
     joining: Joining = Joining()
     broadcasts_rows: bool = False  # it subtracts every row's target from every row's output
@@ -47,7 +47,7 @@ _CARRIERS = COPIES | {
 
 
 def read_loss(tape: Tape, prediction: Any, target: Any, loss: Tensor | None) -> LossOperations:
-    """Without `loss`, the last number that the tape has computed from the output is taken for the loss."""
+    """Without `loss`, the last scalar that was computed from the output is taken to be the loss."""
     output = main_or_none(prediction)
     source = None if output is None else _before_copies(tape.node_of(output))
     last = tape.node_of(loss) if loss is not None else source and tape.latest_scalar_from(source)
@@ -92,7 +92,7 @@ def _shifts(nodes: Sequence[Node], output: Node, picked: dict[Node, bool]) -> bo
 
 
 def _before_copies(node: Node) -> Node:
-    """Mixed precision hands on a widened copy of the tensor that the module's own loss has read."""
+    """The original of a copy. Under mixed precision, the output is a copy of what the loss has read."""
     while node.same_as or (node.operator in ("clone", "to_copy") and node.inputs):
         node = node.same_as or node.inputs[0]
     return node
@@ -123,13 +123,13 @@ def _treatment(nodes: Sequence[Node], output: Node, targets: dict[Node, bool]) -
         if name in _TREATMENTS and source is node.inputs[0]:
             treatment, scale = _TREATMENTS[name]
             axis = carried[source].get(_axis_of(node, source)) if treatment == "softmax" else None
-            # A softmax over the rows weighs them against each other, and says nothing of the classes.
+            # A softmax over the rows compares them with each other, and says nothing about the classes.
             if axis != 0:
                 found.append(LossOperations(treatment, scale, axis))
         elif name in _DIFFERENCES and any(one in targets for one in node.inputs):
             found.append(LossOperations("difference", "probabilities"))
         elif name == "sub" and len(sources) == 2:
-            continue  # a ranking loss squashes the gap between two scores, and not the scores
+            continue  # a ranking loss applies its sigmoid to the gap between two scores
         elif node.is_view or name in _CARRIERS or name.startswith("upsample_"):
             matches = _matching_axes(node, source).items()
             carried[node] = {own: carried[source][old] for own, old in matches if old in carried[source]}

@@ -57,7 +57,7 @@ def is_sum_over_rows(nodes: Sequence[Node], output: Node) -> bool:
         is_sum = node.operator == "sum" or node.arguments.get("reduction") == _SUM
         if not is_sum or any(_spans_rows(one) for one in ancestors(node, output)[:-1] if one is not output):
             return False
-    # A small factor may be 1 / rows. A half is too common in formulas for that, unless there are two rows.
+    # A factor below 1 may be 1 / rows. But 0.5 is common in formulas, so it is only suspect for two rows.
     half = 0.5 if output.shape[:1] != (2,) else None
     return not nodes[-1].shape and any(factor >= 1 or factor == half for _, factor in addends)
 

@@ -41,7 +41,7 @@ _PROBABILITY = _Fact("probability")
 _MIXTURE = _Fact("probability", weighted=True, unsure=True)
 _SOURCES = {
     **dict.fromkeys(words("softmax safe_softmax sigmoid special_expit hardsigmoid"), _PROBABILITY),
-    # Not probabilities, but one is built from them, as in (tanh(x) + 1) / 2 and exp(-distance).
+    # These give no probabilities, but one can be built from them, as in (tanh(x) + 1) / 2 and exp(-distance).
     **dict.fromkeys(["tanh", "erf"], _Fact("probability", -1, 1)),
     **dict.fromkeys(["abs", "linalg_vector_norm", "norm"], _Fact("probability", 0, inf)),
     **dict.fromkeys(["log_softmax", "log_sigmoid", "log_sigmoid_forward"], _Fact("log")),
@@ -198,7 +198,7 @@ class ScaleTrace:
             return _join([self._fact(part) for part in arguments["tensors"] if part.numel()])
         first, second = arguments.get("self", arguments.get("input")), arguments.get("other")
         a, b = self._fact(first), self._fact(second)
-        if name == "exp":  # of anything else it is positive, which a softmax written out builds on
+        if name == "exp":  # it is always positive, which a softmax written by hand builds on
             if a is not None and a.source == "probability" and a.high <= 0:
                 return _PROBABILITY
             logs = a is not None and a.source == "log" and _is_scale(a)

@@ -57,7 +57,7 @@ class BatchReader:
         kinds = {parameter.kind for parameter in parameters}
         named = [one for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
         self.takes_mode = any(one.name == "training" for one in named)
-        # Nothing of a batch goes to a setting, nor by position to any parameter after it.
+        # A setting, such as a flag, gets no part of a batch. Nor can any later parameter by position.
         inputs = list(takewhile(lambda one: not _is_setting(one), named))
         positional = [one for one in inputs if one.kind != one.KEYWORD_ONLY]
         named = [one for one in named if one.name != "training"]
@@ -70,8 +70,8 @@ class BatchReader:
         self.takes_images = self.names[:2] == ["images", "targets"] or (
             self.names[:1] == ["images"] and bool(_LIST_OF_TENSORS.fullmatch(str(named[0].annotation)))
         )
-        self.inputs_seen: int | None = None  # items that fit or evaluate read as inputs
-        self.sample_lists = False  # whole batches are lists of samples, so even a short one has no target
+        self.inputs_seen: int | None = None  # how many items of a batch fit or evaluate have read as inputs
+        self.sample_lists = False  # a batch has been a list of samples, so a short one has no target either
         self.last_shapes: Batch | None = None
 
     def remember(self, batch: Batch) -> None:
@@ -133,7 +133,9 @@ class BatchReader:
         count = len(raw)
         if count <= 2:
             return raw[0], raw[1] if count == 2 else None, None
-        if count == self.required and not own_loss:  # as an anchor, a positive and a negative are
+        if (
+            count == self.required and not own_loss
+        ):  # all are inputs, such as an anchor, a positive and a negative
             return tuple(raw), None, None
         ends_in_floats = count == 3 and all(_is_floating(leaf) for leaf in leaves(raw[2]))
         names_inputs = isinstance(raw[0], Mapping) and self.required_names <= raw[0].keys() & set(self.names)

@@ -20,7 +20,7 @@ from torchfit._base.tree import describe
 class ClassWeights:
     def __init__(self, class_weight: Any, read_targets: Callable[[], Iterable[Any]]) -> None:
         self.given: Mapping[int, float] | None = None
-        # Whether targets are labels or one-hot on an axis is known only after the first forward. So they are
+        # Only the first forward shows whether targets are labels or one-hot on some axis. So they are
         # counted in each way, by their number of axes and the class axis, which is None for labels.
         self.counts: defaultdict[tuple[int, int | None], Counter[int]] = defaultdict(Counter)
         self.settled: tuple[OutputFormat, Tensor] | None = None

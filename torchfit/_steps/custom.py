@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchfit._base.contracts import Columns, Logs, LossTerm, Step, StepOutput
+from torchfit._base.contracts import Columns, Logs, LossTerm, RawBatch, Step, StepOutput
 from torchfit._base.tree import describe, map_tensors, tensors
 from torchfit._steps.batches import count_rows
 from torchfit._steps.forward import Forward, as_tensors, move
@@ -30,7 +30,7 @@ def as_data(raw: Any, forward: Forward) -> Any:
 def rows_of(data: Any) -> int:
     if not isinstance(data, (tuple, list)):
         return count_rows(data)
-    # A list in first place may hold samples or several inputs, which a target beside it tells apart.
+    # A list in first place may hold samples or several inputs. The target tells the rows.
     listed = isinstance(data[0], list) and len(data) > 1
     return count_rows(data, data[1] if listed else None, "positional")
 
@@ -46,7 +46,7 @@ class CustomStep:
         self.columns: Columns | None = None  # the parts of `data`, unless it is the user's own batch
 
     def _as_raw(self, data: Any) -> Any:
-        """The data that the step passes on, so that parts which are known are not guessed."""
+        """What the user's step hands to a default method, as `Columns` if its parts are already known."""
         if self.columns is None:
             return data
         if data is self.data:
@@ -64,7 +64,7 @@ class CustomStep:
         self.task.recorded, self.default_loss = result, result.total_loss().detach()
         return {"loss": self.default_loss}
 
-    def __call__(self, raw: Any) -> StepOutput:
+    def __call__(self, raw: RawBatch) -> StepOutput:
         task, forward, outputs = self.task, self.task.forward, []
         task.recorded = self.default_loss = None
         if task.scoring.class_weights is not None and type(raw) is not Columns:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from torchfit._base.contracts import KEPT_ELEMENTS, Criterion, Joining
+from torchfit._base.contracts import KEPT_ELEMENTS, Joining
 from torchfit._base.output_format import MAIN_KEYS, OutputFormat, Task, main_or_none, settle
 from torchfit._base.readings import Readings
 from torchfit._base.torch_internals import observe_operators
@@ -29,6 +29,7 @@ from torchfit._reading.tape import Tape
 from torchfit._steps.forward import move
 from torchfit._steps.mistakes import check_loss
 from torchfit.errors import unknown_name
+from torchfit.losses._criterion import Criterion
 from torchfit.losses._function import FunctionCriterion
 
 
@@ -66,7 +67,7 @@ class Output:
 def present_outputs(output: Any, names: list[str], readings: Readings) -> list[str]:
     """Those of `names` that a module gives in eval mode, where it may leave out auxiliary outputs.
 
-    A name that training has never seen may be misspelt, so it is not passed over.
+    A name that training has never seen may be misspelt, so it stays in, and raises an error later.
     """
     known = readings.by_output
     were_seen = set(names) <= set(known)
@@ -98,7 +99,7 @@ class FirstBatch:
 
     @contextmanager
     def watching(self, inputs: Any, *, with_tape: bool) -> Iterator[Callable[[], None]]:
-        """Watch the operations in the block. What it gives ends the watching early, and keeps the findings.
+        """Watch the operations in the block. It yields a function that stops the watching early.
 
         The tape is for a loss that is computed in the block, by the module or by the user's own step.
         """

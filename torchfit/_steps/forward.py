@@ -12,10 +12,12 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
+from torch.overrides import TorchFunctionMode
 
-from torchfit._base.contracts import TARGET_KEYS
+from torchfit._base.contracts import TARGET_KEYS, Nested, RawBatch
 from torchfit._base.devices import is_host, is_out_of_memory, send
 from torchfit._base.late_checks import refuse_any
 from torchfit._base.torch_internals import CONV_BASE, NORM_BASE, write_count
@@ -28,7 +30,6 @@ from torchfit._steps.batches import STEP_TO_WRITE, Batch, BatchReader
 from torchfit._steps.guards import Guards
 from torchfit._steps.mistakes import EMBEDDINGS, explain_arguments, explain_layer, unclear_weights
 from torchfit._steps.time_axis import check_time_axis, sequence_layers, time_first_inputs
-from torchfit._steps.wide_ending import WideEndings
 from torchfit.errors import warn
 
 AUTOCAST_DTYPES = {"mixed_bfloat16": torch.bfloat16, "mixed_float16": torch.float16}
@@ -110,7 +111,7 @@ def _undone_on_error(module: nn.Module, device: torch.device) -> AbstractContext
 
 
 class _CallAgain(Exception):
-    """The first call has shown that the module must be called in another way, so its effects are undone."""
+    """The first call has shown that the module must be called in another way. Its effects are undone."""
 
 
 class Forward:
@@ -137,18 +138,20 @@ class Forward:
         self.dtype = next(
             (one.dtype for one in weights if one.is_floating_point()), torch.get_default_dtype()
         )
-        # A module in half precision gets float32 inputs if it takes them, since a time would be rounded.
+        # A module in half precision gets float32 inputs if it can. Values such as times would be rounded.
         self._input_dtype = torch.float32 if keeps_precision and self.dtype.itemsize < 4 else self.dtype
         self._widens_ending = False
-        self.is_fresh = True  # until the first call has settled the next two
-        self.integer_layers: list[nn.Module] = []  # those whose input must be cast, from integers or to ids
-        self.writes_inputs = False  # then it gets copies, since ready batches are the user's own tensors
+        self.is_fresh = True  # until the first call has settled `integer_layers` and `writes_inputs`
+        self.integer_layers: list[
+            nn.Module
+        ] = []  # the layers whose input is cast: integers to floats, or floats to ids
+        self.writes_inputs = False  # then the module gets copies, since a ready batch is the user's own data
         self.passes_target = own_loss
         self.stacks_rows = False  # whether axis 0 of each input is known to hold rows that are independent
         self._may_be_weighted = False  # the first batch could also be read as (x, y, sample_weight)
         self._were_cast: set[nn.Module] = set()
 
-    def read(self, raw: Any) -> Batch:
+    def read(self, raw: RawBatch) -> Batch:
         """Split a raw batch. Its target stays where it is, so that labels are checked on the host."""
         x, y, weight, *_ = batch = self.reader.split(raw, self.own_loss, self.predicting)
         if self.is_fresh and not self.predicting and type(x) is tuple:
@@ -166,7 +169,7 @@ class Forward:
             y = y.data  # in the order of a packed output's
         return Batch(moved, as_tensors(y), as_tensors(weight), *batch[3:])
 
-    def __call__(self, batch: Batch) -> Any:
+    def __call__(self, batch: Batch) -> Nested:
         if self.is_fresh:
             return self._first_call(batch)
         if self.writes_inputs:
@@ -195,7 +198,7 @@ class Forward:
         return self.widened(output) if self.autocast_dtype else output
 
     def outside_autocast(self) -> AbstractContextManager[Any]:
-        """For the losses and updates that the user's own step calls. The rest of it runs under autocast."""
+        """The user's own step runs under autocast, but the losses and updates that it calls must not."""
         return torch.autocast(self.device.type, enabled=False) if self.autocast_dtype else nullcontext()
 
     def widened(self, output: Any) -> Any:
@@ -274,7 +277,7 @@ class Forward:
         return is_named and not hugging_face.has_stock_forward(self.module)
 
     def _call_with_labels(self, batch: Batch) -> Any:
-        """Pass the labels, unless they only make the module compute a loss that it cannot or need not."""
+        """Pass the labels. If they are optional and make the module fail or return only a loss, do not."""
         is_optional = batch.target_key not in self.reader.required_names
         self.passes_target = True
         try:
@@ -334,3 +337,28 @@ class Forward:
         self.integer_layers = [layer for layer in layers if layer in self._were_cast]
         self.writes_inputs = None in writes or writes != list(map(write_count, given))
         return output
+
+
+_ENDINGS = {
+    torch.sigmoid,
+    Tensor.sigmoid,
+    F.sigmoid,
+    torch.special.expit,
+    torch.softmax,
+    Tensor.softmax,
+    F.softmax,
+}
+
+
+class WideEndings(TorchFunctionMode):
+    """Under mixed precision, computes a sigmoid or softmax in float32.
+
+    In bfloat16 the sigmoid of 7 is exactly 1. A confident mistake would then have no gradient.
+    """
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if function in _ENDINGS and args and args[0].itemsize < 4:
+            args = (args[0].float(), *args[1:])
+        return function(*args, **(kwargs or {}))

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchfit._base.contracts import Criterion
 from torchfit._base.devices import is_device_mismatch
 from torchfit._base.output_format import Scale
 from torchfit._base.torch_internals import CONV_BASE
 from torchfit._base.tree import describe
 from torchfit._steps.batches import STEP_TO_WRITE, Batch, BatchReader
 from torchfit.errors import warn
+from torchfit.losses._criterion import Criterion
 
 EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchfit._base.contracts import StepOutput
+from torchfit._base.contracts import RawBatch, StepOutput
 from torchfit._base.output_format import ONE_OF_SEVERAL, OutputFormat, main_tensor, probabilities
 from torchfit._base.readings import Readings
 from torchfit._base.tree import describe, tensors
@@ -29,7 +29,7 @@ class Predicting:
         self.forward, self.user_step = forward, user_step
         self.whole: Any = None  # the output with its wrapper, whose type may tell how to read it
 
-    def __call__(self, raw: Any) -> StepOutput:
+    def __call__(self, raw: RawBatch) -> StepOutput:
         if self.user_step is not None:
             data = as_data(raw, self.forward)
             return StepOutput(rows_of(data), {}, {}, self.user_step(data))
@@ -51,7 +51,7 @@ class Probabilities(Predicting):
         self.formats: dict[str, OutputFormat | None] = {}
         self.keeps_whole = True
 
-    def __call__(self, raw: Any) -> StepOutput:
+    def __call__(self, raw: RawBatch) -> StepOutput:
         if self.formats:
             result = super().__call__(raw)
         else:
@@ -66,7 +66,7 @@ class Probabilities(Predicting):
                     "`predict_proba` needs a classifier, but the loss is for regression. Use `predict`, or "
                     "declare the `task` in `compile`."
                 )
-        output = result.output
+        output: Any = result.output
         if isinstance(output, Tensor) or "" in self.formats:
             [format] = self.formats.values()
             return result._replace(
@@ -83,7 +83,7 @@ class Probabilities(Predicting):
         return result._replace(output=tuple(parts.get(*pair) for pair in zip(names, output, strict=True)))
 
     def _names(self, output: Any) -> list[str]:
-        # Only targets show that a lone loss serves several outputs, and the readings remember them.
+        # There are no targets to show that a lone loss serves several outputs, but the readings know it.
         self.losses.fit_to(output, dict.fromkeys(self.readings.by_output))
         return present_outputs(output, list(self.losses.criteria), self.readings)
 

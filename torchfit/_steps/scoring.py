@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchfit._base.contracts import KEPT_ELEMENTS, Joining, LossTerm, ScoredOutput, StepOutput
+from torchfit._base.contracts import KEPT_ELEMENTS, Joining, LossTerm, Nested, ScoredOutput, StepOutput
 from torchfit._base.devices import HOST
 from torchfit._base.labels import check_labels, guard_labels
 from torchfit._base.output_format import ONE_OF_SEVERAL, OutputFormat, spread_weight
@@ -62,9 +62,9 @@ class Scoring:
             self.on_settled()
 
     def glance(self, output: Any, target: Any, loss: Any) -> None:
-        """Read an output that only the user's own loss has scored, for `predict_proba` and for `own_term`."""
+        """Settle how to read an output that only the user's own loss scores. `predict_proba` needs that."""
         if not self.outputs and isinstance(target, Tensor) and list(self.losses.criteria) == [""]:
-            with suppress(TypeError, ValueError):  # no result depends on it yet
+            with suppress(TypeError, ValueError):  # no result needs the reading yet, so a failure is no error
                 self._settle(output, target, None, with_loss=False, loss=loss)
 
     def check_labels(
@@ -72,7 +72,7 @@ class Scoring:
     ) -> dict[str, bool]:
         """Check labels ahead of `score`, and return the value of `padding` that holds for them.
 
-        `heads` are the metrics', which take class indices and class probabilities alike.
+        `formats` are the metrics', which take class indices and class probabilities alike.
         """
         outputs = {one.name: one for one in self.outputs}
         checks = {(one.name, one.format, one.alternates) for one in self.outputs}
@@ -87,7 +87,14 @@ class Scoring:
         return padding
 
     def score(
-        self, output: Any, target: Any, weight: Any, rows: int, *, with_loss: bool = True, loss: Any = None
+        self,
+        output: Nested,
+        target: Nested | None,
+        weight: Nested | None,
+        rows: int,
+        *,
+        with_loss: bool = True,
+        loss: Tensor | None = None,
     ) -> StepOutput:
         """`loss` is what the user's own code has computed from the same output, if that is known."""
         if self.node_masks is not None:
@@ -141,7 +148,7 @@ class Scoring:
                 "A loss that the module has already reduced cannot be weighted. Compile a `loss`."
             )
         is_losses_alone = all(tensor.ndim == 0 for tensor in tensors(output)) and bool(tensors(output))
-        rest = None if is_losses_alone else without_own_loss(output)
+        rest: Any = None if is_losses_alone else without_own_loss(output)
         if not self.outputs:
             self._settle(rest, target, None, with_loss=False, loss=losses.get("loss"), whole=output)
         term = self.own_term(None, target, rows)
@@ -153,7 +160,7 @@ class Scoring:
         return self.score(rest, target, None, rows, with_loss=False)._replace(terms=terms)
 
     def own_term(self, value: Any, target: Any, rows: int) -> LossTerm:
-        """A loss that the user's code has reduced to a scalar, with what it stands for."""
+        """A loss that the user's code has reduced to a scalar, with its denominator."""
         one = next((one for one in self.outputs if not one.name), None)
         if one is not None and one.joining.summed:
             return LossTerm(value, rows, summed=True)
@@ -194,7 +201,7 @@ class Scoring:
 
 
 def _without_weightless_nan(pair: ScoredOutput) -> ScoredOutput:
-    """`pair` for its loss, in which NaN times a weight of 0 would be NaN. Any other NaN must show there."""
+    """`pair` without NaN targets of weight 0, since NaN times 0 is NaN. Any other NaN must show."""
     format, output, target, weight, padded = pair
     assert weight is not None
     format = format._replace(masks_nan=format.encoding is None)

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchfit._base.contracts import Columns, LossTerm, StepOutput
+from torchfit._base.contracts import Columns, LossTerm, RawBatch, StepOutput
 from torchfit._base.modes import loss_mode
 from torchfit._base.output_format import spread_weight
 from torchfit._base.tree import describe, map_tensors
@@ -27,7 +27,7 @@ ComputeLoss = Callable[..., Tensor]
 
 
 def with_total(terms: Mapping[str, LossTerm], own: LossTerm) -> dict[str, LossTerm]:
-    """The user's own total in place of the compiled one, which lends it its size if it is a lone term."""
+    """The user's own total in place of the compiled one. It keeps the denominator of a lone loss."""
     total = terms.get("loss", own)._replace(value=own.value, factor=1.0)
     return {key: term._replace(factor=0.0) for key, term in terms.items()} | {"loss": total}
 
@@ -52,7 +52,7 @@ class Supervised:
         self.compute_loss = compute_loss
         self.recorded: StepOutput | None = None  # from the user's calls of default methods in this step
 
-    def __call__(self, raw: Any) -> StepOutput:
+    def __call__(self, raw: RawBatch) -> StepOutput:
         batch = self.forward.read(raw)
         if batch.weight is not None and type(raw) is not Columns:  # arrays were checked as they came
             check_weights(batch.weight)

@@ -47,7 +47,7 @@ def check_time_axis(
     """`seen` is what the layers got while `module` ran on `inputs`. `call` runs it on other inputs."""
     rows = len(tensors(inputs)[0])
     suspects = {layer: given for layer, given in seen.items() if len(given) == rows}
-    # The rows may lie on axis 1 while the number of steps equals theirs by chance. Other rows tell.
+    # The number of steps may equal the number of rows by chance. A batch of another size settles it.
     if rows == 1 or any(given.ndim > 2 and given.shape[1] % rows == 0 for given in suspects.values()):
         others = 3 if rows == 2 else 2
         again = _inputs_with(module, inputs, others, call) if suspects else {}

@@ -44,7 +44,7 @@ class UntrainedWeights:
 
 
 def weights_of_networks(networks: Mapping[str, nn.Module]) -> dict[Tensor, str]:
-    """Those of the networks that a subclass of Model holds, each with what to say if it is never updated."""
+    """The weights of the networks that a subclass of Model holds, each with its error message."""
     return {
         weight: f"`self.{name}` gets gradients, but no optimizer holds its parameters, so it would never "
         "learn. To train it, make it a part of the module, or give it an optimizer that the model holds as "
@@ -55,7 +55,7 @@ def weights_of_networks(networks: Mapping[str, nn.Module]) -> dict[Tensor, str]:
 
 
 def unregistered_weights(module: nn.Module) -> dict[Tensor, str]:
-    """The same for layers in a plain list or dict, which `module.parameters()` does not find."""
+    """The weights of layers in a plain list or dict, which `module.parameters()` does not find."""
     stock = vars(nn.Module())
     return {
         weight: f"`self.{name}` of {type(part).__name__} gets gradients, but torch does not look into plain "

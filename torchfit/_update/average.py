@@ -55,7 +55,7 @@ class WeightAverage:
             self._include(self._live())
 
     def watch(self) -> None:
-        """Call it before anyone but the optimizer may set the weights."""
+        """Note the weights' checksums. Call it before anyone but the optimizer may set the weights."""
         if self._checksums is None:
             self._checksums = self._present_checksums()
 
@@ -80,7 +80,7 @@ class WeightAverage:
 
     @contextmanager
     def watching_loads(self) -> Iterator[None]:
-        """Between batches only a load counts as setting the weights. Clamping them is a part of training."""
+        """Between batches, only `load_state_dict` restarts the average. Clamping is a part of training."""
         with ExitStack() as hooks:
             for layer in self._module.modules():
                 if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hooks
@@ -203,7 +203,7 @@ class WeightAverage:
     @torch.no_grad()
     def _copy_average_in(self) -> None:
         self._copy_in(self._averages)
-        # Eval mode trusts a spectral norm's vectors, which still belong to the weights before.
+        # A spectral norm's vectors still belong to the old weights, and eval mode does not update them.
         for norm in self._spectral_norms():
             for _ in range(_POWER_ITERATIONS):
                 norm.step()
@@ -216,7 +216,7 @@ class WeightAverage:
 
 
 class _BeforeLoad:
-    """A module's hook that a copy or a pickle of the module does not take the average along with."""
+    """A hook on a module. A copy or a pickle of the module gets an empty one, without the average."""
 
     def __init__(self, average: WeightAverage | None = None) -> None:
         self._average = average

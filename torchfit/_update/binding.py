@@ -174,12 +174,12 @@ class Binding:
         optimizer.param_groups = groups
 
     def _rebuild(self, optimizer: Optimizer) -> Optimizer:
-        """Keep the state, but group the parameters as a new `compile` would, which may load it."""
+        """Keep the state, but group the parameters as a new `compile` would, so that it can load it."""
         before, fresh = self._as_built, self._build()
         if self._as_built == before and len(before) == len(optimizer.param_groups):
             for new, old in zip(fresh.param_groups, optimizer.param_groups, strict=True):
                 new.update(settings_of(old))
-        else:  # other groups, which take over only how far the rate has moved
+        else:  # the groups differ, so only the change of the rate is carried over
             moved = float(optimizer.param_groups[0]["lr"]) / before[0]["lr"] if before[0]["lr"] else 1.0
             set_rate(fresh, float(fresh.param_groups[0]["lr"]) * moved)
         if needs_closure(optimizer):  # LBFGS has one history over all parameters

@@ -35,14 +35,14 @@ class OptimizerModes:
         return bool(self._optimizers)
 
     def set(self, *, training: bool) -> None:
-        # Also when the mode seems right, since the user's own code may have switched it.
+        # It is set even if it seems right, since the user's own code may have switched it.
         self._training = training
         for optimizer in self._optimizers:
             (optimizer.train if training else optimizer.eval)()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Eval mode between two steps. The way there and back rounds the weights, which this undoes."""
+        """Eval mode between two steps. Switching there and back rounds the weights, so they are restored."""
         if not (self and self._training):
             yield
             return
@@ -73,7 +73,7 @@ class OptimizerModes:
         self.set(training=True)
 
     def _restart_at_loaded_weights(self) -> None:
-        """The steps lead towards the optimizer's copy of each weight, and so would undo a load."""
+        """The optimizer keeps a copy of each weight, and its steps would lead back there after a load."""
         found = []
         for weight, state in self._states():
             checksum, distance = _relation(weight, state["z"])

@@ -38,7 +38,7 @@ class EarlierEpochs(NamedTuple):
 
     number: int = 0
     steps: Steps = None
-    logs: Sequence[Logs] = ()  # of those that the history knows
+    logs: Sequence[Logs] = ()  # of the epochs that the history holds
 
 
 _NO_EARLIER_EPOCHS = EarlierEpochs()
@@ -95,7 +95,7 @@ class Optimization:
                 "Set the rate where the optimizer is built."
             )
         self._fitting = False
-        self._first_epoch: int | None = None  # of the run with these settings, once it has begun
+        self._first_epoch: int | None = None  # the epoch at which training under these settings began
         self._fit_schedule: FitSchedule | None = None
         self._binding = Binding(owners, optimizer, learning_rate)
         self._settings = {
@@ -169,7 +169,9 @@ class Optimization:
                 "Unfreeze some with `requires_grad_(True)`."
             )
         options.check(optimizer)
-        if options.scaler is not None:  # it starts at its first loss, but a resumed window may come earlier
+        if (
+            options.scaler is not None
+        ):  # a scaler starts at its first loss, but resumed gradients may need it earlier
             options.scaler.scale(torch.zeros((), device=options.device))
         if self.average is not None:
             self.average.attach()
@@ -235,7 +237,7 @@ class Optimization:
         return map_leaves(lambda leaf: leaf.item() if isinstance(leaf, np.generic) else leaf, state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Load all of `state` or none of it. Outside a `fit`, a schedule over one goes back to its peak."""
+        """Load all of `state` or none of it. Outside a `fit`, the rate goes back to the schedule's peak."""
         before = self.state_dict()
         before["losses"] = copy.deepcopy(before["losses"])  # the only part that is loaded in place
         _check_fit(state, before)
@@ -319,7 +321,7 @@ def _shapes(optimizer: Optimizer) -> list[list[Any]]:
 
 
 def _check_fit(saved: dict[str, Any], own: dict[str, Any]) -> None:
-    """torch would load another optimizer's state without a word, and fail or go wrong at the next step."""
+    """torch loads another optimizer's state silently, and then fails or goes wrong at the next step."""
     if saved.get("kind") != own.get("kind"):
         raise ValueError(
             f"The saved optimizer is {saved.get('kind')}, but this model is compiled with {own.get('kind')}. "

@@ -33,12 +33,12 @@ def set_rate(optimizer: Optimizer, rate: float) -> None:
         if first or not current:
             share = current / first if first else remembered
             set_group_rate(group, rate * share)
-            if not rate:  # a warm-up from zero would otherwise lose the proportions
+            if not rate:  # at a rate of 0, as in a warm-up, the proportions must be remembered
                 group["lr_share"] = share
 
 
 def reconcile_rate(optimizer: Optimizer) -> None:
-    """Carry an assignment to `optimizer.learning_rate` into the groups, then show the first group's rate."""
+    """Apply an assignment to `optimizer.learning_rate` to the groups, then set it to the first's rate."""
     attributes = vars(optimizer)
     if "lr" in attributes and type(optimizer).__module__.startswith("torch.optim"):
         del attributes["lr"]  # a refused value is reported once

@@ -142,7 +142,7 @@ class FitSchedule(Schedule):
         reconcile_rate(optimizer)
 
     def skip_earlier_epochs(self, earlier: Sequence[Logs]) -> None:
-        """Tick through them, since a scheduler may find each rate from the one before."""
+        """Tick through the earlier epochs, since a scheduler may compute each rate from the one before."""
         is_plateau = isinstance(self.scheduler, ReduceLROnPlateau)
         with ignored_warnings(r"Detected call of `lr_scheduler\.step\(\)` before"):
             for logs in earlier if is_plateau else itertools.repeat({}, self._skipped):
@@ -169,7 +169,7 @@ class FitSchedule(Schedule):
                     f"The saved `lr_schedule` spans {total} updates, but this `fit` has {self.total}. "
                     "Continue with the same `epochs` and steps, or start afresh."
                 )
-            # It is the same `fit`, but it counted the epochs before it differently. The saved curve holds.
+            # It is the same `fit`, but it counted its earlier epochs differently. The saved schedule is used.
             self.close()
             self._start(self.scheduler.optimizer, total, skipped)
         self.scheduler.load_state_dict(state["scheduler"])

@@ -42,7 +42,7 @@ class Options:
 
     @property
     def deferring(self) -> str | None:
-        """The setting, if any, under which a backward pass does not leave gradients that are ready to use."""
+        """The setting, if any, under which the gradients need more work after a backward pass."""
         if self.accumulation_steps > 1:
             return f"gradient_accumulation_steps={self.accumulation_steps}"
         return None if self.scaler is None else 'precision="mixed_float16"'
@@ -73,7 +73,9 @@ class Updater:
         self._needs_closure = fused is None and needs_closure(optimizer)
         self.check_gradients: Callable[[], None] | None = None  # may refuse an update, by raising
         self._hooks: list[RemovableHandle] = []
-        self._depth = 0  # of calls to `step`, whose hooks fire again when a subclass calls its parent's
+        self._depth = (
+            0  # of nested `optimizer.step` calls. A subclass's call of its parent fires the hooks again.
+        )
         if fused is not None and schedule is not None:
             # A scheduler warns unless it has seen `optimizer.step`, which does nothing without gradients.
             optimizer.zero_grad()

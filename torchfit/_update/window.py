@@ -16,7 +16,7 @@ from torchfit._base.contracts import LossTerm
 class _GradientSum:
     """The gradients of one mean over several batches, each weighted by its size."""
 
-    unit: Any  # sizes count in units of the first, so gradients keep a magnitude that float16 can hold
+    unit: Any  # the first batch's size. Sizes are divided by it, so that gradients stay in float16's range.
     size: Any = 0
     gradients: dict[Tensor, Tensor] = field(default_factory=dict)
 
@@ -56,11 +56,11 @@ class Window:
             scale(objective).backward(retain_graph=remaining != 0)
             total.gradients = {p: p.grad for p in parameters if p.grad is not None}
         for parameter in parameters:
-            parameter.grad = None  # out of reach of a `zero_grad` between batches
+            parameter.grad = None  # the window keeps the gradients, where a `zero_grad` cannot reach them
         self.batches += 1
 
     def _weigh(self, name: str, term: LossTerm, last: bool) -> Any:
-        """Count a batch into its mean, and give its weight, which is final only for the last."""
+        """Add a batch to its mean, and return its weight. Only the last batch's weight is final."""
         size = term.size.detach() if isinstance(term.size, Tensor) else term.size
         mean = self._sums.setdefault(name, _GradientSum(unit=_nonzero(size)))
         mean.size = mean.size + size

@@ -22,7 +22,7 @@ from torchfit._base.output_format import Encoding
 from torchfit.errors import unknown_name
 from torchfit.losses import _formulas
 from torchfit.losses._arguments import define_named, snake_case, spelling
-from torchfit.losses._criterion import BaseCriterion
+from torchfit.losses._criterion import Criterion
 from torchfit.losses._function import FunctionCriterion
 from torchfit.losses._keras import Formula, FormulaLoss, Loss, LossFunction
 from torchfit.losses._torch import criterion_for
@@ -133,7 +133,7 @@ if TYPE_CHECKING:
 __all__ = ["Loss", *dict.fromkeys(kind.__name__ for kind in _BY_NAME.values()), *_BY_NAME]
 
 
-def as_criterion(loss: Any) -> BaseCriterion:
+def as_criterion(loss: Any) -> Criterion:
     """The criterion for a Keras name, a loss object or class, a torch loss or a function."""
     if isinstance(loss, (str, LossFunction)):
         name = loss if isinstance(loss, str) else loss.__name__

@@ -81,11 +81,11 @@ def _divide(total: Tensor, size: Tensor | int) -> Tensor:
     return total / (size or 1)
 
 
-class BaseCriterion(ABC):
+class Criterion(ABC):
     """A loss for one output."""
 
     name: str
-    format: OutputFormat = OutputFormat()
+    format: OutputFormat = OutputFormat()  # with an encoding, `term` gets aligned and checked tensors
     rowwise: bool = False  # whether its terms join to the same value at any batch size
     reduction: str | None = "mean"
     module: nn.Module | None = None  # moves to the device, and its parameters are trained

@@ -19,7 +19,7 @@ from torchfit._base.contracts import Joining, LossTerm, ScoredOutput
 from torchfit._base.output_format import PADDING, OutputFormat, align_for_function, is_counted, same_rows
 from torchfit._base.tree import describe, map_tensors
 from torchfit.losses._arguments import snake_case
-from torchfit.losses._criterion import BaseCriterion, Unreduced
+from torchfit.losses._criterion import Criterion, Unreduced
 
 # How strongly each word in a name speaks for the target (above 0) or for the prediction (below 0).
 _WORDS = {
@@ -80,7 +80,7 @@ def _items(tree: Any) -> list[Any]:
     return list(tree) if isinstance(tree, (tuple, list)) else [tree]
 
 
-class FunctionCriterion(BaseCriterion):
+class FunctionCriterion(Criterion):
     """Calls the user's code on the raw output."""
 
     function: Callable[..., Any]

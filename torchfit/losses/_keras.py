@@ -8,12 +8,13 @@ from inspect import Parameter, Signature
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from torchfit._base.contracts import LossTerm, ScoredOutput
 from torchfit._base.output_format import Encoding, OutputFormat, is_counted, main_tensor, may_leave_out
 from torchfit.losses._arguments import as_tensor, check_argument, read_alone, snake_case, stated_format
-from torchfit.losses._criterion import BaseCriterion, Unreduced, for_loss, without_padding
+from torchfit.losses._criterion import Criterion, Unreduced, for_loss, without_padding
 from torchfit.losses._function import FunctionCriterion
 
 
@@ -36,12 +37,12 @@ class Loss:
         scored = self._read(criterion, y_true, y_pred, sample_weight)
         if self.reduction in (None, "none"):
             return _per_sample(criterion, scored)
-        return criterion.term(scored).value
+        return torch.as_tensor(criterion.term(scored).value)
 
-    def _criterion(self) -> BaseCriterion:
+    def _criterion(self) -> Criterion:
         return FunctionCriterion(self.call, owner=self, target_first=True)
 
-    def _read(self, criterion: BaseCriterion, y_true: Any, y_pred: Any, sample_weight: Any) -> ScoredOutput:
+    def _read(self, criterion: Criterion, y_true: Any, y_pred: Any, sample_weight: Any) -> ScoredOutput:
         """The arguments of a call outside a Model, as the criterion reads them."""
         if isinstance(criterion, FormulaCriterion):
             scaled = criterion.formula.scaled
@@ -51,7 +52,7 @@ class Loss:
         return ScoredOutput(criterion.format, y_pred, y_true, weight)
 
 
-def _per_sample(criterion: BaseCriterion, scored: ScoredOutput) -> Tensor:
+def _per_sample(criterion: Criterion, scored: ScoredOutput) -> Tensor:
     """What Keras returns with reduction=None."""
     values, counted, _, _ = criterion.unreduced(scored)
     values = values if counted is None else values.where(counted, 0)
@@ -87,7 +88,7 @@ class FormulaLoss(Loss):
         criterion = FormulaCriterion(self, None)
         return _per_sample(criterion, self._read(criterion, y_true, y_pred, None))
 
-    def _criterion(self) -> BaseCriterion:
+    def _criterion(self) -> Criterion:
         overridden = type(self).call is not FormulaLoss.call
         return super()._criterion() if overridden else FormulaCriterion(self, self.reduction)
 
@@ -107,7 +108,7 @@ class LossFunction:
         return self.kind(**arguments).call(y_true, y_pred)
 
 
-class FormulaCriterion(BaseCriterion):
+class FormulaCriterion(Criterion):
     def __init__(self, loss: FormulaLoss, reduction: str | None) -> None:
         self.loss = loss
         self.name = loss.name

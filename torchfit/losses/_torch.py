@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torchfit._base.contracts import LossTerm, ScoredOutput
 from torchfit._base.output_format import PADDING, Encoding, OutputFormat, Scale, is_counted
 from torchfit._base.tree import describe
-from torchfit.losses._criterion import BaseCriterion, Unreduced, without_padding
+from torchfit.losses._criterion import Criterion, Unreduced, without_padding
 from torchfit.losses._function import FunctionCriterion, name_of
 
 # Each class with its function, the encoding of its target (None: passed on as it is) and its input's scale.
@@ -50,7 +50,7 @@ _STATED: dict[type[nn.Module], dict[str, Any]] = {
 }
 
 
-def criterion_for(loss: Any) -> BaseCriterion:
+def criterion_for(loss: Any) -> Criterion:
     """The criterion for any callable. The type of a torch loss also tells how to read its output."""
     name = name_of(loss)
     loss = _as_module(loss)
@@ -58,7 +58,7 @@ def criterion_for(loss: Any) -> BaseCriterion:
     if kind is None:
         return TimeFirstCriterion(loss) if isinstance(loss, nn.CTCLoss) else FunctionCriterion(loss)
     _, encoding, expects = _LOSSES[kind]
-    criterion: BaseCriterion
+    criterion: Criterion
     has_own_forward = getattr(loss.forward, "__func__", None) is not kind.forward
     if has_own_forward or type(loss).__call__ is not nn.Module.__call__:
         criterion = FunctionCriterion(loss)
@@ -102,7 +102,7 @@ class TimeFirstCriterion(FunctionCriterion):
         return len(scored.output[-1])
 
 
-class TorchCriterion(BaseCriterion):
+class TorchCriterion(Criterion):
     """A torch loss of one prediction and one target. Where it can, torch itself takes the mean."""
 
     rowwise = True

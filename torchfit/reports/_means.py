@@ -44,7 +44,7 @@ class Means:
         return Linearised(-mean.value, -mean.influence) if self.form.then == "negate" else mean
 
 
-class Spread:
+class TargetSpread:
     """For each column and row of a regression: how its targets vary, and its squared error."""
 
     def __init__(self, first: AlignedRows) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import numbers
 from collections.abc import Callable, Hashable
 from functools import cache, partial
-from typing import Any, NamedTuple, Protocol, TypeVar, cast
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -21,7 +21,6 @@ from torchfit._base.labels import check_labels
 from torchfit._base.output_format import PADDING, Encoding, OutputFormat, main_tensor, same_rows, settle
 from torchfit._base.tree import tensors
 from torchfit.errors import unknown_name
-from torchfit.losses._criterion import BaseCriterion
 from torchfit.metrics._base import AlignedRows, CountRatio, PlainR2, RocArea, RowMean, Scorer, read_as
 from torchfit.metrics._counts import F_SCORES
 from torchfit.metrics._named import lookup
@@ -29,7 +28,7 @@ from torchfit.model import Model, setup_of
 from torchfit.reports._counts import Counts
 from torchfit.reports._curves import Histograms, Rankings
 from torchfit.reports._intervals import Linearised, Sample, Statistic
-from torchfit.reports._means import Means, ResidualSample, Spread
+from torchfit.reports._means import Means, ResidualSample, TargetSpread
 from torchfit.reports._resampling import Resampler, form_of
 from torchfit.reports._sampling_units import SamplingUnits
 from torchfit.reports._worst import Images, RowLosses, images_in
@@ -72,7 +71,7 @@ class PassRecord:
     counts: Counts
     histograms: Histograms
     rankings: Rankings
-    spread: Spread
+    spread: TargetSpread
     residuals: ResidualSample
 
     def __init__(
@@ -148,7 +147,7 @@ class PassRecord:
         main = output[0] if isinstance(output, tuple) and output else output
         self.positional = not isinstance(main, Tensor) or main.ndim > 2
         first = format and read_as(format, scored, False)
-        losses = RowLosses(cast(BaseCriterion | None, objectives.criteria[self.output or ""]), scored, first)
+        losses = RowLosses(objectives.criteria[self.output or ""], scored, first)
         self.loss_key = "loss" if len(objectives.criteria) == 1 else f"{self.output}_loss"
         if losses.criterion is not None:
             loss = ReportedMetric(
@@ -166,7 +165,7 @@ class PassRecord:
     def _start_task(self, format: OutputFormat, first: AlignedRows) -> list[str]:
         """Start the reducers behind the tables and charts, and name the task's usual metrics."""
         if not format.classifies:
-            self.spread = self._shared(format, False, Spread(first))
+            self.spread = self._shared(format, False, TargetSpread(first))
             self.residuals = self._shared(format, False, ResidualSample(self.sampling.seed))
             return ["mae", "rmse", "r2"]
         self.counts = self._shared(format, False, Counts(first))
@@ -197,7 +196,7 @@ class PassRecord:
             case RocArea():
                 statistic = self._shared(format, weighted, Rankings(first, form.pooled), form).statistic
             case PlainR2():
-                statistic = self._shared(format, weighted, Spread(first)).statistic
+                statistic = self._shared(format, weighted, TargetSpread(first)).statistic
             case None:
                 resampler = Resampler(start, self.sampling, self.positional)
                 self._shared(format, weighted, resampler, start)

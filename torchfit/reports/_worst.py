@@ -12,7 +12,7 @@ from torchfit._base.contracts import ScoredOutput
 from torchfit._base.devices import widest_float
 from torchfit._base.tree import tensors, to_numpy
 from torchfit.losses import as_criterion
-from torchfit.losses._criterion import Array, BaseCriterion, take_rows
+from torchfit.losses._criterion import Array, Criterion, take_rows
 from torchfit.metrics._base import AlignedRows, RowMean
 from torchfit.metrics._counts import predicted_classes, true_classes
 from torchfit.reports._means import Means
@@ -61,7 +61,7 @@ def _highest_first(losses: Array) -> Array:
     return np.argsort(np.where(np.isnan(losses), -np.inf, -losses), kind="stable")
 
 
-def _tells_rows_apart(criterion: BaseCriterion, scored: ScoredOutput) -> bool:
+def _tells_rows_apart(criterion: Criterion, scored: ScoredOutput) -> bool:
     """Try the loss on a few rows, since one that gives a number per batch may refuse a lone row."""
     try:
         count = criterion.count_rows(scored)
@@ -82,9 +82,7 @@ def _answers(rows: AlignedRows) -> list[Tensor]:
 class RowLosses:
     """Each row's compiled loss. If that cannot score single rows, the task's usual loss stands in."""
 
-    def __init__(
-        self, criterion: BaseCriterion | None, first: ScoredOutput, task: AlignedRows | None
-    ) -> None:
+    def __init__(self, criterion: Criterion | None, first: ScoredOutput, task: AlignedRows | None) -> None:
         self.compiled = criterion is not None and _tells_rows_apart(criterion, first)
         self.criterion: Any = criterion if self.compiled else None
         if not self.compiled and task is not None:
