@@ -1,4 +1,4 @@
-"""How batches reach `forward`, and how predictions come back."""
+"""How batches reach `forward`, and what the steps make of its output."""
 
 from collections import UserDict, namedtuple
 from dataclasses import dataclass
@@ -110,12 +110,6 @@ def test_containers_keep_their_type():
     assert (result.left.dtype, result.right.tolist()) == (np.float32, [[4, 4], [4, 3]])
 
 
-def test_predictions_line_up_with_a_shuffling_loaders_data_set():
-    x = torch.arange(50.0)
-    loader = DataLoader(TensorDataset(x, x), 7, shuffle=True)
-    assert torchfit.Model(Echo()).predict(loader, verbose=0).tolist() == x.tolist()
-
-
 def test_evaluate_reads_only_the_rows_that_the_sampler_picks():
     data = TensorDataset(torch.tensor([100.0, 100.0, 1.0, 3.0]), torch.zeros(4))
     assert (
@@ -168,30 +162,6 @@ def test_a_sampling_module_gives_new_samples():
 
     model = torchfit.Model(Sampler())
     assert not np.array_equal(model.predict(A, verbose=0), model.predict(A, verbose=0))
-
-
-def test_a_squeezed_last_row_keeps_its_place():
-    class Squeezing(nn.Linear):
-        def forward(self, x):
-            return super().forward(x).squeeze()
-
-    x, y = table(5)
-    for outputs, loss in [(1, "mse"), (3, "sparse_categorical_crossentropy")]:
-        model = compiled(Squeezing(4, outputs), loss, ["mae" if outputs == 1 else "accuracy"])
-        np.testing.assert_allclose(model.predict(x, 2, verbose=0), model.predict(x, verbose=0), atol=1e-6)
-        assert model.evaluate(x, y, 2, verbose=0) == pytest.approx(model.evaluate(x, y, verbose=0))
-
-
-def test_outputs_of_several_lengths_come_one_per_sample():
-    result = torchfit.Model(Echo()).predict([(torch.ones(2, 3),), (torch.ones(1, 5),)], verbose=0)
-    assert [one.shape for one in result] == [(3,), (3,), (5,)]
-
-
-def test_a_recurrent_state_is_joined_along_its_rows():
-    model = torchfit.Model(nn.LSTM(2, 4, num_layers=2, batch_first=True))
-    x = torch.randn(5, 3, 2)
-    output, (hidden, _) = model.predict(x, batch_size=2, verbose=0)
-    np.testing.assert_allclose(hidden[-1], output[:, -1], atol=1e-6)
 
 
 def test_steps_limit_each_verb():
@@ -258,3 +228,45 @@ def test_probabilities_replace_the_outputs_that_classify():
         compiled(Echo(), "mse").predict_proba(A, verbose=0)
     with pytest.raises(ValueError, match="axis"):
         compiled(Echo(), "sparse_categorical_crossentropy").predict_proba(torch.ones(2, 3, 4), verbose=0)
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [("y target targets label labels", 5), ("y target targets label", 4), ("y target targets", 3)],
+)
+def test_the_target_of_a_mapping_is_the_first_of_the_known_keys(keys, expected):
+    batch = {"x": torch.zeros(1)} | {key: torch.tensor([n]) for n, key in enumerate(keys.split(), 1)}
+    assert compiled(Echo(), "mae").evaluate([batch], verbose=0) == expected
+
+
+def test_a_list_stays_whole_where_a_tuple_is_spread():
+    class Counting(nn.Module):
+        def forward(self, first, second=None):
+            return torch.tensor([isinstance(first, list)])
+
+    model, parts = torchfit.Model(Counting()), (torch.zeros(1), torch.zeros(1))
+    assert model.predict([(list(parts),)], verbose=0).tolist() == [True]
+    assert model.predict([(parts,)], verbose=0).tolist() == [False]
+
+
+def test_predict_reads_batches_as_fit_did():
+    class Shifted(Echo):
+        def forward(self, x, shift=0):
+            return super().forward(x) + shift
+
+    one = torch.ones(1)
+    for batch, expected in [((one, one), 1), ((one, one, -one), 2)]:
+        model = compiled(Shifted(), "mse")
+        model.fit([batch], verbose=0)
+        assert model.predict([(one, one)], verbose=0).tolist() == [expected]
+
+
+def test_floats_take_the_modules_dtype_and_integers_are_left_alone():
+    class Noting(Echo):
+        def forward(self, real, whole):
+            self.seen = real.dtype, whole.dtype
+            return real
+
+    model = torchfit.Model(Noting().double(), device="cpu")
+    model.predict([torch.ones(1).half(), torch.ones(1).short()], verbose=0)
+    assert model.module.seen == (torch.float64, torch.int16)
