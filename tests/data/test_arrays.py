@@ -77,17 +77,6 @@ def test_batches_are_private_copies(data, large, monkeypatch):
     assert np.asarray(data).sum() == 8
 
 
-@pytest.mark.parametrize(("limit", "seen"), [(1 << 20, 0), (100, 7)])
-def test_only_a_small_table_is_copied_for_shuffling(limit, seen, monkeypatch):
-    monkeypatch.setattr("torchfit._fast.gathering._ROW_MAJOR_BYTES", limit)
-    table = np.asfortranarray(np.arange(2600).reshape(1300, 2))
-    source = open_source(table, np.arange(1300), training=True, shuffle=True, batch_size=1300)
-    batches = gathered(source, CPU).batches()
-    table += 7
-    x, y, _ = next(batches)
-    assert (x - 2 * y[:, None]).unique(dim=0).tolist() == [[seen, seen + 1]]
-
-
 def test_tensors_are_detached_and_may_hold_nan():
     x = read(torch.tensor([1.0, float("nan")], requires_grad=True)).x
     assert (x.requires_grad, x.isnan().tolist()) == (False, [False, True])

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 from torchvision import datasets, transforms
 
 import torchfit
-from tests.data.test_loader import vision
+from tests.data.support import vision
 from torchfit import callbacks
 from torchfit._data import Changes, open_source
 from torchfit._engine.hooks import changes_to
