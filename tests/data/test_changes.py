@@ -13,6 +13,7 @@ from torchvision import datasets, transforms
 
 import torchfit
 from tests.data.support import vision
+from tests.model.kit import declined, used
 from torchfit import callbacks
 from torchfit._data import Changes, open_source
 from torchfit._engine.hooks import changes_to
@@ -29,6 +30,11 @@ def summing(eagerly, width=2, kind=torchfit.Model):
     model.set_weights([np.ones((1, width))])
     model.compile("sgd", "mae", learning_rate=0, run_eagerly=eagerly)
     return model
+
+
+def assert_fast(model, eagerly=False):
+    paths = {"whole batches", "captured step"}
+    assert used(model, "fit") & paths == (set() if eagerly else paths)
 
 
 def add_one(array):
@@ -122,8 +128,10 @@ KINDS = [
 def test_a_change_between_epochs(kind, steps, eagerly):
     arguments, change = kind()
     hook = LambdaCallback(on_epoch_end=lambda *_: change())
-    history = summing(eagerly).fit(**arguments, epochs=3, steps_per_epoch=steps, callbacks=hook, verbose=0)
+    model = summing(eagerly)
+    history = model.fit(**arguments, epochs=3, steps_per_epoch=steps, callbacks=hook, verbose=0)
     assert history.history["loss"] == pytest.approx([0, 1, 2])
+    assert_fast(model, eagerly)
 
 
 @both_paths
@@ -131,23 +139,29 @@ def test_a_change_between_epochs(kind, steps, eagerly):
 def test_a_change_between_batches(kind, eagerly):
     arguments, change = kind()
     hook = LambdaCallback(on_train_batch_end=lambda *_: change())
-    history = summing(eagerly).fit(**arguments, callbacks=hook, verbose=0)
+    model = summing(eagerly)
+    history = model.fit(**arguments, callbacks=hook, verbose=0)
     assert history.history["loss"] == pytest.approx([np.arange(ROWS // SIZE).mean()])
+    assert_fast(model, eagerly)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_change_during_evaluation(kind):
     arguments, change = kind()
     hook = LambdaCallback(on_test_begin=lambda _: change(), on_test_batch_end=lambda *_: change())
-    loss = summing(False).evaluate(**arguments, callbacks=hook, verbose=0)
+    model = summing(False)
+    loss = model.evaluate(**arguments, callbacks=hook, verbose=0)
     assert loss == pytest.approx(1 + np.arange(ROWS // SIZE).mean())
+    assert "whole batches" in used(model, "evaluate")
 
 
 def test_a_change_of_the_rows_that_validate():
     arguments, change = mixed_frame()
     hook = LambdaCallback(on_epoch_end=lambda *_: change())
-    history = summing(False).fit(**arguments, epochs=3, validation_split=0.5, callbacks=hook, verbose=0)
+    model = summing(False)
+    history = model.fit(**arguments, epochs=3, validation_split=0.5, callbacks=hook, verbose=0)
     assert history.history["val_loss"] == pytest.approx([0, 1, 2])
+    assert used(model, "validation") >= {"whole batches", "own batch size"}
 
 
 def test_a_change_by_an_overridden_step():
@@ -158,8 +172,10 @@ def test_a_change_by_an_overridden_step():
             change()
             return super().train_step(data)
 
-    history = summing(False, kind=Changing).fit(**arguments, verbose=0)
+    model = summing(False, kind=Changing)
+    history = model.fit(**arguments, verbose=0)
     assert history.history["loss"] == pytest.approx([np.arange(ROWS // SIZE).mean()])
+    assert "whole batches" in used(model, "fit")
 
 
 @pytest.mark.parametrize("kind", [datasets.MNIST, datasets.CIFAR10])
@@ -175,7 +191,9 @@ def test_transforms_and_labels_swapped_between_batches(kind):
 
         model = summing(False, dataset[0][0].numel())
         if not plainly:
-            return model.evaluate(data, callbacks=LambdaCallback(on_test_batch_end=change), verbose=0)
+            loss = model.evaluate(data, callbacks=LambdaCallback(on_test_batch_end=change), verbose=0)
+            assert "whole batches" in used(model, "evaluate")
+            return loss
         losses = []
         for batch, (x, y) in enumerate(data):
             losses.append((x.sum(1) - y).abs().mean().item())
@@ -194,7 +212,10 @@ def test_workers_keep_their_own_copy_on_both_paths(persistent, hook):
             TensorDataset(torch.zeros(8, 2), y), 4, num_workers=1, persistent_workers=persistent
         )
         change = LambdaCallback(**{hook: lambda *_: y.add_(1)})
-        return summing(eagerly).fit(data, epochs=2, callbacks=change, verbose=0).history["loss"]
+        model = summing(eagerly)
+        history = model.fit(data, epochs=2, callbacks=change, verbose=0)
+        assert "whole batches" in declined(model, "fit")
+        return history.history["loss"]
 
     assert losses(False) == losses(True) == [0, 0 if persistent else 2]
 
@@ -219,6 +240,7 @@ def test_padding_that_is_added_later_counts_nowhere(hook, eagerly):
     pad = LambdaCallback(**{hook: lambda *_: y[::2].fill_(-100)})
     history = model.fit(x, y, SIZE, epochs=2, validation_data=(x, y), callbacks=pad, verbose=0).history
     assert [history["loss"][1], history["val_loss"][1]] == pytest.approx([expected] * 2, rel=1e-5)
+    assert_fast(model, eagerly)
 
 
 def test_a_label_that_is_spoilt_later_is_refused():
@@ -226,6 +248,7 @@ def test_a_label_that_is_spoilt_later_is_refused():
     spoil = LambdaCallback(on_epoch_end=lambda *_: y[5:6].fill_(7))
     with pytest.raises(ValueError, match="7"):
         model.fit(x, y, SIZE, epochs=2, callbacks=spoil, verbose=0)
+    assert_fast(model)
 
 
 @both_paths
@@ -235,6 +258,7 @@ def test_balanced_weights_follow_the_labels(eagerly):
     history = model.fit(x, y, SIZE, epochs=2, class_weight="balanced", callbacks=relabel, verbose=0).history
     losses, y = row_losses(model, x, y).numpy(), y.numpy()
     assert history["loss"][1] == pytest.approx((losses[y == 0].mean() + losses[y == 1].mean()) / 2, rel=1e-5)
+    assert_fast(model, eagerly)
 
 
 def test_a_data_set_may_grow_and_arrays_may_not():

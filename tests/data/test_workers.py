@@ -165,8 +165,11 @@ class Noise(data.Dataset):
 def test_reading_for_evaluation_leaves_the_global_generator_alone(loader, monkeypatch):
     monkeypatch.setattr(torch, "set_rng_state", pytest.fail)
     state, source = torch.get_rng_state(), open_source(loader, training=False)
-    for variant in (source, gathered(source, torch.device("cpu"))):
-        assert isinstance(variant, str) or list(variant.batches())
+    assert list(source.batches())
+    if loader.dataset is PAIRS:
+        assert list(gathered(source, torch.device("cpu")).batches())
+    else:
+        assert isinstance(gathered(source, torch.device("cpu")), str)
     assert torch.equal(torch.get_rng_state(), state)
 
 

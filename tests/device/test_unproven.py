@@ -42,8 +42,10 @@ def test_no_replay_waits():
 
 def test_ids_are_still_checked():
     ids = torch.cat([ROWS[1][:-1], torch.tensor([3])])
+    model = compiled(nn.Embedding(3, 3))
     with pytest.raises(IndexError, match="the layer knows 0 to 2"):
-        fit(compiled(nn.Embedding(3, 3)), ids, ROWS[1], batch_size=4)
+        fit(model, ids, ROWS[1], batch_size=4)
+    assert model.plan.calls["fit"]["captured step"] == (False, "a graph could not check an embedding's ids")
 
 
 @pytest.mark.not_simulated("it has no allocator")

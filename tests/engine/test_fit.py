@@ -8,15 +8,16 @@ import random
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchfit
-from tests.model.kit import Echo, compiled, mlp, same_bits, snapshot, table
+from tests.model.kit import Echo, compiled, mlp, same_bits, snapshot, table, used
 
 OPTIMIZERS = [torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop, torch.optim.SGD]
+LONG = 17  # epochs of six batches, which are enough for the step to be captured
 
 
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)
@@ -27,17 +28,29 @@ OPTIMIZERS = [torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop, torch.op
     norm=st.booleans(),
     optimizer=st.sampled_from(OPTIMIZERS),
     eagerly=st.booleans(),
+    epochs=st.just(3),
 )
-def test_fit_ends_with_the_plain_loops_weights(seed, batch_size, shuffle, norm, optimizer, eagerly):
+@example(seed=187, batch_size=2, shuffle=False, norm=True, optimizer=OPTIMIZERS[0], eagerly=False, epochs=3)
+@example(seed=0, batch_size=7, shuffle=True, norm=True, optimizer=OPTIMIZERS[0], eagerly=False, epochs=LONG)
+@example(seed=1, batch_size=7, shuffle=False, norm=False, optimizer=OPTIMIZERS[1], eagerly=False, epochs=LONG)
+@example(seed=2, batch_size=7, shuffle=True, norm=False, optimizer=OPTIMIZERS[2], eagerly=False, epochs=LONG)
+@example(seed=3, batch_size=7, shuffle=False, norm=True, optimizer=OPTIMIZERS[3], eagerly=False, epochs=LONG)
+def test_fit_ends_with_the_plain_loops_weights(seed, batch_size, shuffle, norm, optimizer, eagerly, epochs):
     loader = DataLoader(TensorDataset(*table(seed=seed)), batch_size, shuffle=shuffle)
     ours, plain = (mlp(dropout=0.3, norm=norm, seed=seed) for _ in range(2))
     model = compiled(ours, optimizer(ours.parameters(), lr=0.01), nn.CrossEntropyLoss(), run_eagerly=eagerly)
     torch.manual_seed(seed)
-    history = model.fit(loader, epochs=3, verbose=0)
+    history = model.fit(loader, epochs=epochs, verbose=0)
+    paths = {"whole batches", "coalesced metrics"}
+    paths |= {"fused optimizer"} if optimizer is not torch.optim.RMSprop else set()
+    paths |= {"captured step"} if epochs == LONG and model.device.type == "cpu" else set()
+    assert used(model, "fit") == (set() if eagerly else paths)
 
-    stepper, losses = optimizer(plain.to(model.device).parameters(), lr=0.01), []
+    # Batch norm over two rows blows up the last bit, in which torch's fused kernels differ from its others.
+    kernel = {"fused": True} if norm and batch_size == 2 and "fused optimizer" in used(model, "fit") else {}
+    stepper, losses = optimizer(plain.to(model.device).parameters(), lr=0.01, **kernel), []
     torch.manual_seed(seed)
-    for _ in range(3):
+    for _ in range(epochs):
         total = 0.0
         for x, y in loader:
             stepper.zero_grad()

@@ -22,7 +22,9 @@ def digits():
 
 @pytest.mark.parametrize("device", dict.fromkeys(["cpu", str(accelerator() or "cpu")]))
 @pytest.mark.parametrize("room", [0, 1 << 30])
-def test_batches_are_the_loaders_own(device, room):
+def test_batches_are_the_loaders_own(device, room, monkeypatch):
+    blocks, take = [], DeviceCache.take
+    monkeypatch.setattr(DeviceCache, "take", lambda *arguments: blocks.append(1) or take(*arguments))
     device, loader = torch.device(device), DataLoader(Subset(digits(), range(5, 3000, 7)), 50, shuffle=True)
     source = gathered(open_source(loader, training=True), device, DeviceCache(device, room))
     for seed in range(2):
@@ -30,6 +32,7 @@ def test_batches_are_the_loaders_own(device, room):
         expected = [[part.to(device) for part in batch] for batch in loader]
         torch.manual_seed(seed)
         torch.testing.assert_close(list(source.batches()), expected)
+    assert blocks
 
 
 @pytest.mark.parametrize(("room", "kept"), [(79, False), (80, True)])

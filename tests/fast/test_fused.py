@@ -140,10 +140,11 @@ def test_a_lazy_module(kernel_calls):
     assert len(kernel_calls) == 2
 
 
-def test_autograd_learns_that_the_weights_changed():
+def test_autograd_learns_that_the_weights_changed(kernel_calls):
     module = mlp()
     stale = module[0].weight.square().sum()
     train(module, compiled(module, optimizer="sgd"), batches(1))
+    assert kernel_calls
     with pytest.raises(RuntimeError, match="inplace"):
         stale.backward()
 

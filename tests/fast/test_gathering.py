@@ -27,6 +27,7 @@ from tests.data.support import (
     vision,
 )
 from torchfit._data import memory, open_source, tables
+from torchfit._fast import gathering
 from torchfit._fast.gathering import gathered
 
 CPU = torch.device("cpu")
@@ -38,11 +39,20 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(memory, "_LARGE_BYTES", 50)
 
 
+@pytest.fixture
+def blocks(monkeypatch):
+    """Has an item for each block that is cut into batches. A gathered source may fall back to plain reads."""
+    seen, cut = [], gathering._cut
+    monkeypatch.setattr(gathering, "_cut", lambda *arguments: seen.append(1) or cut(*arguments))
+    return seen
+
+
 @pytest.mark.parametrize("make", LOADERS)
-def test_gathering_gives_the_loaders_rows_and_random_numbers(make):
+def test_gathering_gives_the_loaders_rows_and_random_numbers(make, blocks):
     loader, source = make(), gathered(open_source(make(), training=True), CPU)
     assert trace(source.batches) == trace(loader.__iter__)
     assert (source.num_batches, source.rows) == (len(loader), sum(len(x) for x, _ in loader))
+    assert blocks
 
 
 @pytest.mark.parametrize("kind", [datasets.MNIST, datasets.EMNIST, datasets.CIFAR100])
@@ -58,9 +68,10 @@ def test_gathering_gives_the_loaders_rows_and_random_numbers(make):
         v2.Compose([v2.ToImage(), v2.ToPureTensor(), nn.Flatten(0, -2)]),
     ],
 )
-def test_images_are_converted_bit_for_bit(kind, transform):
+def test_images_are_converted_bit_for_bit(kind, transform, blocks):
     loader = DataLoader(vision(kind, transform), 3, shuffle=True)
     assert trace(gathered(open_source(loader, training=True), CPU).batches) == trace(loader.__iter__)
+    assert blocks
 
 
 def patched(item, name):
@@ -146,21 +157,23 @@ def count_samples(samples):
         resized,
     ],
 )
-def test_a_loader_that_is_changed_between_passes_is_followed(change):
+def test_a_loader_that_is_changed_between_passes_is_followed(change, blocks):
     loader = DataLoader(vision(datasets.MNIST, transforms.ToTensor()), 4, shuffle=True, num_workers=1)
     source = gathered(open_source(loader, training=True), CPU)
     change(loader)
     assert trace(source.batches) == trace(loader.__iter__)
+    assert bool(blocks) == (change is resized)
 
 
-def test_a_transform_swapped_between_passes_is_run():
+def test_a_transform_swapped_between_passes_is_run(blocks):
     dataset = vision(datasets.MNIST, transforms.ToTensor())
     source = gathered(open_source(dataset, training=True), CPU)
     dataset.transform = lambda image: torch.tensor(7)
     assert rows_of(source) == [[7] * 11]
+    assert not blocks
 
 
-def test_a_batch_may_be_changed_in_place_before_an_earlier_backward():
+def test_a_batch_may_be_changed_in_place_before_an_earlier_backward(blocks):
     source = gathered(open_source(torch.ones(4, 1), training=True, batch_size=2), CPU)
     first, second = (batch.x for batch in source.batches())
     weight = torch.ones((), requires_grad=True)
@@ -168,18 +181,20 @@ def test_a_batch_may_be_changed_in_place_before_an_earlier_backward():
     second.zero_()
     loss.backward()
     assert weight.grad == 2
+    assert blocks
 
 
-def test_rebatching_keeps_the_cut_of_drop_last():
+def test_rebatching_keeps_the_cut_of_drop_last(blocks):
     with pytest.warns(UserWarning, match="3 of its 23 rows"):
         source = open_source(DataLoader(PAIRS, 4, shuffle=True, drop_last=True), training=False)
     larger = replace(gathered(source, CPU).by_number(), size=15)
     assert rows_of(larger) == [list(range(15)), list(range(15, 20))]
     assert (larger.rows, larger.num_batches) == (20, 2)
+    assert blocks
 
 
 @pytest.mark.parametrize(("limit", "seen"), [(1 << 20, 0), (100, 7)])
-def test_only_a_small_table_is_copied_for_shuffling(limit, seen, monkeypatch):
+def test_only_a_small_table_is_copied_for_shuffling(limit, seen, monkeypatch, blocks):
     monkeypatch.setattr("torchfit._fast.gathering._ROW_MAJOR_BYTES", limit)
     table = np.asfortranarray(np.arange(2600).reshape(1300, 2))
     source = open_source(table, np.arange(1300), training=True, shuffle=True, batch_size=1300)
@@ -187,3 +202,4 @@ def test_only_a_small_table_is_copied_for_shuffling(limit, seen, monkeypatch):
     table += 7
     x, y, _ = next(batches)
     assert (x - 2 * y[:, None]).unique(dim=0).tolist() == [[seen, seen + 1]]
+    assert blocks

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torchfit
+from tests.model.kit import declined
 
 
 class Net(nn.Module):
@@ -36,10 +37,15 @@ def test_predictions_equal_the_modules_own(through_view):
     assert all(parameter.is_contiguous() for parameter in module.parameters())
 
 
-def test_lazy_layers_predict_before_any_training():
-    module, x = nn.Sequential(nn.LazyConv2d(2, 3), nn.Flatten(), nn.LazyLinear(2)), torch.randn(200, 3, 4, 4)
-    predicted = torchfit.Model(module, "cpu").predict(x, batch_size=4, verbose=0)
+@pytest.mark.parametrize("is_all_lazy", [True, False])
+def test_lazy_layers_predict_before_any_training(is_all_lazy):
+    first = nn.LazyConv2d(2, 3) if is_all_lazy else nn.Conv2d(3, 2, 3)
+    module, x = nn.Sequential(first, nn.Flatten(), nn.LazyLinear(2)), torch.randn(200, 3, 4, 4)
+    model = torchfit.Model(module, "cpu")
+    predicted = model.predict(x, batch_size=4, verbose=0)
     torch.testing.assert_close(torch.tensor(predicted), module(x).detach())
+    # A convolution without weights promises no gain, so a replay is not even tried.
+    assert declined(model, "predict") == {"own batch size", *["captured forward"] * (not is_all_lazy)}
 
 
 class Sampling(Net):
@@ -76,5 +82,7 @@ def test_a_generator_may_change_the_module_between_batches():
 
     module = nn.Sequential(nn.Conv2d(1, 1, 1, bias=False), nn.LeakyReLU(), nn.Flatten(0))
     nn.init.ones_(module[0].weight)
-    predicted = torchfit.Model(module, "cpu").predict(Steered([(-torch.ones(1, 1, 1, 1),)] * 60), verbose=0)
+    model = torchfit.Model(module, "cpu")
+    predicted = model.predict(Steered([(-torch.ones(1, 1, 1, 1),)] * 60), verbose=0)
     assert predicted.tolist() == [-index for index in range(60)]
+    assert "captured forward" in declined(model, "predict")

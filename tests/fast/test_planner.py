@@ -11,13 +11,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchfit
-from tests.model.kit import Echo, compiled, mlp, table
+from tests.model.kit import Echo, compiled, declined, mlp, table, used
 
 SPARSE = "sparse_categorical_crossentropy"
-
-
-def used(model, call):
-    return {path for path, choice in model.plan.calls[call].items() if choice.used}
 
 
 def test_fast_evaluation_equals_the_reference():
@@ -52,14 +48,16 @@ def test_what_depends_on_the_batch_keeps_its_batches(module, loss, metrics):
     x = torch.arange(1.0, 201.0)
     fast, eager = (compiled(module, loss=loss, metrics=metrics, run_eagerly=on) for on in (False, True))
     assert fast.evaluate(x, x, 4, verbose=0) == pytest.approx(eager.evaluate(x, x, 4, verbose=0))
-    assert "own batch size" not in used(fast, "evaluate")
+    assert "own batch size" in declined(fast, "evaluate")
 
 
 def test_a_batch_hook_sees_every_batch():
     seen = []
     watcher = torchfit.callbacks.LambdaCallback(on_test_batch_end=lambda batch, logs: seen.append(batch))
-    compiled(mlp(), SPARSE).evaluate(*table(200), batch_size=4, callbacks=[watcher], verbose=0)
+    model = compiled(mlp(), SPARSE)
+    model.evaluate(*table(200), batch_size=4, callbacks=[watcher], verbose=0)
     assert seen == list(range(50))
+    assert "own batch size" in declined(model, "evaluate")
 
 
 def test_a_callback_that_changes_the_data_is_obeyed():
@@ -69,10 +67,10 @@ def test_a_callback_that_changes_the_data_is_obeyed():
         data.tensors = (2 * data.tensors[0], data.tensors[1])
 
     callback, loader = torchfit.callbacks.LambdaCallback(on_epoch_end=double), DataLoader(data, 4)
-    history = compiled(Echo(), "mae").fit(
-        loader, epochs=3, validation_data=loader, callbacks=callback, verbose=0
-    )
+    model = compiled(Echo(), "mae")
+    history = model.fit(loader, epochs=3, validation_data=loader, callbacks=callback, verbose=0)
     assert history.history == {"loss": [1, 2, 4], "val_loss": [1, 2, 4]}
+    assert "whole batches" in used(model, "fit") & used(model, "validation")
 
 
 def test_evaluating_imports_nothing_heavy():
@@ -94,9 +92,11 @@ def test_a_callback_that_changes_the_module_as_a_pass_begins_is_obeyed():
     switch = torchfit.callbacks.LambdaCallback(on_predict_begin=lambda logs: model.module.train())
     batch_means = model.predict(x, batch_size=4, callbacks=switch, verbose=0).reshape(50, 4, 4).mean(1)
     np.testing.assert_allclose(batch_means, 0, atol=1e-5)
+    assert "own batch size" in declined(model, "predict")
 
 
 def test_a_compiled_module_validates_more_than_once(monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
     model = compiled(torch.nn.Linear(4, 3), "crossentropy", jit_compile=True)
     assert len(model.fit(*table(), epochs=2, validation_split=0.2, verbose=0).history["val_loss"]) == 2
+    assert "captured forward" in declined(model, "validation")

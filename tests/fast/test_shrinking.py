@@ -51,15 +51,18 @@ def test_our_own_batch_size_shrinks_without_repeating_rows_or_hooks(model, fit_i
     assert hooks.seen == [0, "end"]
     assert "62 rows, since more ran out of memory" in repr(model.plan)
     np.testing.assert_allclose(model.predict(X, verbose=0), logits, atol=1e-6)
+    assert "ran out of memory" in model.plan.calls["predict"]["own batch size"].detail
 
 
 def test_a_report_sees_each_row_once(model, fit_in_memory):
     expected = model.report(X, Y).to_dict()["metrics"]["accuracy"]
     fit_in_memory(70)
     assert model.report(X, Y).to_dict()["metrics"]["accuracy"] == pytest.approx(expected)
+    assert "ran out of memory" in model.plan.calls["evaluate"]["own batch size"].detail
 
 
 def test_a_batch_size_that_we_did_not_choose_is_kept(model, fit_in_memory):
     fit_in_memory(70)
     with pytest.raises(torch.OutOfMemoryError):
         model.predict(X, batch_size=500, verbose=0)
+    assert not model.plan.calls["predict"]["own batch size"].used

@@ -13,6 +13,7 @@ from torch import nn
 
 import torchfit
 from tests.fast.support import impurity
+from tests.model.kit import declined
 
 CALLS = []
 
@@ -194,3 +195,4 @@ def test_a_comparison_that_counts_runs_at_every_step():
         results.append((model.module.turn.asked, model.module.weight))
     torch.testing.assert_close(*results)
     assert results[1][0] == 120
+    assert "captured step" in declined(model, "fit")

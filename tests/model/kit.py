@@ -41,3 +41,14 @@ def snapshot(module):
 
 def same_bits(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
+
+
+def used(model, call):
+    """The fast paths that the latest such call took."""
+    return {path for path, choice in model.plan.calls[call].items() if choice.used}
+
+
+def declined(model, call):
+    """The fast paths that stepped aside, other than those that the call was too small for."""
+    choices = model.plan.calls[call].items()
+    return {path for path, choice in choices if not (choice.used or choice.detail.endswith(" gain"))}

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import torchfit
+from tests.model.kit import used
 from torchfit.callbacks import LambdaCallback
 
 X = torch.linspace(-1, 1, 24).reshape(12, 2)
@@ -24,6 +25,7 @@ def test_two_runs_with_one_torch_seed_agree_bit_for_bit():
         model = compiled(nn.Sequential(nn.Linear(2, 4), nn.Dropout(), nn.Linear(4, 1)))
         torch.manual_seed(seed)
         history = model.fit(X, Y, batch_size=2, epochs=20, verbose=0).history
+        assert "captured step" in used(model, "fit")
         return history, [one.tobytes() for one in model.get_weights()]
 
     assert run(1) == run(1) != run(2)

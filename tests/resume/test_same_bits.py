@@ -106,7 +106,7 @@ def test_cut_while_the_run_is_ending(tmp_path, ema):
 @pytest.mark.parametrize("precision", ["float32", "mixed_bfloat16"])
 def test_a_run_that_is_long_enough_for_a_captured_step(tmp_path, source, precision):
     class CutBetweenEpochs(Cut):
-        on_step = callbacks.Callback.on_step  # or the step would not be captured
+        on_step = callbacks.Callback.on_step  # so that no callback runs between the steps
 
         def on_train_end(self, logs=None):
             self.captured = self.model.plan.calls["fit"]["captured step"].used
@@ -123,7 +123,8 @@ def test_a_run_that_is_long_enough_for_a_captured_step(tmp_path, source, precisi
     for epochs in (1, 2):
         with pytest.raises(Crash):
             script.run(tmp_path, CutBetweenEpochs(epochs, ["epoch end"]), **data)
-    assert script.run(tmp_path, CutBetweenEpochs(), seed=1, **data) == expected
+    assert script.run(tmp_path, resumed := CutBetweenEpochs(), seed=1, **data) == expected
+    assert resumed.captured
 
 
 class OwnStep(torchfit.Model):

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 import torchfit
-from tests.model.kit import Echo, compiled, mlp, table
+from tests.model.kit import Echo, compiled, mlp, table, used
 
 A, B, Y = torch.tensor([5.0, 7.0]), torch.tensor([1.0, 2.0]), torch.tensor([4.0, 3.0])
 
@@ -146,6 +146,7 @@ def test_integer_pixels_are_cast_and_not_rescaled():
     pixels = np.full((600, 2, 2), 255, np.uint8)
     assert model.fit(pixels, np.zeros(600), verbose=0).history["loss"] == [1020]
     assert model.evaluate(pixels, np.zeros(600), verbose=0) == 1020
+    assert "own batch size" in used(model, "evaluate")
 
 
 def test_integer_pixels_are_cast_in_a_compiled_module_too():

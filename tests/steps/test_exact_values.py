@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchmetrics
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scipy.special import expit, log_softmax, softmax
 from sklearn import metrics as sk
@@ -15,7 +15,7 @@ from torch import nn
 from torchmetrics import classification
 
 import torchfit
-from tests.model.kit import Echo, compiled
+from tests.model.kit import Echo, compiled, used
 from torchfit._base.devices import has_float64
 
 SKEWED = torch.tensor([[0.75, 0.25]] * 2).log()
@@ -96,6 +96,7 @@ def test_logits_inside_the_unit_interval_are_still_logits(eagerly):
     metrics = ["accuracy", classification.BinaryAccuracy(), torchmetrics.Accuracy(task="binary")]
     model = compiled(Echo(), nn.BCEWithLogitsLoss(), metrics, run_eagerly=eagerly)
     assert model.evaluate([0.2, -2.0], [1, 0], batch_size=1, verbose=0)[1:] == [1, 1, 1]
+    assert ("coalesced metrics" in used(model, "evaluate")) != eagerly
 
 
 def test_a_regression_loss_puts_the_threshold_between_the_labels():
@@ -227,6 +228,9 @@ def test_targets_in_a_reused_buffer_are_scored_as_they_were():
     task=st.sampled_from(["classes", "binary", "regression"]),
     eagerly=st.booleans(),
 )
+@example(seed=0, rows=150, batch_size=4, task="classes", eagerly=False)
+@example(seed=0, rows=150, batch_size=4, task="binary", eagerly=False)
+@example(seed=0, rows=150, batch_size=4, task="regression", eagerly=False)
 def test_evaluate_equals_a_float64_calculation(seed, rows, batch_size, task, eagerly):
     rng = np.random.default_rng(seed)
     x = rng.normal(scale=3, size=(rows, 4) if task == "classes" else rows).astype(np.float32)
@@ -254,6 +258,9 @@ def test_evaluate_equals_a_float64_calculation(seed, rows, batch_size, task, eag
         expected = [np.abs(y - wide).mean(), math.sqrt(((y - wide) ** 2).mean()), sk.r2_score(y, wide)]
     model = compiled(Echo(), loss, metrics, run_eagerly=eagerly)
     assert model.evaluate(x, y, batch_size, verbose=0) == pytest.approx(expected, rel=1e-5, abs=1e-7)
+    is_long = rows >= 32 and math.ceil(rows / batch_size) >= 16
+    paths = {"whole batches", "coalesced metrics", *["own batch size"] * is_long}
+    assert used(model, "evaluate") == (set() if eagerly else paths)
 
 
 @pytest.mark.parametrize(

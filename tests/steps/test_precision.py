@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import torchfit
-from tests.model.kit import compiled, mlp, same_bits, snapshot, table
+from tests.model.kit import compiled, mlp, same_bits, snapshot, table, used
 
 DTYPES = {"mixed_bfloat16": torch.bfloat16, "mixed_float16": torch.float16}
 
@@ -80,6 +80,8 @@ def test_a_resumed_run_ends_with_the_same_bits(precision, tmp_path):
         model = compiled(mlp(dropout=0.3, norm=True), "sparse_categorical_crossentropy", precision=precision)
         backup = torchfit.callbacks.BackupAndRestore(tmp_path / folder, save_freq=40)
         history = model.fit(*table(404), batch_size=4, epochs=2, callbacks=[backup, *callbacks], verbose=0)
+        is_captured = model.device.type == "cpu" and precision != "mixed_float16"
+        assert ("captured step" in used(model, "fit")) == is_captured
         return snapshot(model.module), history.history
 
     with pytest.raises(KeyboardInterrupt):

@@ -12,6 +12,7 @@ from tests.update.helpers import (
     batches,
     compiled,
     fitting,
+    fused_obstacle,
     mlp,
     output,
     plain_loop,
@@ -189,6 +190,7 @@ def test_an_assignment_through_a_kept_reference_applies_to_the_next_update(fused
         optimizer.learning_rate *= 0.25
         updater.step(module.pushed(1.0))
     assert module.w.item() == -1.25
+    assert fused_obstacle(optimization) is None
 
 
 @pytest.mark.parametrize("device", dict.fromkeys(["cpu", str(accelerator() or "cpu")]))

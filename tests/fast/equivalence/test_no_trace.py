@@ -5,16 +5,19 @@ import torch.nn.functional as F
 from torch import nn
 
 import torchfit
-from tests.model.kit import snapshot
+from tests.model.kit import declined, snapshot, used
 from torchfit.callbacks import LearningRateScheduler
 
 
 def compare(run):
+    """`run` gives its model and its results. This returns the model that took the default path."""
     results = []
     for eagerly in (True, False):
         torch.manual_seed(0)
-        results.append((run(eagerly, torch.randn(400, 2), torch.randn(400, 2)), torch.rand(1)))
+        model, result = run(eagerly, torch.randn(400, 2), torch.randn(400, 2))
+        results.append((result, torch.rand(1)))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+    return model
 
 
 def compiled(module, eagerly, loss="mse"):
@@ -29,7 +32,11 @@ class Sampling(nn.Linear):
 
 
 def test_a_module_that_samples_predicts_what_the_seed_says():
-    compare(lambda eagerly, x, y: compiled(Sampling(2, 2), eagerly).predict(x, 4, verbose=0))
+    def run(eagerly, x, y):
+        model = compiled(Sampling(2, 2), eagerly)
+        return model, model.predict(x, 4, verbose=0)
+
+    assert "own batch size" in declined(compare(run), "predict")
 
 
 def test_a_network_that_the_loss_calls_sees_each_batch_once():
@@ -37,9 +44,9 @@ def test_a_network_that_the_loss_calls_sees_each_batch_once():
         norm = nn.BatchNorm1d(2, affine=False)
         model = compiled(nn.Linear(2, 2), eagerly, lambda output, target: F.mse_loss(norm(output), target))
         model.fit(x, y, 4, verbose=0)
-        return snapshot(norm)
+        return model, snapshot(norm)
 
-    compare(run)
+    assert "captured step" in declined(compare(run), "fit")
 
 
 class Merging(nn.Linear):
@@ -52,9 +59,9 @@ class Merging(nn.Linear):
 def test_train_may_replace_the_weights():
     def run(eagerly, x, y):
         model = compiled(Merging(2, 2), eagerly)
-        return model.fit(x, y, 4, epochs=3, validation_data=(x, y), verbose=0).history
+        return model, model.fit(x, y, 4, epochs=3, validation_data=(x, y), verbose=0).history
 
-    compare(run)
+    assert "captured step" in used(compare(run), "fit")
 
 
 def test_the_function_of_a_rate_callback_may_change_the_module():
@@ -64,6 +71,7 @@ def test_the_function_of_a_rate_callback_may_change_the_module():
             return rate
 
         model = compiled(nn.Sequential(nn.Linear(2, 2), nn.Dropout()), eagerly)
-        return model.fit(x, y, 4, epochs=3, callbacks=[LearningRateScheduler(schedule)], verbose=0).history
+        history = model.fit(x, y, 4, epochs=3, callbacks=[LearningRateScheduler(schedule)], verbose=0)
+        return model, history.history
 
-    compare(run)
+    assert "captured step" in used(compare(run), "fit")

@@ -15,10 +15,22 @@ from torch import nn
 from torch.utils.data import DataLoader, Sampler, TensorDataset, default_collate
 
 import torchfit
-from tests.model.kit import snapshot
+from tests.model.kit import declined, snapshot, used
 from torchfit.callbacks import LambdaCallback
 
 ROWS, SIZE = 203, 4
+
+
+def paths(calls, *names):
+    return set(itertools.product(calls.split(), names))
+
+
+STEP, FUSED = paths("fit", "captured step"), paths("fit", "fused optimizer")
+GATHERING = paths("fit evaluate predict", "whole batches")
+COALESCING = paths("fit evaluate", "coalesced metrics")
+REBATCHING = paths("evaluate predict", "own batch size")
+WATCHED = STEP | REBATCHING | paths("evaluate predict", "captured forward")  # these need pure code
+EVERY_PATH = WATCHED | FUSED | GATHERING | COALESCING
 
 
 def images():
@@ -50,33 +62,30 @@ def run(eagerly=False, build=Net, loader=stock_loader, prepare=lambda model: Non
     with patch("torchfit._fast.batch_size._CPU_BUDGET", 1 << 9):  # batches of 8 rows
         history = model.fit(data, epochs=2, **arguments).history
         scores, predictions = model.evaluate(data, **arguments), model.predict(data, **arguments)
-    used = {path for paths in model.plan.calls.values() for path, choice in paths.items() if choice.used}
-    return (snapshot(model.module), history, scores, predictions), used
+    taken = {(call, path) for call in model.plan.calls for path in used(model, call)}
+    return (snapshot(model.module), history, scores, predictions), taken
 
 
 def assert_same(first, second):
     torch.testing.assert_close(first, second, rtol=1e-4, atol=1e-5)
 
 
-def assert_obeyed(**case):
-    """The case gives the reference path's results, which are not those of the plain case."""
-    expected = run(eagerly=True, **case)[0]
-    assert_same(run(**case)[0], expected)
+def assert_obeyed(left_out, **case):
+    """The case gives the reference path's results, which are not those of the plain case.
+
+    It takes every fast path but those that are `left_out`.
+    """
+    expected, (results, taken) = run(eagerly=True, **case)[0], run(**case)
+    assert_same(results, expected)
+    assert taken == EVERY_PATH - left_out
     with pytest.raises(AssertionError):
         assert_same(run()[0], expected)
 
 
 def test_the_plain_case_takes_every_fast_path():
-    results, used = run()
+    results, taken = run()
     assert_same(results, run(eagerly=True)[0])
-    assert used >= {
-        "whole batches",
-        "coalesced metrics",
-        "fused optimizer",
-        "captured step",
-        "own batch size",
-        "captured forward",
-    }
+    assert taken == EVERY_PATH
 
 
 class Noisy(TensorDataset):
@@ -128,7 +137,7 @@ def digits(*steps):
     ids=["subclass", "collate", "sampler", "worker_init_fn"],
 )
 def test_code_in_a_loader(loader):
-    assert_obeyed(loader=loader)
+    assert_obeyed(GATHERING | REBATCHING, loader=loader)
 
 
 @pytest.mark.parametrize("transform", ["RandomHorizontalFlip", lambda image: 1 - image])
@@ -137,9 +146,11 @@ def test_a_random_or_unknown_transform(transform):
         settings = {"loss": "sparse_categorical_crossentropy", "metrics": []}
         return run(eagerly, loader=lambda: digits("ToTensor", *steps), settings=lambda: settings)
 
-    (plain, used), expected = results(), results(transform, eagerly=True)[0]
-    assert "whole batches" in used
-    assert_same(results(transform)[0], expected)
+    (plain, taken), expected = results(), results(transform, eagerly=True)[0]
+    assert taken == EVERY_PATH
+    transformed, taken = results(transform)
+    assert_same(transformed, expected)
+    assert taken == EVERY_PATH - GATHERING - REBATCHING
     assert plain[2] != pytest.approx(expected[2], rel=1e-4)
 
 
@@ -175,9 +186,12 @@ HOOKS = {
 
 @pytest.mark.parametrize("kind", HOOKS)
 def test_hooks(kind):
+    left_out = {"tensor": STEP, "accumulated": STEP, "pre-step": STEP | FUSED, "post-step": STEP | FUSED}
     handles = []
     try:
-        assert_obeyed(prepare=lambda model: handles.append(HOOKS[kind](model, factors())))
+        assert_obeyed(
+            left_out.get(kind, WATCHED), prepare=lambda model: handles.append(HOOKS[kind](model, factors()))
+        )
     finally:
         for handle in handles:
             handle.remove()
@@ -280,12 +294,12 @@ class TreatingTheLastBatchApart(Net):
     [Counting, ChangingLate, Averaging, Branching, BranchingRarely, Listing, HookingInside, OwnBackward],
 )
 def test_state_and_branches_in_forward(build):
-    assert_obeyed(build=build)
+    assert_obeyed(STEP if build is HookingInside else WATCHED, build=build)
 
 
 @pytest.mark.parametrize("build", [Centring, DividingByRows, TreatingOneSizeApart, TreatingTheLastBatchApart])
 def test_a_forward_that_depends_on_the_batch(build):
-    assert_obeyed(build=build)
+    assert_obeyed(REBATCHING, build=build)
 
 
 CHANGES = {
@@ -306,8 +320,10 @@ def test_a_callback_that_changes_training(change, moment):
     def twice_as_long():  # so that a single epoch is worth capturing
         return DataLoader(TensorDataset(*images()), SIZE // 2)
 
-    fast, eager = (run(eagerly, loader=twice_as_long, prepare=prepare)[0] for eagerly in (False, True))
+    (fast, taken), (eager, _) = (run(on, loader=twice_as_long, prepare=prepare) for on in (False, True))
     assert_same(fast, eager)
+    keeps_changing = moment == "on_train_batch_end" and change in ("attribute", "weights", "hook")
+    assert taken == (EVERY_PATH - STEP if keeps_changing else EVERY_PATH)
     assert fast[2] != pytest.approx(run(loader=twice_as_long)[0][2], rel=1e-4)
 
 
@@ -316,7 +332,8 @@ def test_a_callback_between_the_batches_of_inference(moment):
     def prepare(model):
         return LambdaCallback(**{moment: lambda index, logs: setattr(model.module, "scale", index % 3)})
 
-    assert_obeyed(prepare=prepare)
+    call = "predict" if "predict" in moment else "evaluate"
+    assert_obeyed(paths(call, "own batch size", "captured forward"), prepare=prepare)
 
 
 def worst(prediction, target):
@@ -337,25 +354,25 @@ def drawing_loss():
 
 
 @pytest.mark.parametrize(
-    "settings",
+    ("settings", "left_out"),
     [
-        lambda: {"loss": worst},
-        lambda: {"loss": RampingLoss()},
-        lambda: {"loss": drawing_loss()},
-        lambda: {"metrics": [torchfit.metrics.BatchMean(worst)]},
+        (lambda: {"loss": worst}, set()),
+        (lambda: {"loss": RampingLoss()}, STEP),
+        (lambda: {"loss": drawing_loss()}, STEP),
+        (lambda: {"metrics": [torchfit.metrics.BatchMean(worst)]}, COALESCING),
     ],
     ids=["function", "module with state", "function with state", "BatchMean"],
 )
-def test_a_loss_or_metric_that_depends_on_the_batch(settings):
-    assert_obeyed(settings=settings)
+def test_a_loss_or_metric_that_depends_on_the_batch(settings, left_out):
+    assert_obeyed(left_out | paths("evaluate", "own batch size"), settings=settings)
 
 
 def test_the_plan_does_not_follow_the_clock(monkeypatch):
     expected, ticks = run(), itertools.count(step=1000.0)
     for clock in ("time", "perf_counter", "monotonic", "process_time"):
         monkeypatch.setattr(f"time.{clock}", ticks.__next__)
-    results, used = run()
-    assert used == expected[1]
+    results, taken = run()
+    assert taken == expected[1] == EVERY_PATH
     torch.testing.assert_close(results, expected[0], rtol=0, atol=0)
 
 
@@ -363,8 +380,8 @@ def test_the_fast_paths_need_no_compiler(monkeypatch):
     expected = run()
     for name in ("PATH", "CXX", "CC"):
         monkeypatch.setenv(name, "")
-    results, used = run()
-    assert used == expected[1]
+    results, taken = run()
+    assert taken == expected[1] == EVERY_PATH
     assert_same(results, expected[0])
 
 
@@ -391,6 +408,7 @@ def test_probes_leave_the_statistics_of_a_norm_that_always_learns():
         module(batch)
     model.fit(x[:8], y[:8], 8, validation_data=(x[:128], y[:128]), verbose=0)
     torch.testing.assert_close(model.module[1].running_mean, module[1].running_mean, rtol=1e-5, atol=1e-7)
+    assert "own batch size" in declined(model, "validation")
 
 
 class TreatingSevenApart(Net):
