@@ -27,6 +27,14 @@ def test_a_module_that_arrives_in_eval_mode_trains_with_dropout(nested):
     assert not any(part.training for part in arrived.modules())
 
 
+def test_a_frozen_block_in_eval_mode_stays_so():
+    block, modes = mlp(dropout=0.5).requires_grad_(False).eval(), set()
+    block[2].register_forward_pre_hook(lambda layer, _: modes.add(layer.training))
+    model = compiled(nn.Sequential(block, nn.Linear(3, 3)), "sparse_categorical_crossentropy")
+    model.fit(*table(), epochs=2, verbose=0)
+    assert modes == {False}
+
+
 def test_a_single_layer_that_the_user_set_to_eval_stays_so():
     module = mlp(norm=True)
     module[1].eval()

@@ -11,8 +11,7 @@ import torch
 from torch import nn
 
 import torchfit
-from tests.model.kit import Echo, compiled, mlp, table
-from torchfit.callbacks import LambdaCallback
+from tests.model.kit import Echo, compiled, table
 
 X, Y = table()
 SPARSE = "sparse_categorical_crossentropy"
@@ -83,14 +82,6 @@ def test_evaluate_builds_no_optimizer():
     model = compiled(Echo(), "mse", optimizer=lambda weights: built.append(1) or torch.optim.SGD(weights))
     assert model.evaluate([3.0], [1.0], verbose=0) == 4
     assert not built
-
-
-def test_the_history_outlives_an_exception():
-    model = compiled(mlp(), SPARSE)
-    failing = LambdaCallback(on_epoch_begin=lambda epoch, logs: 1 / (2 - epoch))
-    with pytest.raises(ZeroDivisionError):
-        model.fit(X, Y, epochs=5, callbacks=[failing], verbose=0)
-    assert (model.history.epoch, model.history.params["epochs"]) == ([0, 1], 5)
 
 
 def test_one_seed_serves_python_numpy_and_torch():

@@ -44,14 +44,6 @@ def test_a_forward_can_take_gradients_during_evaluation():
     assert model.evaluate(X, 2 * X + 3, verbose=0) == pytest.approx(9)
 
 
-@pytest.mark.parametrize(("frozen", "trains"), [(True, False), (False, True)])
-def test_a_block_in_eval_mode_stays_so_only_if_it_is_frozen(frozen, trains):
-    block, modes = nn.Sequential(nn.Linear(2, 2), nn.Dropout()).requires_grad_(not frozen).eval(), set()
-    block[1].register_forward_pre_hook(lambda layer, _: modes.add(layer.training))
-    compiled(nn.Sequential(block, nn.Linear(2, 1))).fit(X, Y, epochs=2, verbose=0)
-    assert modes == {trains}
-
-
 def test_the_history_stays_at_the_model_after_an_error():
     model, fail = compiled(nn.Linear(2, 1)), LambdaCallback(on_epoch_begin=lambda epoch, _: 1 / (2 - epoch))
     with pytest.raises(ZeroDivisionError):

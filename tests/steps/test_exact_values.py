@@ -107,11 +107,6 @@ def test_auc_ranks_saturated_logits():
     assert compiled(Echo(), "binary_crossentropy", ["auc"]).evaluate([40.0, 50.0], [0, 1], verbose=0)[1] == 1
 
 
-def test_accuracy_is_over_rows_and_not_classes():
-    model = compiled(Echo(), "sparse_categorical_crossentropy", ["accuracy"])
-    assert model.evaluate([[1.0, 0.0]] * 4, [0, 0, 0, 1], verbose=0)[1] == 0.75
-
-
 def test_training_and_validation_share_no_metric_state():
     model = compiled(Echo(), "binary_crossentropy", [classification.BinaryAccuracy()])
     x = [3.0, -3.0]

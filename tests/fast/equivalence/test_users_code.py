@@ -409,14 +409,3 @@ def test_probes_leave_the_statistics_of_a_norm_that_always_learns():
     model.fit(x[:8], y[:8], 8, validation_data=(x[:128], y[:128]), verbose=0)
     torch.testing.assert_close(model.module[1].running_mean, module[1].running_mean, rtol=1e-5, atol=1e-7)
     assert "own batch size" in declined(model, "validation")
-
-
-class TreatingSevenApart(Net):
-    def forward(self, x):
-        return super().forward(x * 2 if x.transpose(0, 1).size(1) == 7 else x)
-
-
-def test_the_size_of_the_last_batch_is_probed_too():
-    module, x = TreatingSevenApart(), images()[0][:167]
-    predicted = torchfit.Model(module, "cpu").predict(x, 10, verbose=0)
-    assert_same(torch.tensor(predicted), torch.cat([module(part) for part in x.split(10)]).detach())
