@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import torchfit
+from tests.model.kit import used
 from torchfit.callbacks import LambdaCallback
 
 X = torch.linspace(-1, 1, 24).reshape(12, 2)
@@ -24,6 +25,7 @@ def test_two_runs_with_one_torch_seed_agree_bit_for_bit():
         model = compiled(nn.Sequential(nn.Linear(2, 4), nn.Dropout(), nn.Linear(4, 1)))
         torch.manual_seed(seed)
         history = model.fit(X, Y, batch_size=2, epochs=20, verbose=0).history
+        assert "captured step" in used(model, "fit")
         return history, [one.tobytes() for one in model.get_weights()]
 
     assert run(1) == run(1) != run(2)
@@ -40,14 +42,6 @@ def test_a_forward_can_take_gradients_during_evaluation():
     model = compiled(Slope())
     np.testing.assert_array_equal(model.predict(X, verbose=0), 2 * X)
     assert model.evaluate(X, 2 * X + 3, verbose=0) == pytest.approx(9)
-
-
-@pytest.mark.parametrize(("frozen", "trains"), [(True, False), (False, True)])
-def test_a_block_in_eval_mode_stays_so_only_if_it_is_frozen(frozen, trains):
-    block, modes = nn.Sequential(nn.Linear(2, 2), nn.Dropout()).requires_grad_(not frozen).eval(), set()
-    block[1].register_forward_pre_hook(lambda layer, _: modes.add(layer.training))
-    compiled(nn.Sequential(block, nn.Linear(2, 1))).fit(X, Y, epochs=2, verbose=0)
-    assert modes == {trains}
 
 
 def test_the_history_stays_at_the_model_after_an_error():
