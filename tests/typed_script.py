@@ -112,6 +112,7 @@ print(history.history["loss"][-1], history.params, history.to_dataframe(), model
 
 loss, accuracy, area = model.evaluate(test)
 print(model.evaluate(x, y, return_dict=True)["loss"], model.predict(x).shape, model.predict_proba(x).shape)
+assert_type(model.evaluate(test, return_dict=True), dict[str, Any])
 print(model.train_on_batch(x, y), model.test_on_batch(x, y), model.predict_on_batch(x))
 model.optimizer.learning_rate = 1e-3
 model.summary()

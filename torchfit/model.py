@@ -266,18 +266,31 @@ class Model:
 
     @overload
     def evaluate(
-        self, x: Any, y: Any = ..., batch_size: int | None = ..., verbose: Verbose = ...,
-        sample_weight: Any = ..., steps: int | None = ..., callbacks: Callbacks = ...,
-        *, return_dict: Literal[True],
-    ) -> Logs: ...  # fmt: skip
+        self,
+        x: Any,
+        y: Any = ...,
+        batch_size: int | None = ...,
+        verbose: Verbose = ...,
+        sample_weight: Any = ...,
+        steps: int | None = ...,
+        callbacks: Callbacks = ...,
+        *,
+        return_dict: Literal[True],
+    ) -> Logs: ...
 
     # The result is a float if only the loss is compiled, and else a list. Its type cannot tell which.
     @overload
     def evaluate(
-        self, x: Any, y: Any = ..., batch_size: int | None = ..., verbose: Verbose = ...,
-        sample_weight: Any = ..., steps: int | None = ..., callbacks: Callbacks = ...,
+        self,
+        x: Any,
+        y: Any = ...,
+        batch_size: int | None = ...,
+        verbose: Verbose = ...,
+        sample_weight: Any = ...,
+        steps: int | None = ...,
+        callbacks: Callbacks = ...,
         return_dict: bool = ...,
-    ) -> list[Any] | Any: ...  # fmt: skip
+    ) -> list[Any] | Any: ...
 
     @checks_keywords
     def evaluate(

@@ -1,3 +1,5 @@
+import collections
+import dataclasses
 import io
 import math
 
@@ -7,8 +9,9 @@ import pytest
 import torch
 
 from tests.callbacks.support import Script, build, fit
+from tests.model.kit import compiled, mlp, table
 from torchfit._checkpoint import read_versioned, write_versioned
-from torchfit.callbacks import History
+from torchfit.callbacks import History, LambdaCallback
 
 
 @pytest.fixture
@@ -94,3 +97,19 @@ def test_a_notebook_that_has_shown_the_figure_does_not_show_it_again(
     assert pyplot.fignum_exists(number)
     assert figure._repr_html_() is None  # so that the notebook goes on to draw a picture
     assert pyplot.fignum_exists(number) == stays_open
+
+
+@dataclasses.dataclass
+class Counts:
+    seen: int
+
+
+@pytest.mark.parametrize("value", [Counts(3), collections.defaultdict(int, seen=3), range(3)])
+def test_any_logged_object_lets_the_model_be_saved(value, tmp_path):
+    model, loaded = (compiled(mlp(), "sparse_categorical_crossentropy") for _ in range(2))
+    add = LambdaCallback(on_epoch_end=lambda epoch, logs: logs.update(extra=value))
+    history = model.fit(*table(8), callbacks=[add], verbose=0).history
+    model.save(tmp_path / "model.pt")
+    loaded.load(tmp_path / "model.pt")
+    assert loaded.history.history["loss"] == history["loss"]
+    assert len(loaded.history.history["extra"]) == 1

@@ -11,9 +11,9 @@
 | Captured forward | `inference` |
 | Own batch size | `batch_size`, with the proof in `rows`; `shrinking` when memory runs out |
 
-The last three need pure code, which `watch` finds out with `guard` and `trusted`. A recording is made by
-`recording` and `recorder`, tuned by `channels_last`, `rewrites` and `kernels`, and run as a `program`.
-`torch_internals` holds every use of a private part of torch.
+The last three need pure code, which `watch` finds out with `guard`, `code_facts` and `trusted`. A recording
+is made by `recording` and `recorder`, tuned by `channels_last`, `rewrites` and `kernels`, and run as a
+`program`. `torch_internals` holds the uses of torch's private parts.
 """
 
 from torchfit._fast.planner import FastPlanner

@@ -11,7 +11,6 @@ noted. Code that mentions one is refused.
 from __future__ import annotations
 
 import builtins
-import dis
 import gc
 import inspect
 import operator
@@ -30,6 +29,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchfit._fast.code_facts import facts_of
 from torchfit._fast.program import Refusal
 from torchfit._fast.torch_internals import MODULE_MEMBERS, global_hooks, has_tensor_hooks
 from torchfit._fast.trusted import is_harmless, is_torchs, native_base
@@ -49,10 +49,8 @@ _CONSTANTS = (
 )
 # These never change either, but what they hold may.
 _WRAPPERS = (tuple, frozenset, slice, partial, types.MethodType, property, staticmethod, classmethod)
+_DEFAULTS_OF = operator.attrgetter("__defaults__")
 _CACHED_FUNCTION = type(lru_cache(len))
-_BY_COMPUTED_NAME = {"getattr", "vars", "__dict__"}
-# Code that mentions one of these may hand a built-in function to C, whose call of it no profiler sees.
-_CALLS_BACK = {"map", "filter", "key", "partial", "reduce", "iter", "starmap", "accumulate"}
 
 
 class _View:
@@ -92,28 +90,35 @@ class _Noted(NamedTuple):
 
 
 class Guard:
-    def __init__(self, roots: Iterable[Any]) -> None:
+    def __init__(self) -> None:
         self.names: set[str] = set()  # all that the code which has run mentions
+        self.may_write = False  # whether that code can change Python state at all
+        self._looks_up_names = False  # as `getattr` does. Then any text that it can reach may be a name.
+        self._texts: set[str] = set()
+        self._name_pieces: set[str] = set()  # of which it may build such names
         self.cached_code: set[types.CodeType] = set()  # its results outlive the call
         self._seen: dict[int, Any] = {}
         self._unmentioned: defaultdict[str, list[Any]] = defaultdict(list)
         self._not_yet_run: defaultdict[types.CodeType, list[types.FunctionType]] = defaultdict(list)
-        self._entered: set[types.CodeType] = set()
-        self._inner_code: set[types.CodeType] = set()  # of functions that the call makes
+        self._entered: set[tuple[types.CodeType, int]] = set()  # each with the id of its globals
+        self._known_code: set[types.CodeType] = set()  # also of the functions that the call makes
         self._python_modules: list[types.ModuleType] = []
         self._noted: list[_Noted] = []
         self._globals: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
+        self._defaults: dict[types.FunctionType, Any] = {}
+        self._objects: list[Any] = []
+        self._classes: list[type] = []
         self._tensors: list[Tensor] = []
         self._tensor_facts: list[tuple[Any, ...]] = []
         self._settings = _torch_settings()
         self._quick_check: Callable[[], bool] | None = None
-        for root in (*roots, *global_hooks()):
-            self.note(root, getattr(root, "__name__", "the module"))
+        for hooks in global_hooks():
+            self.note(hooks, "a global hook")
 
     def holds(self) -> bool:
         """Whether nothing has changed. It may run before every step, so the loops are all in C."""
         self._quick_check = self._quick_check or self._make_quick_check()
-        return self._quick_check() and self._has_same_tensors()
+        return self._quick_check() and self._has_same_facts()
 
     def changed_names(self) -> list[str]:
         """The names of what has changed."""
@@ -121,7 +126,7 @@ class Guard:
         names += [
             key for scope, key, value in self._globals.values() if scope.get(key, _MISSING) is not value
         ]
-        return names if self._has_same_tensors() else [*names, "a tensor or a setting of torch"]
+        return names if self._has_same_facts() else [*names, "a tensor, a class or a setting of torch"]
 
     def restore(self) -> None:
         """Put back the Python state that has changed."""
@@ -134,9 +139,12 @@ class Guard:
             else:
                 scope[key] = value
 
-    def _has_same_tensors(self) -> bool:
+    def _has_same_facts(self) -> bool:
         return (
-            self._tensor_facts == list(map(_facts_of, self._tensors)) and self._settings == _torch_settings()
+            self._tensor_facts == list(map(_layout_of, self._tensors))
+            and self._classes == list(map(type, self._objects))
+            and all(map(operator.is_, map(_DEFAULTS_OF, self._defaults), self._defaults.values()))
+            and self._settings == _torch_settings()
         )
 
     def _make_quick_check(self) -> Callable[[], bool]:
@@ -163,41 +171,53 @@ class Guard:
 
     def knows(self, code: types.CodeType) -> bool:
         """Whether `code` belongs to a function that was noted, or that such a function makes."""
-        return code in self._entered or code in self._not_yet_run or code in self._inner_code
+        return code in self._known_code or code in self._not_yet_run
 
     def enter(self, frame: types.FrameType) -> None:
         """Note all that a function can reach. Call it as the function starts."""
         code, scope = frame.f_code, frame.f_globals
-        names = _names_in(code)
+        facts = facts_of(code)
         for function in self._not_yet_run.pop(code, ()):
             self._note_closure(function)
             self._note_attributes(function, function.__name__)
-        if not names.isdisjoint(_BY_COMPUTED_NAME):
-            self._note_computed_attributes(frame)
-        if code in self._entered:
+            self._defaults[function] = function.__defaults__
+        if facts.lists_attributes:
+            self._note_all_attributes(frame, facts.names)
+        if (code, id(scope)) in self._entered:
             return
-        self._entered.add(code)
-        self._inner_code.update(one for one in code.co_consts if type(one) is types.CodeType)
-        self._mention(names)
-        for name in code.co_names:
+        self._entered.add((code, id(scope)))
+        self._known_code.update([code, *(one for one in code.co_consts if type(one) is types.CodeType)])
+        self.may_write |= facts.may_write
+        if facts.looks_up_names and not self._looks_up_names:
+            self._looks_up_names = True
+            self._mention(list(self._texts))
+        if not facts.name_pieces <= self._name_pieces:
+            self._name_pieces |= facts.name_pieces
+            self._mention_computed(chain(self._unmentioned, *map(vars, self._python_modules)))
+        self._mention(facts.names)
+        for name in facts.global_names:
             self._note_global(scope, name)
-            if dis.opmap["IMPORT_NAME"] in code.co_code[::2]:
-                self.note(sys.modules.get(name.partition(".")[0]), name)
-        if not names.isdisjoint(_CALLS_BACK):
+            if name not in scope:
+                self._note_global(frame.f_builtins, name)
+        for name in facts.imports:
+            self.note((sys.modules.get(name), sys.modules.get(name.partition(".")[0])), name)
+        if facts.calls_back:
             for owner in (scope, vars(builtins), *map(vars, self._python_modules)):
                 for name in owner.keys() & set(code.co_names):
                     self._refuse_if_harmful(owner[name])
 
-    def _note_computed_attributes(self, frame: types.FrameType) -> None:
-        """`vars(self)` reaches every attribute of an argument, and `getattr(self, f"head_{n}")` some."""
-        code = frame.f_code
-        texts = " ".join(one for one in code.co_consts if type(one) is str and len(one) < 40)
-        pieces = [""] if "getattr" not in code.co_names else re.findall(r"\w+", texts)
-        for argument in frame.f_locals.values():
-            if self.has_met(argument) and type(argument).__dictoffset__ and not isinstance(argument, type):
-                for name, member in list(object.__getattribute__(argument, "__dict__").items()):
-                    if any(piece in name for piece in pieces):
-                        self.note(member, name)
+    def _note_all_attributes(self, frame: types.FrameType, names: frozenset[str]) -> None:
+        """`vars` may be applied to an argument, to a global, or to a member of theirs that the code names."""
+        owners = [*frame.f_locals.values(), *map(frame.f_globals.get, names)]
+        owners += [member for one in owners for member in map(_attributes_of(one).get, names)]
+        for owner in filter(self.has_met, owners):
+            for name, member in list(_attributes_of(owner).items()):
+                self.note(member, name)
+
+    def _mention_computed(self, names: Iterable[str]) -> None:
+        """`getattr(self, f"head_{n}")` may reach any of the `names` that starts or ends with "head_"."""
+        if pieces := tuple(self._name_pieces):
+            self._mention([name for name in names if name.startswith(pieces) or name.endswith(pieces)])
 
     def _mention(self, names: Iterable[str]) -> None:
         for name in set(names) - self.names:
@@ -213,20 +233,23 @@ class Guard:
             value, self._quick_check = scope.get(name, _MISSING), None
             self._globals[id(scope), name] = scope, name, value
             # A built-in function is judged when it is called, so that a `print` which is turned off is fine.
-            if type(value) is not types.BuiltinFunctionType:
+            if type(value) is types.BuiltinFunctionType:
+                value = value.__self__ if isinstance(value.__self__, _CONTAINERS) else None
+            if scope is not vars(nn.functional):  # there it only matters that nothing is replaced
                 self.note(value, name)
 
     def note(self, value: Any, name: str) -> None:
         """Note `value` and what it holds. None of the user's code runs for this."""
         kind: Any = type(value)
-        if kind is str:  # it may be meant for `getattr`
-            self._mention([value])
+        if kind is str:
+            self._texts.add(value)
+            self._mention([value] if self._looks_up_names else [])
         if kind is str or kind in _NUMBERS or id(value) in self._seen:
             return
         self._seen[id(value)], self._quick_check = value, None
         if kind is Tensor or kind is nn.Parameter:
             self._tensors.append(value)
-            self._tensor_facts.append(_facts_of(value))
+            self._tensor_facts.append(_layout_of(value))
             self._note_attributes(value, name)
         elif kind is types.FunctionType:
             self._note_function(value)
@@ -242,6 +265,8 @@ class Guard:
             if kind is not native_base(kind) or kind is types.SimpleNamespace:
                 self._note_attributes(value, name)
                 self.note(kind, name)
+                self._objects.append(value)
+                self._classes.append(kind)
 
     def _refuse_if_harmful(self, value: Any) -> None:
         if type(value) is types.BuiltinFunctionType and not is_harmless(value):
@@ -260,20 +285,22 @@ class Guard:
                 noted = self._note_contents(
                     value, name, (), value if type(value) is base else _View(partial(base.__iter__, value))
                 )
-            parts = [
-                *(key for key in noted.saved_keys if not isinstance(key, (str, type))),
-                *noted.saved_values,
-            ]
-            parts += [value.default_factory] if base is defaultdict else []
+            parts = [*(key for key in noted.saved_keys if not isinstance(key, type)), *noted.saved_values]
+            if base is defaultdict:  # reading it may add a key
+                parts, self.may_write = [*parts, value.default_factory], True
         elif base is ContextVar:
             parts = self._note_contents(value, name, (), _View(lambda: [value.get(None)])).saved_values
+        elif base is operator.attrgetter:
+            self._mention(".".join(value.__reduce__()[1]).split("."))
         elif base is weakref.ref:
             parts = [value()]
         elif base in _WRAPPERS or base is types.MappingProxyType:
             parts = gc.get_referents(value)
         elif base is _CACHED_FUNCTION:
             self.cached_code.add(getattr(value.__wrapped__, "__code__", None))  # type: ignore[arg-type]
-            parts = [value.__wrapped__, *_cached_results(value)]
+            results = _cached_results(value)
+            self._note_contents(value, name, (), _View(partial(_still_cached, value, results)))
+            parts = [value.__wrapped__, *results]
         elif base is type(np.prod):  # NumPy wraps each of its functions in this
             parts = [inspect.unwrap(value)]
         elif base not in _CONSTANTS and not issubclass(base, np.dtype) and base.__module__ != "typing":
@@ -281,9 +308,11 @@ class Guard:
         for part in parts:
             self.note(part, name)
 
-    def _note_contents(self, owner: Any, name: str, keys: Any, values: Any) -> _Noted:
-        has_referents = type(owner) is types.CellType or type(keys) is dict  # which holds the slots
-        referents = gc.get_referents(owner) if has_referents else None
+    def _note_contents(
+        self, owner: Any, name: str, keys: Any, values: Any, *, is_inline: bool = False
+    ) -> _Noted:
+        """`is_inline` says that `owner` holds the values itself, as a cell or an object with slots does."""
+        referents = gc.get_referents(owner) if is_inline else None
         self._noted.append(_Noted(name, keys, values, list(keys), list(values), owner, referents))
         return self._noted[-1]
 
@@ -295,14 +324,15 @@ class Guard:
             self._follow_members(own.items(), kind)
         if slots := _slots_of(kind):
             view = _View(lambda: [_slot_value(slot, value) for slot in slots.values()])
-            self._follow_members(
-                zip(slots, self._note_contents(value, name, slots, view).saved_values, strict=True), kind
-            )
+            noted = self._note_contents(value, name, slots, view, is_inline=True)
+            self._follow_members(zip(slots, noted.saved_values, strict=True), kind)
 
     def _follow_members(self, members: Iterable[tuple[str, Any]], kind: type) -> None:
         """torch's own code is not watched, so what it reads from an object of this `kind` is followed now."""
         read_by_torch = _names_read_by_torch(kind)
-        for name, member in list(members):
+        members = dict(members)
+        self._mention_computed(members)
+        for name, member in members.items():
             if name in self.names or name in read_by_torch:
                 self.note(member, name)
             elif type(member) not in _NUMBERS:
@@ -339,14 +369,15 @@ class Guard:
         self.note((function.__defaults__, function.__kwdefaults__), "a default argument")
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             view = _View(partial(gc.get_referents, cell))  # `cell_contents` would raise for an empty one
-            for content in self._note_contents(cell, name, (), view).saved_values:
+            for content in self._note_contents(cell, name, (), view, is_inline=True).saved_values:
                 self.note(content, name)
 
     def _note_python_module(self, module: types.ModuleType) -> None:
-        if is_torchs(module) or module in (sys, builtins):
+        if (is_torchs(module) and module is not nn.functional) or module in (sys, builtins):
             return
         scope = vars(module)
         self._python_modules.append(module)
+        self._mention_computed(list(scope))
         self.note(scope.get("__getattr__"), "__getattr__")
         self.note(type(module), "the module")
         for name in self.names & scope.keys():
@@ -357,7 +388,7 @@ def _are_same(first: Collection[Any], second: Collection[Any]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
-def _facts_of(tensor: Tensor) -> tuple[Any, ...]:
+def _layout_of(tensor: Tensor) -> tuple[Any, ...]:
     """A replay reads a tensor's values where they lie, so only these must stay the same."""
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.requires_grad, has_tensor_hooks(tensor)
 
@@ -377,7 +408,7 @@ def _refill(noted: _Noted) -> None:
             (base.update if base is set else base.extend)(owner, noted.saved_values)
     elif base is types.CellType:
         owner.cell_contents = next(iter(noted.saved_values), None)
-    elif base is not ContextVar:  # a class, or an object with slots
+    elif base not in (ContextVar, _CACHED_FUNCTION):  # a class, or an object with slots
         root: Any = type if isinstance(owner, type) else object
         for name in noted.changed_names():
             if saved.get(name, _MISSING) is _MISSING:
@@ -393,6 +424,17 @@ def _cached_results(function: Any) -> list[Any]:
     return list(cache.values()) if function.cache_parameters()["maxsize"] is None else entries
 
 
+def _still_cached(function: Any, results: list[Any]) -> list[Any]:
+    """A cache may grow without harm. One that loses a result would compute it again, maybe differently."""
+    present = set(map(id, _cached_results(function)))
+    return [result for result in results if id(result) in present]
+
+
+def _attributes_of(value: Any) -> dict[str, Any]:
+    is_plain = type(value).__dictoffset__ and not issubclass(type(value), (type, types.ModuleType))
+    return object.__getattribute__(value, "__dict__") if is_plain else {}
+
+
 def _slot_value(slot: Any, owner: object) -> Any:
     try:
         return slot.__get__(owner)
@@ -404,13 +446,6 @@ def _slot_value(slot: Any, owner: object) -> Any:
 def _slots_of(kind: type) -> dict[str, Any]:
     members = (pair for base in kind.__mro__ if "__slots__" in vars(base) for pair in vars(base).items())
     return {name: member for name, member in members if type(member) is types.MemberDescriptorType}
-
-
-@lru_cache(maxsize=4096)
-def _names_in(code: types.CodeType) -> frozenset[str]:
-    """The attributes, globals and keywords that `code` mentions, also as texts."""
-    constants = (part for one in code.co_consts for part in (one if type(one) is tuple else [one]))
-    return frozenset({*code.co_names, *(one for one in constants if type(one) is str and one.isidentifier())})
 
 
 @lru_cache(maxsize=1024)

@@ -49,7 +49,6 @@ class FastPlanner(Planner):
         self._fused: fused.FusedStep | None = None  # kept from one lone batch to the next
         self._captured: CapturedStep | None = None
         self._resumed: dict[str, Any] | None = None
-        self._at_load: Watch | None = None
 
     def tracker_class(self) -> type[Tracker]:
         dependent = self.setup.compiled.objectives.batch_dependent_metric()
@@ -81,8 +80,8 @@ class FastPlanner(Planner):
         elif not cursor.source.changes:
             return self._captured.for_epoch(self._captured.is_gathered, is_start=is_start)
         if self._resumed is not None:
-            self._captured.resume(self._resumed, self._at_load)
-            self._resumed = self._at_load = None
+            self._captured.load_state_dict(self._resumed)
+            self._resumed = None
         # Then all batches are cut from one table, whose labels have been checked.
         source = scored.source
         is_gathered = source is not None and source.changes is not Changes.BETWEEN_BATCHES
@@ -106,9 +105,7 @@ class FastPlanner(Planner):
         return self._resumed or (self._captured.state_dict() if self._captured else super().state_dict())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The step is made only after the epoch's callbacks have run. What they change is noted from now."""
         self._resumed = {key: state.get(key) for key in ("first form", "capture")}
-        self._at_load = Watch(self.setup.module, *self.setup.loss_modules)
 
     def rebatched(self, source: Source, forward: Forward, obstacle: str | None) -> Source:
         if isinstance(forward.call, CapturedForward):  # of an earlier pass, whose weights were others

@@ -1,4 +1,4 @@
-"""Recorded a call without a trace, in the best memory layout that works for it."""
+"""Records a call without a trace, in the best memory layout that works for it."""
 
 from __future__ import annotations
 

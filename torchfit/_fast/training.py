@@ -7,6 +7,9 @@ the batch is recorded and replayed. So a resumed run, which records anew, gets t
 The watch's guard is checked whenever the user's code may have run since the last replay. A change drops the
 recordings. A module that keeps changing would then be recorded again and again, so each failure is followed
 by a rest on the reference path, four times as long as the last. A backup holds the count of that rest.
+
+A resumed run cannot know what an epoch's callbacks change, since it has no guard yet. That matters where a
+replay rounds differently, as it does for convolutions. There a change between epochs costs no rest.
 """
 
 from __future__ import annotations
@@ -27,6 +30,7 @@ from torchfit._engine.scored_pass import ScoredPass
 from torchfit._fast.coalescing import CoalescedTracker
 from torchfit._fast.fused import is_customised
 from torchfit._fast.program import Refusal
+from torchfit._fast.recording import prefers_channels_last
 from torchfit._fast.step_recording import Replay, record_step
 from torchfit._fast.torch_internals import has_tensor_hooks, without_autograd
 from torchfit._fast.watch import Watch, cannot_watch
@@ -46,13 +50,15 @@ class CapturedStep:
         self.scored, self.updater, self.report = scored, scored.updater, report
         self.epochs, self.batch_size = epochs, cursor.source.batch_size
         self.has_long_epochs = (cursor.num_batches or 0) >= STEPS_WORTH_RECORDING
+        self.rounds_differently = prefers_channels_last(scored.setup.module, scored.setup.device)
+        self.users_code_runs = True  # between two steps
+        self.forgives = False  # a change, from the start of an epoch to its first step
         self.reference = scored.step()
         self.is_gathered = False  # then all labels have been checked, and batches differ in their rows alone
         self.first_form: str | None = None
         self.resting = self.last_rest = 0  # in steps
-        self.was_pure = False  # at the last watched step, if no rest has followed it
+        self.was_pure = False  # at the last watched step
         self.may_warm_up = False  # after a resume, until the module has run
-        self.at_load: Watch | None = None  # after a resume, stands in for the guard that was lost
         self._forget()
 
     def _forget(self) -> None:
@@ -60,22 +66,31 @@ class CapturedStep:
         self.watch: Watch | None = None
         self.context: list[Any] = []
         self.latest: Replay | None = None  # of the last step, if none of the user's code has run since
+        self.change_before_backup: str | None = None
         self.is_flat = self.needs_check = False
 
     def for_epoch(self, is_gathered: bool, *, is_start: bool) -> CapturedStep:
         self.reference, self.is_gathered, self.latest = self.scored.step(), is_gathered, None
         is_quiet = is_gathered and isinstance(self.scored.tracker, CoalescedTracker)
         self.users_code_runs = not is_quiet or self._schedule_runs_users_code()
-        self._check(modes_may_differ=True)
+        self.forgives |= is_start and self.rounds_differently
+        if self.watch is not None or is_start:
+            self._check(modes_may_differ=True)
+        self.needs_check = self.users_code_runs
         if is_start and self.has_long_epochs:  # one recording is repaid within the epoch
             self.resting = self.last_rest = 0
         return self
 
     def __call__(self, raw: RawBatch) -> StepOutput:
+        output = self._step(raw)
+        self.forgives = False
+        return output
+
+    def _step(self, raw: RawBatch) -> StepOutput:
         latest, self.latest = self.latest, None
         if self.resting:
             self.resting -= 1
-            self.was_pure = self.may_warm_up = False
+            self.may_warm_up = False
             return self.reference(raw)
         if not (self.is_gathered or self._is_like_the_first(raw)):
             return self._on_reference_path(raw)
@@ -89,7 +104,7 @@ class CapturedStep:
         if replay is None:
             return self._on_reference_path(raw)
         if self.needs_check and not self._check():
-            return self(raw)
+            return self._step(raw)
         for parameter in latest.parameters if latest else parameters_of(self.updater.optimizer):
             parameter.grad = None  # so that the new gradient takes its place, in memory and in the cache
         with replay.threads:
@@ -130,48 +145,47 @@ class CapturedStep:
         """Whether the recordings still hold. If not, they are dropped."""
         self.updater.use_live_weights()
         self.needs_check = False
-        if self.at_load is not None and (change := self._change_besides_modes()):
-            self._rest_after(change)
-            return False
-        if self.watch is None or (self.watch.guard.holds() and self.context == self._context()):
+        if self.watch is None:
+            if self.change_before_backup is None:
+                return True
+        elif self.watch.guard.holds() and self.context == self._context():
             return True
-        if modes_may_differ and self.watch.guard.changed_names() and not self._change_besides_modes():
+        change = self._change()
+        if self.forgives or (modes_may_differ and change is None):
             self._forget()
         else:
-            change = self._change_besides_modes() or "a mode, the optimizer or the labels"
-            self._rest_after(change)
+            self._rest(f"your code has changed {change or 'a mode'} between two steps", STEPS_WORTH_RECORDING)
         return False
 
-    def _change_besides_modes(self) -> str | None:
-        """Modes change with each validation, so a backup cannot tell whether the user has changed them."""
-        watch = self.watch or self.at_load
-        names = watch.guard.changed_names() if watch else []
-        return next((f"`{name}`" for name in names if name != "training"), None)
+    def _change(self) -> str | None:
+        """What has changed since the recording. Modes are left out, since each validation changes them."""
+        if self.watch is None:
+            return self.change_before_backup
+        if self.context != self._context():
+            return "the optimizer or the labels"
+        return next((f"`{name}`" for name in self.watch.guard.changed_names() if name != "training"), None)
 
     def _context(self) -> list[Any]:
         """What a recording depends on outside the user's code."""
         scoring, weights = self.scored.scoring, self.scored.scoring.class_weights
-        parameters = list(map(id, parameters_of(self.updater.optimizer)))
+        optimizer = self.updater.optimizer
         return [
             self.is_gathered,
             dict(scoring.padding),
             weights and (weights.given, weights.counts),
-            parameters,
+            list(map(id, parameters_of(optimizer))),
+            is_customised(optimizer),
         ]
-
-    def _rest_after(self, change: str) -> None:
-        self._rest(f"your code has changed {change} between two steps", STEPS_WORTH_RECORDING)
 
     def _rest(self, obstacle: str, least: int) -> None:
         self.report(obstacle)
         self.resting = self.last_rest = max(least, 4 * self.last_rest)
-        self.at_load = None
         self._forget()
 
     def _meet(self, raw: RawBatch) -> StepOutput:
         """The step for a form of batch that has not been seen yet."""
         if not self._check():
-            return self(raw)
+            return self._step(raw)
         is_rare = (
             self.is_gathered
             and len(tensors(raw)[0]) != self.batch_size
@@ -188,19 +202,20 @@ class CapturedStep:
         items = list(leaves(raw))
         self.is_flat = isinstance(raw, (tuple, list)) and list(map(id, raw)) == list(map(id, items))
         self.replays.append((items[0].shape if self.is_gathered else self._padding_of(raw), replay))
-        return self(raw)
+        return self._step(raw)
 
     def _watched_step(self, raw: RawBatch) -> StepOutput | None:
         """Begin a real step. If it is pure, take it back and return None. Otherwise finish it."""
         scored, setup = self.scored, self.scored.setup
-        functions = [one.function for one in scored.objectives.criteria.values() if one and one.function]
+        criteria = filter(None, scored.objectives.criteria.values())
+        losses = [part for one in criteria for part in (one.loss, one.function)]
         self.updater.begin_step()
         undos = [saved_statistics(nn.ModuleList(setup.modules())), saved_random_state(setup.device)]
-        watch = self.watch = self.watch or Watch(setup.module, *setup.loss_modules, *functions)
+        watch = self.watch = self.watch or Watch(setup.module, *setup.loss_modules, *losses)
         with watch.real_call():
             output = setup.guards().around(scored.task)(raw)
         # A module may fill a cache in its first call. The unbroken run did that long ago, and replayed.
-        is_warm_up, self.may_warm_up, self.at_load = self.may_warm_up, False, None
+        is_warm_up, self.may_warm_up = self.may_warm_up, False
         self.was_pure = watch.obstacle is None
         if watch.obstacle is not None and not is_warm_up:
             self._rest(watch.obstacle, 1)
@@ -258,19 +273,16 @@ class CapturedStep:
         return holds_code or type(schedule.scheduler).__module__ != LRScheduler.__module__
 
     def state_dict(self) -> dict[str, Any]:
-        is_guarded = bool(self.watch or self.at_load)
-        capture = [self.resting, self.last_rest, self.was_pure, is_guarded, self._change_besides_modes()]
+        rest = {"left": self.resting, "length": self.last_rest}
+        capture = {"rest": rest, "was pure": self.was_pure, "change": self._change()}
         return {"first form": self.first_form, "capture": capture}
 
-    def resume(self, state: dict[str, Any], at_load: Watch | None) -> None:
-        """`at_load` has noted the module as the backup left it."""
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         self.first_form = state["first form"]
-        if state["capture"] is None:
-            return
-        self.resting, self.last_rest, self.was_pure, is_guarded, change = state["capture"]
-        self.may_warm_up, self.at_load = self.was_pure, at_load if is_guarded else None
-        if change:
-            self._rest_after(change)
+        if capture := state["capture"]:
+            self.resting, self.last_rest = capture["rest"]["left"], capture["rest"]["length"]
+            self.was_pure = self.may_warm_up = capture["was pure"]
+            self.change_before_backup = capture["change"]
 
 
 def _is_plain(tensor: Tensor) -> bool:

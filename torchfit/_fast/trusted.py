@@ -40,6 +40,7 @@ _TORCH_MODULES = tuple(
         distributions _dynamo.mutation_guard"""
     )
 )
+_TORCH_PLUMBING = ("torch._ops", "torch._library.simple_registry", "torch.utils.backend_registration")
 _QUESTION = re.compile(r"_*(is|has|are)_|_?get_(default|autocast|tracing)")
 _TORCH_HELPERS = words(
     """tensor as_tensor from_numpy typename _assert _check _check_with __getattr__ _set_grad_enabled
@@ -114,7 +115,7 @@ def is_harmless(builtin: Any) -> bool:
 
 def is_torch_plumbing(module: str, function: str) -> bool:
     """Whether this code of torch's only looks up an operator or a setting, and need not be followed."""
-    return module in ("torch._ops", "torch._library.simple_registry") or bool(_QUESTION.match(function))
+    return module in _TORCH_PLUMBING or bool(_QUESTION.match(function))
 
 
 def is_trusted_torch_code(module: str, function: str) -> bool:

@@ -7,13 +7,14 @@ unless it branches on a tensor's values, which the recorder refuses.
 Three observers see the call. Python's profiler hook sees each function that runs, and has the `Guard` note
 what that function can reach. A function mode sees what is done with tensors in Python. An observer of
 operators sees each write. Draws from torch's generator and the running statistics of normalisation layers do
-not count as effects, since a replay has them too, and `no_trace` undoes them.
+not count as effects, since a replay has them too, and whoever watches undoes them.
 """
 
 from __future__ import annotations
 
 import gc
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -28,6 +29,7 @@ from torch.overrides import TorchFunctionMode
 from torchfit._base.torch_internals import Operator, is_compiled, observe_operators
 from torchfit._base.tree import tensors
 from torchfit._base.undo import moving_statistics
+from torchfit._fast.code_facts import WRITING_METHODS
 from torchfit._fast.guard import Guard
 from torchfit._fast.program import Refusal
 from torchfit._fast.trusted import is_harmless, is_observable, is_torch_plumbing, is_trusted_torch_code
@@ -38,7 +40,7 @@ _FROM_LISTS = ("tensor", "as_tensor", "new_tensor", "new", "asarray")
 # torchfit calls these for its own work, so a watched call never begins in them.
 _LIBRARIES = frozenset({*sys.stdlib_module_names, "numpy", "torch", "torchfit"})
 # Python runs these by itself, and they keep nothing but caches.
-_BOOKKEEPING = ("abc", "typing", "weakref", "_weakrefset", "warnings")
+_BOOKKEEPING = ("abc", "typing", "warnings")
 
 
 def cannot_watch(module: nn.Module) -> str | None:
@@ -65,7 +67,7 @@ class Watch(TorchFunctionMode):
         self._skipped: FrameType | None = None  # a running call that is not looked into
         self._judged: set[FrameType] = set()  # the running calls of code other than torch's
         self._writable: set[StorageWeakRef] = set()
-        self.guard = Guard([])
+        self.guard = Guard()
         for root in (module, *functions):
             self._judge(self.guard.note, root, "the module" if root is module else "the loss")
 
@@ -109,7 +111,8 @@ class Watch(TorchFunctionMode):
                 yield
         finally:
             self._is_trial = False
-            if not self.guard.holds():
+            # If the call's code cannot write, the change is another thread's and must stay.
+            if self.guard.may_write and not self.guard.holds():
                 self.guard.restore()
         if self.obstacle is not None:
             raise Refusal(self.obstacle)
@@ -163,36 +166,38 @@ class Watch(TorchFunctionMode):
                 self._outermost = None
         elif event == "c_call" and frame in self._judged:
             self._judge(_check_builtin, argument)
+            self.guard.may_write |= argument.__name__ in WRITING_METHODS
 
     def _begins_watched_call(self, frame: FrameType) -> bool:
         """Whether torchfit's own code is calling the user's here."""
         if frame.f_code is _CALL_OF_A_MODULE:
             begins = self.guard.has_met(frame.f_locals["self"])
         else:
-            begins = self.guard.knows(frame.f_code) and _package_of(frame) not in _LIBRARIES
+            # A decorator from a library may stand in front of the user's loss.
+            is_loss = frame.f_back is not None and _home_of(frame.f_back).startswith("torchfit.losses")
+            others = ("torch", "torchfit") if is_loss else _LIBRARIES
+            begins = self.guard.knows(frame.f_code) and _package_of(frame) not in others
         self._outermost = frame if begins else None
         return begins
 
     def _check_function(self, frame: FrameType) -> None:
         """Decide how a function that starts to run is watched: judged, only followed, skipped or refused."""
         code, package = frame.f_code, _package_of(frame)
-        home, name = frame.f_globals.get("__name__", ""), code.co_name
-        if name == "__del__" or (package == "torch" and is_torch_plumbing(home, name)):
+        home, name = _home_of(frame), code.co_name
+        if package == "torch" and is_torch_plumbing(home, name):
             self._skipped = frame
         elif home in _BOOKKEEPING or name == "_handle_fromlist" or is_trusted_torch_code(home, name):
             return
         elif home.startswith("torchfit._"):
             # Our own hooks and observers. A function mode passes the call on, so it is followed.
             self._skipped = None if name == "__torch_function__" else frame
-        elif self._is_helper_of_torch(frame):
+        elif self._is_helper_of_torch(frame) or _is_interruption(frame):
             self._skipped = frame
         elif package in ("torch", "importlib", "torchfit") and not home.startswith("torchfit.losses"):
             raise Refusal(f"it calls {home}.{name}")
         elif package in _LIBRARIES or self.guard.knows(code):
             self.guard.enter(frame)
             self._judged.add(frame)
-        elif any(value is frame.f_back for value in frame.f_locals.values()):  # the handler of a signal
-            self._skipped = frame
         else:
             raise Refusal(f"it reaches {name} in a way that cannot be followed")
 
@@ -201,7 +206,7 @@ class Watch(TorchFunctionMode):
         caller, code = frame.f_back, frame.f_code
         if caller is None or _package_of(caller) != "torch" or _package_of(frame) not in _LIBRARIES:
             return False
-        is_backward_hook = frame.f_globals["__name__"] == "torch.utils.hooks"
+        is_backward_hook = _home_of(frame) == "torch.utils.hooks"
         return not (code.co_name in ("forward", "__call__") or is_backward_hook or self.guard.knows(code))
 
     def __torch_function__(
@@ -231,6 +236,8 @@ class Watch(TorchFunctionMode):
         self, operator: Operator, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         if self._outermost is not None:
+            if self._is_trial and self.obstacle is not None:  # a bare `except` has swallowed the refusal
+                raise Refusal(self.obstacle)
             self._judge(self._check_operator, operator, operator.bind(args, kwargs))
         result = run(*args, **kwargs)
         self._judge(self._note_made, operator, result, (args, kwargs))
@@ -239,6 +246,9 @@ class Watch(TorchFunctionMode):
     def _check_operator(self, operator: Operator, given: dict[str, Any]) -> None:
         if "::" in operator.name or given.get("generator") is not None:
             raise Refusal(f"it uses {operator.name}, which has code or a random generator of its own")
+        is_random = "nondeterministic_seeded" in operator.tags
+        if is_random and any(frame.f_code in self.guard.cached_code for frame in self._judged):
+            raise Refusal("it fills a cache with random numbers")
         written = list(operator.writes)
         if "inplace_view" in operator.tags:
             written.append("self")
@@ -259,8 +269,20 @@ class Watch(TorchFunctionMode):
         self._writable |= made
 
 
+def _home_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
+
+
 def _package_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+    return _home_of(frame).partition(".")[0]
+
+
+def _is_interruption(frame: FrameType) -> bool:
+    """Whether Python itself has started this function, because an object has died or a signal has come."""
+    return frame.f_code.co_name == "__del__" or any(
+        argument is frame.f_back or (issubclass(type(argument), weakref.ref) and argument() is None)
+        for argument in frame.f_locals.values()
+    )
 
 
 def _memory_of(tensor: Tensor) -> StorageWeakRef:

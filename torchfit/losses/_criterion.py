@@ -88,6 +88,7 @@ class Criterion(ABC):
     format: OutputFormat = OutputFormat()  # with an encoding, `term` gets aligned and checked tensors
     rowwise: bool = False  # whether its terms join to the same value at any batch size
     reduction: str | None = "mean"
+    loss: Any = None  # the object whose settings it reads at each step
     module: nn.Module | None = None  # moves to the device, and its parameters are trained
     function: Callable[..., Any] | None = None  # the user's code that it calls
     expects: Scale | None = None  # the scale of the output that the type of the loss implies
