@@ -330,9 +330,9 @@ class Guard:
     def _follow_members(self, members: Iterable[tuple[str, Any]], kind: type) -> None:
         """torch's own code is not watched, so what it reads from an object of this `kind` is followed now."""
         read_by_torch = _names_read_by_torch(kind)
-        members = dict(members)
-        self._mention_computed(members)
-        for name, member in members.items():
+        by_name = dict(members)
+        self._mention_computed(by_name)
+        for name, member in by_name.items():
             if name in self.names or name in read_by_torch:
                 self.note(member, name)
             elif type(member) not in _NUMBERS:
