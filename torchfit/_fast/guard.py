@@ -1,4 +1,4 @@
-"""The Python state that a call can reach, noted by identity, so that any change of it shows.
+"""Finds the Python state that a call can reach, and notes it in a snapshot.
 
 It starts from a module and its losses. Containers, layers and tensors are followed at once. Any other
 attribute is followed only when code that mentions its name starts to run, which is before that code can read
@@ -18,12 +18,12 @@ import re
 import sys
 import types
 import weakref
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable
 from contextvars import ContextVar
 from functools import lru_cache, partial
-from itertools import chain, repeat
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,13 +31,12 @@ from torch import Tensor, nn
 
 from torchfit._fast.code_facts import facts_of
 from torchfit._fast.program import Refusal
-from torchfit._fast.torch_internals import MODULE_MEMBERS, global_hooks, has_tensor_hooks
+from torchfit._fast.snapshot import CACHED_FUNCTION, CONTAINERS, MISSING, LiveView, Snapshot
+from torchfit._fast.torch_internals import MODULE_MEMBERS, global_hooks
 from torchfit._fast.trusted import is_harmless, is_torchs, native_base
 
-_MISSING = object()
 _MOST_ITEMS = 10_000  # in one container, since each is compared before a replay
 _NUMBERS = {type(None), bool, int, float}
-_CONTAINERS = (OrderedDict, defaultdict, dict, list, set, deque)
 # These never change, and hold nothing that can.
 _CONSTANTS = (
     *(object, int, float, complex, str, bytes, range, type(...), type(NotImplemented), re.Pattern),
@@ -49,48 +48,11 @@ _CONSTANTS = (
 )
 # These never change either, but what they hold may.
 _WRAPPERS = (tuple, frozenset, slice, partial, types.MethodType, property, staticmethod, classmethod)
-_DEFAULTS_OF = operator.attrgetter("__defaults__")
-_CACHED_FUNCTION = type(lru_cache(len))
 
 
-class _View:
-    """A live view of values that no container holds."""
-
-    def __init__(self, read: Callable[[], Iterable[Any]]) -> None:
-        self.read = read
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.read())
-
-    def __len__(self) -> int:
-        return len(list(self.read()))
-
-
-class _Noted(NamedTuple):
-    """Something whose contents can change."""
-
-    name: str
-    keys: Any  # a live view, which is empty unless the contents have names
-    values: Any  # a live view
-    saved_keys: list[Any]
-    saved_values: list[Any]
-    owner: Any
-    referents: list[Any] | None
-
-    def changed_names(self) -> list[str]:
-        keys, values = list(self.keys), list(self.values)
-        if _are_same(keys, self.saved_keys) and _are_same(values, self.saved_values):
-            return []
-        before, now = (
-            dict(zip(self.saved_keys, self.saved_values, strict=False)),
-            dict(zip(keys, values, strict=False)),
-        )
-        changed = [key for key in before | now if before.get(key, _MISSING) is not now.get(key, _MISSING)]
-        return [key for key in changed if type(key) is str] or [self.name]
-
-
-class Guard:
+class Guard(Snapshot):
     def __init__(self) -> None:
+        super().__init__()
         self.names: set[str] = set()  # all that the code which has run mentions
         self.may_write = False  # whether that code can change Python state at all
         self._looks_up_names = False  # as `getattr` does. Then any text that it can reach may be a name.
@@ -103,68 +65,8 @@ class Guard:
         self._entered: set[tuple[types.CodeType, int]] = set()  # each with the id of its globals
         self._known_code: set[types.CodeType] = set()  # also of the functions that the call makes
         self._python_modules: list[types.ModuleType] = []
-        self._noted: list[_Noted] = []
-        self._globals: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
-        self._defaults: dict[types.FunctionType, Any] = {}
-        self._objects: list[Any] = []
-        self._classes: list[type] = []
-        self._tensors: list[Tensor] = []
-        self._tensor_facts: list[tuple[Any, ...]] = []
-        self._settings = _torch_settings()
-        self._quick_check: Callable[[], bool] | None = None
         for hooks in global_hooks():
             self.note(hooks, "a global hook")
-
-    def holds(self) -> bool:
-        """Whether nothing has changed. It may run before every step, so the loops are all in C."""
-        self._quick_check = self._quick_check or self._make_quick_check()
-        return self._quick_check() and self._has_same_facts()
-
-    def changed_names(self) -> list[str]:
-        """The names of what has changed."""
-        names = [name for noted in self._noted for name in noted.changed_names()]
-        names += [
-            key for scope, key, value in self._globals.values() if scope.get(key, _MISSING) is not value
-        ]
-        return names if self._has_same_facts() else [*names, "a tensor, a class or a setting of torch"]
-
-    def restore(self) -> None:
-        """Put back the Python state that has changed."""
-        for noted in self._noted:
-            if noted.changed_names():
-                _refill(noted)
-        for scope, key, value in self._globals.values():
-            if value is _MISSING:
-                scope.pop(key, None)
-            else:
-                scope[key] = value
-
-    def _has_same_facts(self) -> bool:
-        return (
-            self._tensor_facts == list(map(_layout_of, self._tensors))
-            and self._classes == list(map(type, self._objects))
-            and all(map(operator.is_, map(_DEFAULTS_OF, self._defaults), self._defaults.values()))
-            and self._settings == _torch_settings()
-        )
-
-    def _make_quick_check(self) -> Callable[[], bool]:
-        # For cells and objects with slots, the garbage collector's list of what they hold is the quickest.
-        owners = [noted.owner for noted in self._noted if noted.referents is not None]
-        others = [noted for noted in self._noted if noted.referents is None]
-        sized = [noted.values for noted in others]
-        lengths = [len(noted.saved_values) for noted in others]
-        filled = [noted for noted in others if noted.saved_values]
-        views = [view for noted in filled for view in (noted.keys, noted.values)]
-        scopes, keys, values = ([entry[place] for entry in self._globals.values()] for place in range(3))
-        saved = [item for noted in filled for item in (*noted.saved_keys, *noted.saved_values)]
-        saved += [*(item for noted in self._noted for item in noted.referents or ()), *values]
-
-        def check() -> bool:
-            named = map(dict.get, scopes, keys, repeat(_MISSING))  # type: ignore[arg-type]
-            now = chain(chain.from_iterable(views), gc.get_referents(*owners), named)
-            return list(map(len, sized)) == lengths and all(map(operator.is_, now, saved))
-
-        return check
 
     def has_met(self, value: object) -> bool:
         return id(value) in self._seen
@@ -180,7 +82,7 @@ class Guard:
         for function in self._not_yet_run.pop(code, ()):
             self._note_closure(function)
             self._note_attributes(function, function.__name__)
-            self._defaults[function] = function.__defaults__
+            self.add_defaults(function)
         if facts.lists_attributes:
             self._note_all_attributes(frame, facts.names)
         if (code, id(scope)) in self._entered:
@@ -229,12 +131,11 @@ class Guard:
                     self._note_global(vars(module), name)
 
     def _note_global(self, scope: dict[str, Any], name: str) -> None:
-        if (id(scope), name) not in self._globals:
-            value, self._quick_check = scope.get(name, _MISSING), None
-            self._globals[id(scope), name] = scope, name, value
+        if self.add_global(scope, name):
+            value = scope.get(name)
             # A built-in function is judged when it is called, so that a `print` which is turned off is fine.
             if type(value) is types.BuiltinFunctionType:
-                value = value.__self__ if isinstance(value.__self__, _CONTAINERS) else None
+                value = value.__self__ if isinstance(value.__self__, CONTAINERS) else None
             if scope is not vars(nn.functional):  # there it only matters that nothing is replaced
                 self.note(value, name)
 
@@ -246,10 +147,9 @@ class Guard:
             self._mention([value] if self._looks_up_names else [])
         if kind is str or kind in _NUMBERS or id(value) in self._seen:
             return
-        self._seen[id(value)], self._quick_check = value, None
+        self._seen[id(value)] = value
         if kind is Tensor or kind is nn.Parameter:
-            self._tensors.append(value)
-            self._tensor_facts.append(_layout_of(value))
+            self.add_tensor(value)
             self._note_attributes(value, name)
         elif kind is types.FunctionType:
             self._note_function(value)
@@ -265,8 +165,7 @@ class Guard:
             if kind is not native_base(kind) or kind is types.SimpleNamespace:
                 self._note_attributes(value, name)
                 self.note(kind, name)
-                self._objects.append(value)
-                self._classes.append(kind)
+                self.add_class_of(value)
 
     def _refuse_if_harmful(self, value: Any) -> None:
         if type(value) is types.BuiltinFunctionType and not is_harmless(value):
@@ -276,30 +175,30 @@ class Guard:
         """What `value` holds by being of a type that is written in C."""
         base: Any = native_base(type(value))  # type: ignore[arg-type]
         parts: Iterable[Any] = ()
-        if base in _CONTAINERS:
+        if base in CONTAINERS:
             if base.__len__(value) > _MOST_ITEMS:
                 raise Refusal(f"it uses `{name}`, a very long {base.__name__}")
             if issubclass(base, dict):
-                noted = self._note_contents(value, name, base.keys(value), base.values(value))  # type: ignore[arg-type]
+                noted = self.add_contents(value, name, base.keys(value), base.values(value))  # type: ignore[arg-type]
             else:
-                noted = self._note_contents(
-                    value, name, (), value if type(value) is base else _View(partial(base.__iter__, value))
+                noted = self.add_contents(
+                    value, name, (), value if type(value) is base else LiveView(partial(base.__iter__, value))
                 )
             parts = [*(key for key in noted.saved_keys if not isinstance(key, type)), *noted.saved_values]
             if base is defaultdict:  # reading it may add a key
                 parts, self.may_write = [*parts, value.default_factory], True
         elif base is ContextVar:
-            parts = self._note_contents(value, name, (), _View(lambda: [value.get(None)])).saved_values
+            parts = self.add_contents(value, name, (), LiveView(lambda: [value.get(None)])).saved_values
         elif base is operator.attrgetter:
             self._mention(".".join(value.__reduce__()[1]).split("."))
         elif base is weakref.ref:
             parts = [value()]
         elif base in _WRAPPERS or base is types.MappingProxyType:
             parts = gc.get_referents(value)
-        elif base is _CACHED_FUNCTION:
+        elif base is CACHED_FUNCTION:
             self.cached_code.add(getattr(value.__wrapped__, "__code__", None))  # type: ignore[arg-type]
             results = _cached_results(value)
-            self._note_contents(value, name, (), _View(partial(_still_cached, value, results)))
+            self.add_contents(value, name, (), LiveView(partial(_still_cached, value, results)))
             parts = [value.__wrapped__, *results]
         elif base is type(np.prod):  # NumPy wraps each of its functions in this
             parts = [inspect.unwrap(value)]
@@ -308,23 +207,15 @@ class Guard:
         for part in parts:
             self.note(part, name)
 
-    def _note_contents(
-        self, owner: Any, name: str, keys: Any, values: Any, *, is_inline: bool = False
-    ) -> _Noted:
-        """`is_inline` says that `owner` holds the values itself, as a cell or an object with slots does."""
-        referents = gc.get_referents(owner) if is_inline else None
-        self._noted.append(_Noted(name, keys, values, list(keys), list(values), owner, referents))
-        return self._noted[-1]
-
     def _note_attributes(self, value: Any, name: str) -> None:
         kind: Any = type(value)
         if kind.__dictoffset__:
             own = object.__getattribute__(value, "__dict__")
-            self._note_contents(own, name, own.keys(), own.values())
+            self.add_contents(own, name, own.keys(), own.values())
             self._follow_members(own.items(), kind)
         if slots := _slots_of(kind):
-            view = _View(lambda: [_slot_value(slot, value) for slot in slots.values()])
-            noted = self._note_contents(value, name, slots, view, is_inline=True)
+            view = LiveView(lambda: [_slot_value(slot, value) for slot in slots.values()])
+            noted = self.add_contents(value, name, slots, view, is_inline=True)
             self._follow_members(zip(slots, noted.saved_values, strict=True), kind)
 
     def _follow_members(self, members: Iterable[tuple[str, Any]], kind: type) -> None:
@@ -349,7 +240,7 @@ class Guard:
         if is_torchs(kind):
             return
         members = vars(kind)
-        self._note_contents(kind, kind.__name__, members.keys(), members.values())
+        self.add_contents(kind, kind.__name__, members.keys(), members.values())
         self._follow_members(members.items(), kind)
         for name, member in members.items():
             # Python calls special methods without a mention, and torch calls `forward`.
@@ -368,8 +259,8 @@ class Guard:
     def _note_closure(self, function: types.FunctionType) -> None:
         self.note((function.__defaults__, function.__kwdefaults__), "a default argument")
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            view = _View(partial(gc.get_referents, cell))  # `cell_contents` would raise for an empty one
-            for content in self._note_contents(cell, name, (), view, is_inline=True).saved_values:
+            view = LiveView(partial(gc.get_referents, cell))  # `cell_contents` would raise for an empty one
+            for content in self.add_contents(cell, name, (), view, is_inline=True).saved_values:
                 self.note(content, name)
 
     def _note_python_module(self, module: types.ModuleType) -> None:
@@ -382,39 +273,6 @@ class Guard:
         self.note(type(module), "the module")
         for name in self.names & scope.keys():
             self._note_global(scope, name)
-
-
-def _are_same(first: Collection[Any], second: Collection[Any]) -> bool:
-    return len(first) == len(second) and all(map(operator.is_, first, second))
-
-
-def _layout_of(tensor: Tensor) -> tuple[Any, ...]:
-    """A replay reads a tensor's values where they lie, so only these must stay the same."""
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.requires_grad, has_tensor_hooks(tensor)
-
-
-def _torch_settings() -> tuple[Any, ...]:
-    return torch.is_grad_enabled(), torch.is_anomaly_enabled(), torch.get_default_dtype()
-
-
-def _refill(noted: _Noted) -> None:
-    owner, saved = noted.owner, dict(zip(noted.saved_keys, noted.saved_values, strict=False))
-    base: Any = native_base(type(owner))  # type: ignore[arg-type]
-    if base in _CONTAINERS:
-        base.clear(owner)
-        for key, value in saved.items():
-            base.__setitem__(owner, key, value)
-        if not issubclass(base, dict):
-            (base.update if base is set else base.extend)(owner, noted.saved_values)
-    elif base is types.CellType:
-        owner.cell_contents = next(iter(noted.saved_values), None)
-    elif base not in (ContextVar, _CACHED_FUNCTION):  # a class, or an object with slots
-        root: Any = type if isinstance(owner, type) else object
-        for name in noted.changed_names():
-            if saved.get(name, _MISSING) is _MISSING:
-                root.__delattr__(owner, name)
-            else:
-                root.__setattr__(owner, name, saved[name])
 
 
 def _cached_results(function: Any) -> list[Any]:
@@ -439,7 +297,7 @@ def _slot_value(slot: Any, owner: object) -> Any:
     try:
         return slot.__get__(owner)
     except AttributeError:
-        return _MISSING
+        return MISSING
 
 
 @lru_cache(maxsize=1024)
