@@ -72,7 +72,7 @@ def test_a_memory_map_is_read_in_place(tmp_path):
 def test_batches_are_private_copies(data, large, monkeypatch):
     monkeypatch.setattr(memory, "_LARGE_BYTES", large)
     source = open_source(data, training=False)
-    for batch in [*source.batches(), *gathered(source, CPU).batches(), source.sample(2)]:
+    for batch in [*source.batches(), *gathered(source, CPU).batches(), source.first_rows(2)]:
         batch.x.zero_()
     assert np.asarray(data).sum() == 8
 

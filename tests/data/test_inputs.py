@@ -69,9 +69,13 @@ def test_a_shuffled_pass_draws_one_seed(x, shuffle):
 
 def test_sampling_draws_nothing():
     state = torch.get_rng_state()
-    assert open_source(Numbers(), training=True, shuffle=True).sample(3)[0].tolist() == [0, 1, 2]
-    assert open_source(DataLoader(PAIRS, 2, shuffle=True), training=True).sample(3)[0].tolist() == [0, 1, 2]
-    assert open_source(iter([(ROWS, ROWS)]), training=True).sample(3) is None
+    assert open_source(Numbers(), training=True, shuffle=True).first_rows(3)[0].tolist() == [0, 1, 2]
+    assert open_source(DataLoader(PAIRS, 2, shuffle=True), training=True).first_rows(3)[0].tolist() == [
+        0,
+        1,
+        2,
+    ]
+    assert open_source(iter([(ROWS, ROWS)]), training=True).first_rows(3) is None
     assert torch.equal(torch.get_rng_state(), state)
 
 

@@ -123,7 +123,7 @@ def _without_random_steps(transform: Any) -> Any:
     if is_vision_transform(transform, "RandomCrop", "RandomResizedCrop"):
         return _central_crop(transform)
     is_known = is_vision_transform(transform, *_AUGMENTATIONS)
-    return _unchanged if is_known and not _is_pinned(transform) else transform
+    return _unchanged if is_known and not _is_constant(transform) else transform
 
 
 def _central_crop(crop: Any) -> Any:
@@ -140,7 +140,7 @@ def _central_crop(crop: Any) -> Any:
     )
 
 
-def _is_pinned(transform: Any) -> bool:
+def _is_constant(transform: Any) -> bool:
     """Whether a random transform always does the same, as RandomRotation((90, 90)) does. It must stay."""
     if hasattr(transform, "p"):
         return bool(transform.p == 1)

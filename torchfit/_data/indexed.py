@@ -113,7 +113,7 @@ class IndexedSource(Source):
     def by_number(self) -> IndexedSource:
         return self
 
-    def sample(self, rows: int) -> RawBatch:
+    def first_rows(self, rows: int) -> RawBatch:
         chosen = self.order.pool()[:rows]
         if isinstance(table := self.table(), Table):
             return table.take(chosen)

@@ -20,7 +20,7 @@ from torchfit._data.frames import ColumnNames, check_names
 from torchfit._data.held_out import held_out_rows
 from torchfit._data.hugging_face import is_hugging_face, refuse_splits
 from torchfit._data.indexed import IndexedSource, Span
-from torchfit._data.kinds import adapter_for, is_dataset, is_known_kind
+from torchfit._data.kinds import adapter_for, as_indexable, is_dataset, is_known_kind
 from torchfit._data.loader import LoaderSource
 from torchfit._data.numeric import is_array, is_listed, wrong_type
 from torchfit._data.sequences import SequenceSource, is_sequence
@@ -178,7 +178,7 @@ def _read_rows(
             raise TypeError(f"The Dataset {type(x).__name__} has no length. Give it a `__len__` method.")
         if rows == 0:
             raise no_rows(within + "x")
-        return x, rows
+        return (x if isinstance(x, Table) else as_indexable(x)), rows
     given = GivenArrays(Columns(x, y, sample_weight), columns, training, within)
     return Table(given.checked, given=given), given.rows
 

@@ -141,12 +141,12 @@ class SubsetAdapter(Adapter):
     def __init__(self, data: Any) -> None:
         super().__init__(data)
         self.is_plain = is_stock(data, Subset) and lists_rows(data.indices)
-        self._whole = adapter_for(data.dataset)
+        self._dataset, self._whole = data.dataset, adapter_for(data.dataset)
 
     @property
     def whole(self) -> Adapter:
-        if self._whole.data is not self.data.dataset:  # a callback has replaced it
-            self._whole = adapter_for(self.data.dataset)
+        if self._dataset is not self.data.dataset:  # a callback has replaced it
+            self._dataset, self._whole = self.data.dataset, adapter_for(self.data.dataset)
         return self._whole
 
     @staticmethod
@@ -210,7 +210,28 @@ class HuggingFaceAdapter(Adapter):
 _KINDS = (ArraysAdapter, TensorsAdapter, SubsetAdapter, ConcatAdapter, ImagesAdapter, HuggingFaceAdapter)
 
 
+class AdaptedRows(Dataset[Any]):
+    """Stands in for data whose rows only its adapter can count or read."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __len__(self) -> int:
+        return adapter_for(self.dataset).length() or 0
+
+    def __getitem__(self, row: int) -> Any:
+        return adapter_for(self.dataset).sample(row)
+
+
+def as_indexable(data: object) -> Any:
+    """`data` in a form that torch's Subset and DataLoader can take."""
+    has_own_rows = type(adapter_for(data)).sample is Adapter.sample and length(data) is not None
+    return data if has_own_rows else AdaptedRows(data)
+
+
 def adapter_for(data: object) -> Adapter:
+    if type(data) is AdaptedRows:
+        data = data.dataset
     return next((kind for kind in _KINDS if kind.matches(data)), Adapter)(data)
 
 

@@ -155,7 +155,7 @@ class LoaderSource(Source):
     def dataset_rows(self) -> int | None:
         return length(self.loader.dataset)
 
-    def pinned(self, x: Any) -> tuple[Any, np.ndarray | None]:
+    def repeatable(self, x: Any) -> tuple[Any, np.ndarray | None]:
         if isinstance(self.loader.dataset, IterableDataset):
             return x, None
         loader, _ = samplers.in_data_set_order(self.loader, self.generators)

@@ -59,10 +59,10 @@ class Source:
         """What reads the next pass, if torchfit itself picks its rows by their numbers."""
         return None
 
-    def sample(self, rows: int) -> RawBatch | None:
+    def first_rows(self, rows: int) -> RawBatch | None:
         """A batch of up to `rows` rows, read without moving any pass on or drawing a random number."""
         source = self.in_memory()
-        return None if isinstance(source, str) else source.sample(rows)
+        return None if isinstance(source, str) else source.first_rows(rows)
 
     def labels(self, read_target: ReadTarget) -> Iterator[Any] | None:
         """The targets of all rows in use, in data set order and large chunks, if they are in memory."""
@@ -70,7 +70,7 @@ class Source:
         return None if isinstance(source, str) else source.labels(read_target)
 
     def targets_at_hand(self, read_target: ReadTarget) -> Iterator[Any] | None:
-        """`labels`, or else the targets of ready batches that lie in memory."""
+        """All targets that cost no reading: `labels`, or else those of a list of ready batches."""
         return self.labels(read_target)
 
     @property
@@ -88,19 +88,19 @@ class Source:
 
     def order_settings(self) -> dict[str, Any]:
         """What picks the rows and their order. A backup compares it with that of the run that it resumes."""
-        return {"indices of the Subset": []}
+        return {"indices of the Subset": []}  # every backup has this entry, whatever its data
 
     @property
     def dataset_rows(self) -> int | None:
         """The rows of the data set, of which a sampler may pick fewer or more."""
         return self.rows
 
-    def pinned(self, x: Any) -> tuple[Any, np.ndarray | None]:
+    def repeatable(self, x: Any) -> tuple[Any, np.ndarray | None]:
         """`x` in a form that gives the same rows on every pass, and their numbers if a sampler picks them."""
         return x, None
 
     def trial_arguments(self, batch_size: int | None) -> dict[str, Any]:
-        """The arguments of `fit` that differ in a trial run, in batches of `batch_size` if that is set."""
+        """The arguments of `fit` that differ when a finder of `tuning` tries out a rate or a `batch_size`."""
         return {}
 
     def without_lone_row(self) -> Source:
@@ -171,6 +171,6 @@ def skip(batches: Iterator[Any], count: int) -> Iterator[Any]:
 
 
 def is_one_shot(items: object) -> bool:
-    # If an iterator's `__iter__` does more than `return self`, it is assumed to rewind.
+    # If an iterator's `__iter__` does more than `return self`, it mentions a name, and is taken to rewind.
     code = getattr(getattr(type(items), "__iter__", None), "__code__", None)
     return isinstance(items, Iterator) and not (code and code.co_names)

@@ -156,6 +156,7 @@ class Fit:
         step = run.planner.training_step(
             run.scored, run.cursor, len(run.request.epochs), is_start=not run.progress.batch
         )
+        # A process that has run out of rows gets filler batches. In training, the same step takes them.
         return self.spread.with_fillers(step, step, self.setup, run.scored.running)
 
     def _hooks(self) -> tuple[list[BatchHook], list[BatchHook]]:

@@ -40,7 +40,7 @@ def has_one_value_per_channel(scored: ScoredPass, source: Source) -> bool:
     module, forward = scored.setup.module, scored.forward
     with train_mode([module]):
         norms = [part for part in module.modules() if isinstance(part, BATCH_NORM_BASE) and part.training]
-    raw = source.sample(2) if norms else None
+    raw = source.first_rows(2) if norms else None
     if raw is None or scored.custom:
         return any(isinstance(norm, nn.BatchNorm1d) for norm in norms)
     values_per_channel: list[int] = []
@@ -60,7 +60,7 @@ def try_validation(planner: Planner, scored: ScoredPass, source: Source) -> None
     if scored.custom or isinstance(rows := source.in_memory(), str):
         return
     forward = scored.forward
-    batch = forward.read(rows.sample(rows.size))
+    batch = forward.read(rows.first_rows(rows.size))
     planner.try_out(lambda: forward(batch))
     if batch.y is None and scored.objectives.needs_target:
         raise ValueError("`validation_data` has no targets. Pass (x, y), or batches of (inputs, target).")

@@ -95,7 +95,7 @@ class Resumable:
         run, request, source = self.run, self.run.request, self.run.request.source
         objectives, settings = run.scored.objectives, self.optimization.describe()
         targets = None if run.scored.custom else source.labels(run.scored.target_of)
-        first_rows = None if isinstance(source.in_memory(), str) else source.sample(64)
+        first_rows = None if isinstance(source.in_memory(), str) else source.first_rows(64)
         parameters = self.module.named_parameters()
         return {
             "module": {name: type(part).__name__ for name, part in self.module.named_modules()},

@@ -120,7 +120,7 @@ class FastPlanner(Planner):
         assert rows is not None
 
         def sample(count: int) -> Batch:
-            return forward.read(rows.sample(count))
+            return forward.read(rows.first_rows(count))
 
         module, device = forward.module, forward.device
         # Large tensors cost a replay less, since it keeps their memory mapped.

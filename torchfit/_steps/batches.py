@@ -21,7 +21,7 @@ from torchfit._base.torch_internals import unwrap
 from torchfit._base.tree import describe, leaves, map_tensors, to_numpy
 from torchfit._steps.graphs import masks_of
 
-Spread = Literal["whole", "positional", "keywords"]
+Passing = Literal["whole", "positional", "keywords"]  # how `x` is handed to `forward`
 
 STEP_TO_WRITE = (
     "Or take the batch apart yourself: subclass Model with this, and likewise `train_step`:\n"
@@ -36,7 +36,7 @@ class Batch(NamedTuple):
     x: Any
     y: Any
     weight: Any
-    spread: Spread = "whole"
+    passing: Passing = "whole"
     target_key: str | None = None  # where a mapping held the target
     node_masks: Mapping[str, Tensor] | None = None
 
@@ -77,7 +77,7 @@ class BatchReader:
     def remember(self, batch: Batch) -> None:
         """Keep the shapes of the inputs, and none of their data, for `summary`."""
         if all(isinstance(leaf, Tensor) for leaf in leaves(batch.x)):
-            self.last_shapes = Batch(map_tensors(lambda x: x.to("meta"), batch.x), None, None, batch.spread)
+            self.last_shapes = Batch(map_tensors(lambda x: x.to("meta"), batch.x), None, None, batch.passing)
 
     def read(self, raw: Any, own_loss: bool) -> Batch:
         """Split `raw` ahead of its step, and check its weights, which a replay of the step cannot."""
@@ -108,9 +108,9 @@ class BatchReader:
         elif isinstance(x, Mapping):
             batch = self._with_keywords(x, y, weight, None)
         else:
-            batch = Batch(x, y, weight, self._spread(x, own_loss and y is not None), None, masks_of(x))
+            batch = Batch(x, y, weight, self._passing(x, own_loss and y is not None), None, masks_of(x))
         if not predicting:
-            self.inputs_seen = len(x) if batch.spread == "positional" else 1
+            self.inputs_seen = len(x) if batch.passing == "positional" else 1
         return batch
 
     def lists_images(self, x: Any) -> bool:
@@ -157,7 +157,7 @@ class BatchReader:
 
     def may_end_in_weights(self, raw: Any, batch: Batch) -> bool:
         """Whether a batch that was read as (input, optional input, target) may be (input, target, weight)."""
-        is_triple = type(raw) in (tuple, list) and len(raw) == 3 and batch.spread == "positional"
+        is_triple = type(raw) in (tuple, list) and len(raw) == 3 and batch.passing == "positional"
         if not is_triple or self.required > 1 or len(self.names) < 2 or batch.weight is not None:
             return False
         second, last = batch.x[-1], batch.y
@@ -183,7 +183,7 @@ class BatchReader:
         ):
             self.sample_lists = True
             return raw, None, None
-        if isinstance(raw[0], (tuple, list)) and count <= 2 and self._spread(raw[0], False) == "positional":
+        if isinstance(raw[0], (tuple, list)) and count <= 2 and self._passing(raw[0], False) == "positional":
             return raw[0], None, None
         readings = [n for n in (count - 1, count) if max(self.required, 1) <= n <= self.accepted]
         if len(readings) > 1:
@@ -196,7 +196,7 @@ class BatchReader:
             readings = [count if self.inputs_seen == count else count - 1]
         return tuple(raw[: readings[0]]) if readings and readings[0] > 1 else raw[0], None, None
 
-    def _spread(self, x: Any, with_target: bool) -> Spread:
+    def _passing(self, x: Any, with_target: bool) -> Passing:
         if not isinstance(x, (tuple, list)) or isinstance(x, PackedSequence):
             return "whole"
         if isinstance(x, tuple):
@@ -215,7 +215,7 @@ class BatchReader:
         batch = Batch(x, y, weight, "keywords", key, masks_of(x))
         missing = self.required_names - set(named) - ({key, *TARGET_KEYS} if y is not None else set())
         if missing or not (named or self.any_keyword):
-            return batch._replace(spread="whole")
+            return batch._replace(passing="whole")
         if self.any_keyword or len(named) == len(x):
             return batch
         unfilled = [name for name in self.names if name not in named]
@@ -228,19 +228,19 @@ class BatchReader:
 
     def arguments(self, batch: Batch, y: Any) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
         """What `forward` is called with. `y` is the target, if `forward` is to get it."""
-        x, _, _, spread, key, _ = batch
-        args = (x,) if spread == "whole" else tuple(x) if spread == "positional" else ()
-        kwargs = x if spread == "keywords" else {}
+        x, _, _, passing, key, _ = batch
+        args = (x,) if passing == "whole" else tuple(x) if passing == "positional" else ()
+        kwargs = x if passing == "keywords" else {}
         if y is None:
             return args, kwargs
         free = [name for name in self.names[len(args) :] if name not in kwargs]
         if name := next((name for name in (key, *TARGET_KEYS) if name in free), None):
             return args, {**kwargs, name: y}
-        if spread == "keywords" and self.any_keyword:
+        if passing == "keywords" and self.any_keyword:
             return args, {**kwargs, key or "labels": y}
-        if spread != "keywords" and len(args) < self.accepted:
+        if passing != "keywords" and len(args) < self.accepted:
             return (*args, y), kwargs
-        if spread == "whole" and key is not None:
+        if passing == "whole" and key is not None:
             return ({**x, key: y} if isinstance(x, Mapping) else x,), kwargs
         raise ValueError(
             "No `loss` was compiled, so the module must compute its own, but its `forward` has no parameter "
@@ -295,11 +295,11 @@ def _check_extremes(low: float, high: float) -> None:
         )
 
 
-def count_rows(x: Any, y: Any = None, spread: Spread = "whole") -> int:
+def count_rows(x: Any, y: Any = None, passing: Passing = "whole") -> int:
     """The number of samples in a batch."""
     if isinstance(leader := x if y is None else y, Tensor) and leader.ndim:
         return leader.shape[0]
-    item = x[0] if spread == "positional" else x
+    item = x[0] if passing == "positional" else x
     is_listed = isinstance(item, list) or (isinstance(item, tuple) and _has_target_per_sample(item, x[-1]))
     if is_listed and not isinstance(y, (tuple, Mapping)):
         return len(item)

@@ -269,10 +269,10 @@ class Forward:
         if self.own_loss or batch.y is None:
             return False
         reader, key = self.reader, batch.target_key
-        accepts = "labels" in reader.names or (reader.any_keyword and batch.spread == "keywords")
+        accepts = "labels" in reader.names or (reader.any_keyword and batch.passing == "keywords")
         if accepts and hugging_face.is_encoder_decoder(self.module):
             return True
-        is_named = key in reader.names and batch.spread == "keywords" and not self.predicting
+        is_named = key in reader.names and batch.passing == "keywords" and not self.predicting
         # Hugging Face's other models use the labels for their own loss alone.
         return is_named and not hugging_face.has_stock_forward(self.module)
 

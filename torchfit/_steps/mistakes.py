@@ -102,10 +102,10 @@ def _fix(error: Exception, layer: Any, x: Any) -> str | None:
 def explain_arguments(error: BaseException, reader: BatchReader, batch: Batch) -> None:
     """Raise a clearer error if `error` may come from how the first batch was handed to `forward`."""
     call = f"`forward({', '.join(reader.names)})`"
-    if batch.spread == "positional" and batch.y is not None:
+    if batch.passing == "positional" and batch.y is not None:
         note = f"{call} got {describe(batch.x)}, beside the target {describe(batch.y)}, which must come last."
         vars(error).setdefault("__notes__", []).append(note)  # add_note needs Python 3.11
-    if batch.spread != "whole" or not isinstance(error, (TypeError, AttributeError)):
+    if batch.passing != "whole" or not isinstance(error, (TypeError, AttributeError)):
         return
     if not isinstance(batch.x, Tensor):
         raise TypeError(

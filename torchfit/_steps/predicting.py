@@ -39,7 +39,7 @@ class Predicting:
             logits, self.whole = unwrap_logits(output), output if self.keeps_whole else None
             if logits is not output and sum(tensor.ndim > 0 for tensor in tensors(output)) == 1:
                 output = logits
-        return StepOutput(count_rows(batch.x, None, batch.spread), {}, {}, output)
+        return StepOutput(count_rows(batch.x, None, batch.passing), {}, {}, output)
 
 
 class Probabilities(Predicting):

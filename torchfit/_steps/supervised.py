@@ -79,8 +79,8 @@ class Supervised:
             self.on_first = None
 
     def _score(self, batch: Batch, output: Any) -> StepOutput:
-        x, y, weight, spread, _, self.scoring.node_masks = batch
-        rows = count_rows(x, y, spread)
+        x, y, weight, passing, _, self.scoring.node_masks = batch
+        rows = count_rows(x, y, passing)
         if self.compute_loss is not None:
             return self._score_with_override(self.compute_loss, batch, output, rows)
         if not self.forward.own_loss:

@@ -40,6 +40,9 @@ class Callback:
 
     `self.model` and `self.params` (`verbose`, `epochs`, `steps`) are set before any hook runs. Epochs and
     batches count from 0. Set `self.model.stop_training` to end `fit` after the current batch.
+
+    Define `state_dict` and `load_state_dict` for state that a backup should hold. A resumed run loads it
+    after `on_train_begin`.
     """
 
     model: Model

@@ -67,7 +67,7 @@ def _overlap(title: str, one_hot: bool = False, **ids: Any) -> type[TallyMetric]
     return built_in(title, _counts.Overlap, encoding, "max", arguments, base=OverlapMetric)
 
 
-_NAMED: dict[str, Any] = {"name": None, "dtype": None}  # where Keras puts these two first
+_NAMED: dict[str, Any] = {"name": None, "dtype": None}  # for the classes whose first arguments these are
 _ENTROPY = {**_NAMED, "from_logits": None, "label_smoothing": 0.0}
 
 Accuracy = built_in("Accuracy", _counts.Hits, "classes", "max", names=("acc",), base=EqualityMetric)

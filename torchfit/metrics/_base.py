@@ -129,7 +129,7 @@ class RowMean(NamedTuple):
     then: Literal["root", "negate"] | None = None  # what is done to the mean
 
 
-# A `CountRatio` counts binary label n as the classes 2n and 2n + 1.
+# A `CountRatio` counts binary labels as classes: 2n means that label n is off, and 2n + 1 that it is on.
 POSITIVE_CLASSES = slice(1, None, 2)
 ALL_CLASSES = slice(None)
 
@@ -160,7 +160,7 @@ PerRowForm = RowMean | CountRatio | RocArea | PlainR2
 class Tally(ABC):
     """One metric's state over one pass."""
 
-    # False when `result` reads every row again, so that it waits for the end of the pass.
+    # Whether `result` is cheap enough to log after each batch. If not, it waits for the end of the pass.
     running: bool = True
 
     @abstractmethod

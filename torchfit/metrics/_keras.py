@@ -136,7 +136,7 @@ class TallyMetric(Metric):
     tally: ClassVar[type[BuiltInTally]]
     encoding: ClassVar[Encoding]
     required: ClassVar[list[str]]  # the arguments without a default
-    scaled: ClassVar[bool]  # logits and probabilities are read differently
+    scaled: ClassVar[bool]  # it compares with a threshold, so it must know logits from probabilities
     margins: ClassVar[bool] = False  # it reads the output as it is, whatever the loss makes of it
     _own: BuiltInTally | None = None  # the tally of the calls made outside a Model
 
@@ -189,6 +189,7 @@ class TallyMetric(Metric):
         self._own = None
 
     def state_dict(self) -> dict[str, Any]:
+        # "head" is the name of an output's format in saved files.
         return {} if self._own is None else {"head": tuple(self._own.format), "tally": self._own.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any], device: torch.device | str = "cpu") -> None:

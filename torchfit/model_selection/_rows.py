@@ -60,8 +60,8 @@ def as_dataset(x: Any, y: Any = None, sample_weight: Any = None) -> Any:
             "`.dataset`: each part of `split` can go in a DataLoader of its own, and `cross_validate` "
             "takes a `batch_size`."
         )
-    if source.data is x:
-        return x
+    if source.data is x or not isinstance(source.data, Table):
+        return source.data
     rows = np.arange(len(source.order))
     return ArrayRows(source.data.columns, rows, names=names, indices=rows.tolist())
 

@@ -47,7 +47,7 @@ class SamplingUnits:
         self.subgroups: Array | None
         self.subgroup_names, self.subgroups = ([], None) if by is None else _encoded("by", by)
         source = open_source(x, y, training=True)
-        self.x, self._indices = source.pinned(x)
+        self.x, self._indices = source.repeatable(x)
         is_traceable = self._indices is not None or source.by_number() is not None
         self._size = source.dataset_rows if is_traceable else None
         if self._size is not None:
