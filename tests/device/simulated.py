@@ -18,6 +18,7 @@ from torch.utils import backend_registration
 
 from torchfit._base import devices
 from torchfit._base.tree import tensors
+from torchfit._fast import watch
 
 aten = torch.ops.aten
 HOST = torch.device("cpu")
@@ -377,6 +378,10 @@ def install(like):
     torch.serialization.register_package(
         1, lambda _: None, lambda memory, tag: _as_device_storage(memory) if tag.startswith("sim") else None
     )
+
+    # A real device's kernels are not written in Python, so a watched call does not see them.
+    stock_check = watch._is_interruption
+    watch._is_interruption = lambda frame: frame.f_globals is globals() or stock_check(frame)
 
     if like == "mps":
         torch.amp.GradScaler.unscale_ = _with_float64(torch.amp.GradScaler.unscale_)
