@@ -135,9 +135,10 @@ class Snapshot:
         # For cells and objects with slots, the garbage collector's list of what they hold is the quickest.
         owners = [noted.owner for noted in self._noted if noted.referents is not None]
         others = [noted for noted in self._noted if noted.referents is None]
-        sized = [noted.values for noted in others]
-        lengths = [len(noted.saved_values) for noted in others]
+        # Most containers are a layer's empty dicts of hooks.
+        empty = [noted.values for noted in others if not noted.saved_values]
         filled = [noted for noted in others if noted.saved_values]
+        sized, lengths = [noted.values for noted in filled], [len(noted.saved_values) for noted in filled]
         views = [view for noted in filled for view in (noted.keys, noted.values)]
         scopes, keys, values = ([entry[place] for entry in self._globals.values()] for place in range(3))
         saved = [item for noted in filled for item in (*noted.saved_keys, *noted.saved_values)]
@@ -146,7 +147,7 @@ class Snapshot:
         def check() -> bool:
             named = map(dict.get, scopes, keys, repeat(MISSING))  # type: ignore[arg-type]
             now = chain(chain.from_iterable(views), gc.get_referents(*owners), named)
-            return list(map(len, sized)) == lengths and all(map(operator.is_, now, saved))
+            return not any(empty) and list(map(len, sized)) == lengths and all(map(operator.is_, now, saved))
 
         return check
 

@@ -56,6 +56,7 @@ class CapturedStep:
         self.reference = scored.step()
         self.is_gathered = False  # then all labels have been checked, and batches differ in their rows alone
         self.first_form: str | None = None
+        self.flat_form: list[Any] | None = None  # the same, for a batch that is a list of tensors
         self.resting = self.last_rest = 0  # in steps
         self.was_pure = False  # at the last watched step
         self.may_warm_up = False  # after a resume, until the module has run
@@ -128,12 +129,18 @@ class CapturedStep:
         self.needs_check = True  # another form of batch may take another path through the user's code
         return self.reference(raw)
 
-    def _is_like_the_first(self, raw: RawBatch) -> bool:
+    def _is_like_the_first(self, raw: Any) -> bool:
         """The user's own batches may all differ in shape, so only those like the first are recorded."""
-        if not all(type(one) is Tensor and _is_plain(one) for one in leaves(raw) if one is not None):
+        is_flat = type(raw) in (list, tuple)
+        flat_form = [type(raw), *map(_plain_form, raw)] if is_flat else None  # quicker than the text below
+        if is_flat and flat_form == self.flat_form:
+            return True
+        if not all(_plain_form(one) for one in leaves(raw) if one is not None):
             return False
-        form = repr(map_tensors(lambda one: (one.shape, one.stride(), one.dtype, one.device), raw))
+        form = repr(map_tensors(_plain_form, raw))
         self.first_form = self.first_form or form
+        if form == self.first_form and flat_form and all(flat_form):
+            self.flat_form = flat_form
         return form == self.first_form
 
     def _padding_of(self, raw: RawBatch) -> dict[str, bool]:
@@ -285,5 +292,8 @@ class CapturedStep:
             self.change_before_backup = capture["change"]
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.requires_grad)
+def _plain_form(item: Any) -> tuple[Any, ...] | None:
+    """What a replay relies on in a tensor, or None if `item` is not a tensor that it can take."""
+    if type(item) is not Tensor or item.layout is not torch.strided or item.is_nested or item.requires_grad:
+        return None
+    return item.shape, item.stride(), item.dtype, item.device
