@@ -13,8 +13,8 @@
 
 The last three need pure code, which `watch` finds out with the lists in `trusted`. The `guard` follows the
 names in `code_facts` to all that the code can reach, and keeps a `snapshot` of it. A recording is made by
-`recording` and `recorder`, tuned by `channels_last`, `rewrites` and `kernels`, and run as a `program`.
-`torch_internals` holds the uses of torch's private parts.
+`recording` and `recorder`, tuned by `channels_last`, `rewrites`, `kernels` and `folding`, and run as a
+`program`. `torch_internals` holds the uses of torch's private parts.
 """
 
 from torchfit._fast.planner import FastPlanner

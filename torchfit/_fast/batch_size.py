@@ -26,6 +26,8 @@ _CPU_BUDGET, _GPU_BUDGET = 4 << 20, 256 << 20
 _FEWEST_ROWS, _MOST_ROWS = 8, 1 << 14
 _BATCHES_OF_A_LONG_PASS = 64
 
+Verdicts = dict[str, tuple[Watch, int]]
+
 
 def choose_batch_size(
     module: nn.Module,
@@ -35,13 +37,16 @@ def choose_batch_size(
     device: torch.device,
     total: int = 0,
     stretch: int = 1,
-    verdicts: dict[str, tuple[Watch, int]] | None = None,
+    verdicts: Verdicts | None = None,
+    *,
+    cuts: bool = False,
 ) -> int | str:
     """Rows per batch, or why re-batching is not known to keep the result.
 
     Call it in eval mode under no_grad. `sample(n)` gives a fresh batch of up to n rows, and `forward(batch)`
     runs `module` on it. `total`, the number of rows in the pass, tells the size of its last batch.
     A long pass gets up to `stretch` times the usual rows. `verdicts` keeps the answer for the next pass.
+    With `cuts`, the answer divides `current`, so that each batch can be cut into equal slices.
     """
     verdicts = {} if verdicts is None else verdicts
     try:
@@ -54,7 +59,7 @@ def choose_batch_size(
                 watch = Watch(module)
                 verdicts[question] = (
                     watch,
-                    _proven_size(watch, forward, sample, current, device, total, stretch),
+                    _proven_size(watch, forward, sample, current, device, total, stretch, cuts),
                 )
     except Refusal as refusal:
         return str(refusal)
@@ -71,6 +76,7 @@ def _proven_size(
     device: torch.device,
     total: int,
     stretch: int,
+    cuts: bool,
 ) -> int:
     def trace(size: int) -> Trace:
         batch = sample(size)
@@ -85,6 +91,9 @@ def _proven_size(
     rows = _fitting_rows(max([proof.bytes_per_row, *hidden]), current, device)
     while stretch > 1 and total >= _BATCHES_OF_A_LONG_PASS * rows:
         rows, stretch = 2 * rows, stretch // 2
+    if cuts:
+        dividing = (size for size in range(min(rows, current), _FEWEST_ROWS // 2, -1) if current % size == 0)
+        rows = next(dividing, current)
     if watch.reads_sizes and rows != current:
         # The code may branch on the batch size, so every size that either pass would use is tried.
         with watch.trial():

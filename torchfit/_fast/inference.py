@@ -1,4 +1,9 @@
-"""A private replay of a module's forward pass, for one pass of evaluate or predict."""
+"""A private replay of a module's forward pass, for one pass of evaluate or predict.
+
+A large batch of images leaves the processor's cache after each layer. So where the module is proven to treat
+each row on its own, the batch is replayed in slices, whose outputs are joined. Losses, metrics and callbacks
+still see the whole batch, and it may come from any source.
+"""
 
 from __future__ import annotations
 
@@ -11,13 +16,16 @@ from torch import Tensor, nn
 
 from torchfit._base.devices import is_host
 from torchfit._base.torch_internals import write_count
-from torchfit._base.tree import map_tensors
+from torchfit._base.tree import concatenate, map_tensors
+from torchfit._fast.batch_size import Verdicts, choose_batch_size
 from torchfit._fast.kernels import prefers_onednn, threads_for
 from torchfit._fast.program import Refusal
 from torchfit._fast.recording import form_of, prefers_channels_last, record, weights_of
 from torchfit._fast.watch import Watch
 
 _MULTIPLICATIONS_WORTH_REPLAYING = 1 << 23
+_BATCHES_WORTH_WATCHING = 50
+_PIXELS_WORTH_SLICING = 1 << 22  # in the whole pass
 
 
 def gains_from_replay(module: nn.Module, device: torch.device, rows: int) -> bool:
@@ -29,61 +37,125 @@ def gains_from_replay(module: nn.Module, device: torch.device, rows: int) -> boo
 class CapturedForward:
     """Stands in for a pure module in eval mode, for as long as its weights stay as the first call saw them.
 
-    The first call is recorded, and batches of another form go to the module. A module that `is_rowwise` is
-    known to be pure, to draw no random numbers and to move no statistics, so the recording gives the first
-    result. Any other module is watched in a real first call, and its guard is checked before each replay.
+    The first call is recorded, and batches of another form go to the module.
+
+    Args:
+        report: Is told why there is no replay, or else None and the rows of a slice.
+        batches: How many the pass has.
+        verdicts: Keeps the proof for the next pass. It is None if the batches are of torchfit's own size.
+            Then the module is known to be pure, and none of the user's code runs between two batches.
     """
 
     def __init__(
-        self, module: nn.Module, device: torch.device, report: Callable[[str], Any], *, is_rowwise: bool
+        self,
+        module: nn.Module,
+        device: torch.device,
+        report: Callable[[str | None, int | None], Any],
+        batches: int,
+        verdicts: Verdicts | None,
     ) -> None:
         self.module, self.device, self.report = module, device, report
-        self.watch = None if is_rowwise else Watch(module)
+        self.batches, self.verdicts = batches, verdicts
+        self.watch: Watch | None = None
         self.replay: Callable[..., Any] | None = None
         self.form: list[Any] | None = None
-        # A kernel may hold its own copy of a weight, so the weights' values must stay the same too.
-        self.weights = [] if is_rowwise else weights_of(module, nn.Conv2d)
-        self.writes = list(map(write_count, self.weights))
+        self.slice_rows: int | None = None
+        # A kernel holds its own copy of some weights, so the weights' values must stay the same too.
+        self.weights: list[Tensor] = []
+        self.writes: list[Any] = []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        items = [*args, *kwargs.values()]
         if self.form is None:
-            return self._first_call(args, kwargs, items)
+            return self._first_call(args, kwargs)
+        items = [*args, *kwargs.values()]
         if self.replay is not None and form_of([*items, *kwargs]) == self.form and self._still_holds():
             # After an error the module runs, since its own traceback explains more.
-            with self.threads, suppress(IndexError, RuntimeError):
-                return self.replay(*items)
+            with suppress(IndexError, RuntimeError):
+                return self._replayed(items)
         return self.module(*args, **kwargs)
 
+    def _replayed(self, items: list[Tensor], done: list[Any] | None = None) -> Any:
+        """`done` holds the output of the first slice, if the recording has given it."""
+        assert self.replay is not None
+        with self.threads:
+            if self.slice_rows is None:
+                return self.replay(*items)
+            slices, done = (
+                list(zip(*(item.split(self.slice_rows) for item in items), strict=True)),
+                done or [],
+            )
+            return concatenate([*done, *(self.replay(*parts) for parts in slices[len(done) :])])
+
     def _still_holds(self) -> bool:
-        if self.watch and not (
-            self.watch.guard.holds() and self.writes == list(map(write_count, self.weights))
-        ):
-            self.report("your code has changed the module between two batches")
+        if self.watch and not (self.watch.guard.holds() and self.writes == [*map(write_count, self.weights)]):
+            self.report("your code has changed the module between two batches", None)
             self.replay = None
         return self.replay is not None
 
-    def _first_call(self, args: Any, kwargs: Any, items: list[Any]) -> Any:
-        self.form = []
-        if self.watch is not None:
-            with self.watch.real_call(items):
-                output = self.module(*args, **kwargs)
-        try:
-            if self.watch is not None and self.watch.obstacle:
-                raise Refusal(self.watch.obstacle)
-            recorded = self._record(args, kwargs, items)
-        except (Refusal, Exception) as obstacle:  # if it is a real error, the module itself will raise it
-            self.report(str(obstacle).partition("\n")[0])
-            return output if self.watch else self.module(*args, **kwargs)
-        return output if self.watch else recorded
+    def _first_call(self, args: Any, kwargs: Any) -> Any:
+        items, self.form = [*args, *kwargs.values()], []
+        if not all(type(item) is Tensor for item in items):
+            self.report("an input is not a tensor", None)
+            return self.module(*args, **kwargs)
+        is_large = self.batches * sum(map(Tensor.numel, items)) >= _PIXELS_WORTH_SLICING
+        is_large = is_large and prefers_channels_last(self.module, self.device)
+        if self.verdicts is None or (is_large and self._is_rowwise(args, kwargs, items)):
+            # The module draws no random numbers and moves no statistics, so the recording's output counts.
+            done = self._record(args, kwargs)
+            if done:
+                with suppress(IndexError, RuntimeError):
+                    return self._replayed(items, done) if self.slice_rows else done[0]
+            return self.module(*args, **kwargs)
+        if self.batches < _BATCHES_WORTH_WATCHING and not (is_large and self.batches > 2):
+            self.report("too little work to gain", None)
+            return self.module(*args, **kwargs)
+        self.watch = Watch(self.module)
+        with self.watch.real_call(items):
+            output = self.module(*args, **kwargs)
+        if self.watch.obstacle:
+            self.report(self.watch.obstacle, None)
+        else:
+            self._record(args, kwargs)
+        return output
 
-    def _record(self, args: Any, kwargs: Any, items: list[Any]) -> Any:
+    def _is_rowwise(self, args: Any, kwargs: Any, items: list[Tensor]) -> bool:
+        """Try to prove that the module treats each row on its own, and choose the rows of a slice."""
+        lengths = {len(item) if item.ndim else 0 for item in items}
+        if len(lengths) != 1 or (rows := lengths.pop()) < 3 or self.verdicts is None:
+            return False
+
+        def sample(count: int) -> Any:
+            return map_tensors(lambda item: item[:count].clone(), (args, kwargs))
+
+        def forward(batch: Any) -> Any:
+            return self.module(*batch[0], **batch[1])
+
+        size = choose_batch_size(
+            self.module, forward, sample, rows, self.device, verdicts=self.verdicts, cuts=True
+        )
+        if isinstance(size, str):
+            return False
+        ((self.watch, _),) = self.verdicts.values()
+        self.slice_rows = size if size < rows else None
+        return True
+
+    def _record(self, args: Any, kwargs: Any) -> list[Any]:
+        """The output of the first slice in a list, which is empty if no recording can be made."""
+
         def call(batch: Any, _: Any) -> Any:
             return map_tensors(Tensor.contiguous, self.module(*batch[0], **batch[1]))
 
-        if not all(type(item) is Tensor for item in items):
-            raise Refusal("an input is not a tensor")
-        program, output = record(call, (args, kwargs), self.module, self.device)
-        self.threads = threads_for(program)
-        self.replay, self.form = program.function(), form_of([*items, *kwargs])
-        return output
+        rows = self.slice_rows
+        example = map_tensors(lambda item: item[:rows], (args, kwargs)) if rows else (args, kwargs)
+        try:
+            program, output, copied = record(call, example, self.module, self.device)
+            self.replay, self.threads = program.function(), threads_for(program)
+        except (Refusal, Exception) as obstacle:  # if it is a real error, the module itself will raise it
+            self.report(str(obstacle).partition("\n")[0], None)
+            return []
+        self.form = form_of([*args, *kwargs.values(), *kwargs])
+        # A call in train mode moves BatchNorm's statistics unseen, but its count of batches shows it.
+        self.weights = [*copied, *self.module.buffers()] if self.watch and copied else []
+        self.writes = list(map(write_count, self.weights))
+        self.report(None, rows)
+        return [output]

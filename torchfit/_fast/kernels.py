@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from torchfit._fast.program import Line, Program, is_channels_last, values
-from torchfit._fast.torch_internals import OneThread, onednn_convolution, onednn_product
+from torchfit._fast.torch_internals import OneThread, onednn_product
 
 # Below these sizes, handing work to a second core costs more than it saves.
 _SMALL_TENSOR, _SMALL_PRODUCT = 1 << 16, 1 << 21
 _LARGE_PRODUCT = 1 << 20  # multiplications that repay oneDNN's 10 µs for each call
-_PACKED_BYTES = 64 << 20
 _SHORT_SUM = 1 << 8
 _PRODUCTS = ("mm", "conv", "rnn", "attention")
 
@@ -49,9 +48,8 @@ def prefers_onednn() -> bool:
     return "AMD" in name and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def choose_kernels(program: Program, *, fixed_weights: bool) -> None:
-    """With `fixed_weights`, a kernel may hold its own copy of a weight."""
-    readers, room = program.readers(), _PACKED_BYTES if fixed_weights else 0
+def choose_kernels(program: Program) -> None:
+    readers = program.readers()
     for line in program.lines:
         if line.kwargs or not all(value.on_cpu for value in line.reads):
             continue
@@ -64,12 +62,10 @@ def choose_kernels(program: Program, *, fixed_weights: bool) -> None:
             kernel = _bernoulli(line)
         elif line.name == "max_pool2d_with_indices" and line.results[1].memory not in readers:
             kernel = _max_pool(line)
-        elif line.name == "convolution" and (size := 4 * line.args[1].size) <= room:
-            kernel, room = _convolution(line), room - size
         line.function = kernel or line.function
 
 
-def _is_float32(line: Line) -> bool:
+def is_float32(line: Line) -> bool:
     return all(value.dtype is torch.float32 for value in line.reads)
 
 
@@ -80,24 +76,13 @@ def _product(line: Line) -> Kernel | None:
     gains = rows * inner * columns >= _LARGE_PRODUCT and (left.is_contiguous or columns >= min(inner, 96))
     fits = right.stride in ((columns, 1), (1, inner)) and line.results.is_contiguous
     fits &= all(one.shape == (columns,) and one.is_contiguous for one in bias)
-    product = onednn_product() if gains and fits and _is_float32(line) and prefers_onednn() else None
+    product = onednn_product() if gains and fits and is_float32(line) and prefers_onednn() else None
     if product is None:
         return None
     return (lambda bias, left, right: product(left, right, bias)) if bias else product
 
 
-def _convolution(line: Line) -> Kernel | None:
-    """oneDNN otherwise rearranges the weight at each call, which can be half of a deep network's time."""
-    images, weight, bias, stride, padding, dilation, transposed, _, groups = line.args
-    fits = _is_float32(line) and _keeps_channels_last(line) and (bias is None or bias.is_contiguous)
-    if weight.bound is None or transposed or not fits:
-        return None
-    pairs = [list(one) * (2 // len(one)) for one in (padding, stride, dilation)]
-    convolve = onednn_convolution(weight.bound, (*pairs, groups), images.shape)
-    return convolve and (lambda images, _, bias, *settings: convolve(images, bias))
-
-
-def _keeps_channels_last(line: Line) -> bool:
+def keeps_channels_last(line: Line) -> bool:
     return all(is_channels_last(one.shape, one.stride) for one in (line.args[0], values(line.results)[0]))
 
 
@@ -105,7 +90,7 @@ def _batch_norm(line: Line) -> Kernel | None:
     """With channels last, torch's one long sum for each channel loses three digits. Short sums keep them."""
     channels = line.args[0].shape[1]
     count = line.args[0].size // channels
-    if count <= 8 * _SHORT_SUM or not _keeps_channels_last(line):
+    if count <= 8 * _SHORT_SUM or not keeps_channels_last(line):
         return None
     rows = next(size for size in range(_SHORT_SUM, 0, -1) if count % size == 0)
     # Its values are never read. Its dtype tells the kernel the precision of the result.
@@ -128,7 +113,7 @@ def _batch_norm(line: Line) -> Kernel | None:
 
 def _max_pool(line: Line) -> Kernel | None:
     """torch's kernel also writes the indices, which take twice the memory of the result."""
-    if line.args[1:] not in (([2, 2],), ([2, 2], [2, 2])) or not _keeps_channels_last(line):
+    if line.args[1:] not in (([2, 2],), ([2, 2], [2, 2])) or not keeps_channels_last(line):
         return None
     pooled = line.results[0]
     height, width = (2 * size for size in pooled.shape[2:])

@@ -38,7 +38,6 @@ from torchfit.metrics._tracker import Tracker
 # Below these counts, setting a fast path up costs more than it saves.
 _BATCHES_WORTH_PROBING = 16
 _BATCHES_WORTH_RECORDING = 4
-_BATCHES_WORTH_WATCHING = 50
 _ROWS_TO_PROBE = 32
 
 
@@ -137,13 +136,20 @@ class FastPlanner(Planner):
     def prepare_forward(self, forward: Forward, cursor: Cursor, obstacle: str | None) -> None:
         is_rowwise = self.choices["own batch size"].used
         obstacle = obstacle or _replay_obstacle(forward)
-        if (cursor.num_batches or 0) < (_BATCHES_WORTH_RECORDING if is_rowwise else _BATCHES_WORTH_WATCHING):
+        batches = cursor.num_batches or 0
+        if batches < (_BATCHES_WORTH_RECORDING if is_rowwise else 1):
             obstacle = obstacle or "too few batches to gain"
         if not (obstacle or gains_from_replay(forward.module, forward.device, cursor.source.batch_size or 1)):
             obstacle = "no kernel would gain"
         if self.allows("captured forward", obstacle):
-            report = partial(self.allows, "captured forward")
-            forward.call = CapturedForward(forward.module, forward.device, report, is_rowwise=is_rowwise)
+            verdicts = None if is_rowwise else self.setup.state.cache.setdefault(f"slices of {self.call}", {})
+            forward.call = CapturedForward(
+                forward.module, forward.device, self._note_replay, batches, verdicts
+            )
+
+    def _note_replay(self, obstacle: str | None, slice_rows: int | None) -> None:
+        if self.allows("captured forward", obstacle) and slice_rows:
+            self.choices["captured forward"] = Choice(True, f"in slices of {slice_rows} rows")
 
     def inference_step(self, step: Step, sink: Sink, observer: Observer | None) -> Step:
         if not self.choices["own batch size"].used:

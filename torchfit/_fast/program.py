@@ -24,6 +24,7 @@ class Value:
         self.shape, self.stride, self.dtype = tensor.shape, tensor.stride(), tensor.dtype
         self.memory, self.on_cpu, self.is_contiguous = memory, tensor.is_cpu, tensor.is_contiguous()
         self.bound = tensor.detach() if bound else None
+        self.original = tensor if bound else None  # which counts its writes, as an observer's alias cannot
 
     @property
     def size(self) -> int:

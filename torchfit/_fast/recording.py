@@ -14,6 +14,7 @@ from torchfit._base.torch_internals import observe_operators
 from torchfit._base.tree import map_tensors, tensors
 from torchfit._base.undo import no_trace
 from torchfit._fast.channels_last import ChannelsLast
+from torchfit._fast.folding import fold_convolutions
 from torchfit._fast.kernels import choose_kernels
 from torchfit._fast.program import Program, Refusal
 from torchfit._fast.recorder import Recorder
@@ -25,6 +26,7 @@ _LARGEST_REUSED_BLOCK = (32 << 20) - (64 << 10)
 class Recorded(NamedTuple):
     program: Program
     returned: Any  # by the call that was recorded
+    copied: list[Tensor]  # the weights and statistics whose later changes it would miss
 
 
 def record(
@@ -61,9 +63,10 @@ def record(
     pool_before_relu(program)
     lighten_unpooling(program)
     sum_without_view(program)
-    choose_kernels(program, fixed_weights=not module.training)
+    choose_kernels(program)
+    copied = [] if module.training else fold_convolutions(program)
     reuse_memory(program)
-    return Recorded(program, returned)
+    return Recorded(program, returned, copied)
 
 
 def weights_of(module: nn.Module, kind: type[nn.Module]) -> list[Tensor]:

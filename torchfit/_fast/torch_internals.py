@@ -111,9 +111,9 @@ def onednn_product() -> Callable[..., Tensor] | None:
 
 
 def onednn_convolution(
-    weight: Tensor, settings: Sequence[Any], shape: Sequence[int]
-) -> Callable[[Tensor, Tensor | None], Tensor] | None:
-    """A convolution of channels-last images and a bias, with a copy of `weight` in oneDNN's own layout.
+    weight: Tensor, bias: Tensor | None, settings: Sequence[Any], shape: Sequence[int]
+) -> Callable[[Tensor], Tensor] | None:
+    """A convolution of channels-last images, with a copy of `weight` in oneDNN's own layout.
 
     `settings` are the padding, stride, dilation and groups.
     """
@@ -121,7 +121,8 @@ def onednn_convolution(
     if not (pack and convolve):
         return None
     packed = pack(weight, *settings, shape)
-    return lambda images, bias: convolve(images, packed, bias, *settings, "none", [], "")
+    bias = None if bias is None else bias.contiguous()
+    return lambda images: convolve(images, packed, bias, *settings, "none", [], "")
 
 
 @cache
