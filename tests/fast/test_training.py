@@ -116,7 +116,59 @@ class Windows(Residual):
         return self.outer(x.as_strided(x.shape, (1, len(x)), x.storage_offset()))
 
 
-@pytest.mark.parametrize("build", [Counting, Branching, Masking, Windows])
+class BranchingOnWeights(Residual):
+    def forward(self, x):
+        return super().forward(x if self.inner(x).sum() > 0 else -x)
+
+
+class BranchingAtRandom(Residual):
+    def forward(self, x):
+        return super().forward(x if torch.rand(()) > 0.5 else -x)
+
+
+class Gated(Convolutional):
+    """It has eight paths, and draws random numbers and moves statistics before it chooses one."""
+
+    def forward(self, x):
+        output = super().forward(x)
+        for column in range(3):
+            output = output * 0.5 if x[0, column] > 0 else output + x[:, :3]
+        return output
+
+
+@pytest.mark.parametrize("most", [3, 16])
+def test_a_branch_on_the_batch_is_taken_anew_for_each_batch(most, monkeypatch):
+    monkeypatch.setattr(training, "_MOST_PATHS", most)
+    recordings = count_recordings(monkeypatch)
+    is_on_host = not torch.accelerator.is_available()
+    assert train_both(Gated).used == is_on_host
+    assert len(recordings) == min(most, 8) or not is_on_host
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="A graph cannot hold a branch.")
+@pytest.mark.parametrize("loss", [SPARSE, None])
+def test_a_hugging_face_model_is_replayed_with_and_without_padding(loss, monkeypatch):
+    transformers, recordings = pytest.importorskip("transformers"), count_recordings(monkeypatch)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    config = transformers.BertConfig(vocab_size=20, num_labels=3, **sizes)
+    mask = (torch.arange(6) < torch.tensor([6] * 6 + [3])[:, None]).long().repeat(ROWS // 7, 1)
+    x = {"input_ids": torch.arange(mask.numel()).view_as(mask) % 20, "attention_mask": mask}
+    build = partial(transformers.BertForSequenceClassification, config)
+    assert train_both(build, {"loss": loss}, {"x": x, "epochs": 1}).used
+    assert len(recordings) == 2
+
+
+def test_batches_of_a_few_recurring_shapes_are_all_recorded(monkeypatch):
+    recordings, (x, y) = count_recordings(monkeypatch), table(1205)
+    sizes = [3, 4, 5] * 100 + [1, 2, 2]
+    batches = list(zip(x.split(sizes), y.split(sizes), strict=True))
+    assert train_both(Residual, arguments={"x": batches, "y": None, "batch_size": None}).used
+    assert len(recordings) == 3
+
+
+@pytest.mark.parametrize(
+    "build", [Counting, Branching, BranchingOnWeights, BranchingAtRandom, Masking, Windows]
+)
 def test_state_and_branches_in_forward_still_run(build):
     assert not train_both(build).used
 

@@ -148,7 +148,7 @@ class CapturedForward:
         rows = self.slice_rows
         example = map_tensors(lambda item: item[:rows], (args, kwargs)) if rows else (args, kwargs)
         try:
-            program, output, copied = record(call, example, self.module, self.device)
+            program, output, copied, _ = record(call, example, self.module, self.device)
             self.replay, self.threads = program.function(), threads_for(program)
         except (Refusal, Exception) as obstacle:  # if it is a real error, the module itself will raise it
             self.report(str(obstacle).partition("\n")[0], None)

@@ -30,6 +30,7 @@ from torchfit._fast.inference import CapturedForward, gains_from_replay
 from torchfit._fast.program import Refusal
 from torchfit._fast.shrinking import Shrinking
 from torchfit._fast.training import STEPS_WORTH_RECORDING, CapturedStep
+from torchfit._fast.trimming import MASK, TrimmedForward
 from torchfit._fast.watch import Watch
 from torchfit._steps.batches import Batch
 from torchfit._steps.forward import Forward
@@ -107,7 +108,9 @@ class FastPlanner(Planner):
         self._resumed = {key: state.get(key) for key in ("first form", "capture")}
 
     def rebatched(self, source: Source, forward: Forward, obstacle: str | None) -> Source:
-        if isinstance(forward.call, CapturedForward):  # of an earlier pass, whose weights were others
+        if isinstance(
+            forward.call, (CapturedForward, TrimmedForward)
+        ):  # of an earlier pass, whose weights were others
             forward.call = forward.module
         if not self.choices["whole batches"].used:
             obstacle = "the data is read batch by batch"
@@ -135,6 +138,11 @@ class FastPlanner(Planner):
 
     def prepare_forward(self, forward: Forward, cursor: Cursor, obstacle: str | None) -> None:
         is_rowwise = self.choices["own batch size"].used
+        if MASK in forward.reader.names and self.allows(
+            "trimmed padding", obstacle or _call_obstacle(forward)
+        ):
+            report = partial(self.allows, "trimmed padding")
+            forward.call, obstacle = TrimmedForward(forward.module, report), "trimming has more to gain"
         obstacle = obstacle or _replay_obstacle(forward)
         batches = cursor.num_batches or 0
         if batches < (_BATCHES_WORTH_RECORDING if is_rowwise else 1):
@@ -171,8 +179,13 @@ class FastPlanner(Planner):
 
 
 def _replay_obstacle(forward: Forward) -> str | None:
-    if not is_host(forward.device) or forward.own_loss:
-        return "the module is not on the CPU, or computes its own loss"
+    return "the module computes its own loss" if forward.own_loss else _call_obstacle(forward)
+
+
+def _call_obstacle(forward: Forward) -> str | None:
+    """Why nothing can stand in for the call of the module."""
+    if not is_host(forward.device):
+        return "the module is not on the CPU"
     if forward.call is not forward.module or forward.autocast_dtype or forward.integer_layers:
         return "the module is compiled or its inputs are cast"
     return None

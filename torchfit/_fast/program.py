@@ -58,6 +58,7 @@ class Line:
     results: Any
     kwargs: dict[str, Any] = field(default_factory=dict)
     writes: frozenset[int] = frozenset()
+    is_random: bool = False
 
     def __post_init__(self) -> None:
         self.reads = values((self.args, self.kwargs))

@@ -18,6 +18,7 @@ from torchfit._fast.torch_internals import direct_call, without_writing
 
 # These read lengths or keep random state where no recording sees it.
 _OPAQUE = ("pack_padded_sequence", "ctc_loss", "higher_order", "resize", "set")
+_TRUTHS = ("local_scalar_dense", "is_nonzero")
 
 
 class Recorder:
@@ -26,9 +27,12 @@ class Recorder:
     Args:
         inputs: The tensors that become the program's inputs.
         writable: Earlier tensors that the call may change.
+        may_branch: Whether the call may ask for the truth of a tensor. `answers` then holds each such case.
     """
 
-    def __init__(self, inputs: Sequence[Tensor], writable: Iterable[Tensor]) -> None:
+    def __init__(
+        self, inputs: Sequence[Tensor], writable: Iterable[Tensor], *, may_branch: bool = False
+    ) -> None:
         # In torch 2.9, collecting what `torch.save` leaves clears Python's weak references to live storages.
         self._memories: dict[StorageWeakRef, int] = {}
         self._numbers = itertools.count()
@@ -38,6 +42,8 @@ class Recorder:
         self.writable = {self.memory_of(tensor) for tensor in writable}
         self.inputs = [self._new_value(tensor) for tensor in inputs]
         self.lines: list[Line] = []
+        self.may_branch = may_branch
+        self.answers: list[tuple[Value, bool]] = []
         # What a memory layout can change besides rounding: the order of random numbers, and whether
         # `reshape` and `contiguous` copy, which decides who sees a write.
         self.effects: list[Any] = []
@@ -49,6 +55,9 @@ class Recorder:
         self, operator: Operator, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         given = operator.bind(args, kwargs)
+        if self.may_branch and operator.name in _TRUTHS and args[0].dtype is torch.bool:
+            self.answers.append((self.value(args[0]), function(*args, **kwargs)))
+            return self.answers[-1][1]
         _refuse_data_dependence(operator, given)
         if given.get("storage_offset") is not None and self.memory_of(args[0]) in self._given:
             raise Refusal("it depends on where the batch lies in memory")
@@ -67,6 +76,8 @@ class Recorder:
         if operator.name == "lift_fresh":  # torch.tensor([...]), which later operations may change
             return self.copy(args[0], torch.preserve_format)
         result = self._run(operator.name, function, args, kwargs, frozenset(written))
+        if "nondeterministic_seeded" in operator.tags and self.lines:
+            self.lines[-1].is_random = True
         if operator.name == "clone":
             self._cloned[self.memory_of(args[0])] += 1
             self._clones.add(self.memory_of(result))
@@ -126,7 +137,7 @@ class Recorder:
     def program(self, returned: Any) -> Program:
         """Call this once the observing has ended."""
         program = Program(self.inputs, self.lines, map_tensors(self.value, returned))
-        needed, lines = set(values(program.returned)), []
+        needed, lines = set(values((program.returned, self.answers))), []
         for line in reversed(self.lines):
             made, read = values(line.results), {value.memory for value in line.reads}
             is_view = made and not line.writes and all(value.memory in read for value in made)

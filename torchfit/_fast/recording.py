@@ -13,6 +13,7 @@ from torchfit._base.devices import is_host
 from torchfit._base.torch_internals import observe_operators
 from torchfit._base.tree import map_tensors, tensors
 from torchfit._base.undo import no_trace
+from torchfit._fast.branches import takes_same_branches
 from torchfit._fast.channels_last import ChannelsLast
 from torchfit._fast.folding import fold_convolutions
 from torchfit._fast.kernels import choose_kernels
@@ -27,10 +28,16 @@ class Recorded(NamedTuple):
     program: Program
     returned: Any  # by the call that was recorded
     copied: list[Tensor]  # the weights and statistics whose later changes it would miss
+    suits: Callable[..., bool] | None  # if the call has branched: whether other inputs take the same way
 
 
 def record(
-    call: Callable[[Any, Recorder], Any], example: Any, module: nn.Module, device: torch.device
+    call: Callable[[Any, Recorder], Any],
+    example: Any,
+    module: nn.Module,
+    device: torch.device,
+    *,
+    may_branch: bool = False,
 ) -> Recorded:
     """Record `call` on a copy of `example`, and tune the program. Only a module in train mode may change."""
     if torch.is_autocast_enabled(device.type):
@@ -41,7 +48,7 @@ def record(
         copy = map_tensors(lambda tensor: tensor.to(device, copy=True), example)
         if form_of(tensors(copy)) != form_of(tensors(example)):
             raise Refusal("the batch has an unusual memory layout")
-        recorder = Recorder(tensors(copy), module.buffers() if module.training else ())
+        recorder = Recorder(tensors(copy), module.buffers() if module.training else (), may_branch=may_branch)
         observer = ChannelsLast(recorder, fixed_weights=not module.training) if channels_last else recorder
         with no_trace(module, device, is_observed=True), observe_operators(observer):
             return recorder, call(copy, recorder)
@@ -60,13 +67,14 @@ def record(
     torch.empty(_LARGEST_REUSED_BLOCK, dtype=torch.uint8, device="cpu")
     recorder, returned = best_attempt()
     program = recorder.program(returned)
+    suits = takes_same_branches(program, recorder.answers) if recorder.answers else None
     pool_before_relu(program)
     lighten_unpooling(program)
     sum_without_view(program)
     choose_kernels(program)
     copied = [] if module.training else fold_convolutions(program)
     reuse_memory(program)
-    return Recorded(program, returned, copied)
+    return Recorded(program, returned, copied, suits)
 
 
 def weights_of(module: nn.Module, kind: type[nn.Module]) -> list[Tensor]:

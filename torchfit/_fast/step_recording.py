@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from torchfit._base.contracts import RawBatch, Step, StepOutput
-from torchfit._base.devices import abilities
+from torchfit._base.devices import abilities, is_host
 from torchfit._base.torch_internals import observe_operators
 from torchfit._base.tree import map_tensors, tensors
 from torchfit._base.undo import no_trace
@@ -28,6 +28,7 @@ class Replay(NamedTuple):
     function: Callable[..., tuple[Tensor, list[Tensor], StepOutput]]  # gives the loss and its gradients
     parameters: list[Tensor]  # those that get a gradient
     threads: AbstractContextManager[Any]
+    suits: Callable[..., bool] | None  # whether a batch takes the branches that were recorded
 
 
 def record_step(
@@ -50,7 +51,7 @@ def record_step(
         reached[:] = [parameter for parameter, _ in pairs]
         return objective, _as_own_gradients(pairs, recorder), output
 
-    program = record(call, raw, module, device).program
+    program, _, _, suits = record(call, raw, module, device, may_branch=is_host(device))
     function = program.function()
     if abilities(device).has_graphs:
         results = [values(line.results) for line in program.lines]
@@ -63,7 +64,7 @@ def record_step(
         inputs = [tensor.to(device) for tensor in tensors(raw)]
         with no_trace(module, device):
             function = _with_copied_output(CudaGraph(function, inputs))
-    return Replay(function, reached, threads_for(program))
+    return Replay(function, reached, threads_for(program), suits)
 
 
 def _leaves_behind(objective: Tensor) -> set[Tensor]:

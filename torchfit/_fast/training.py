@@ -23,11 +23,12 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchfit._base.contracts import RawBatch, StepOutput
-from torchfit._base.tree import leaves, map_tensors, tensors
+from torchfit._base.tree import leaves, tensors
 from torchfit._base.undo import saved_random_state, saved_statistics
 from torchfit._data import Cursor
 from torchfit._engine.scored_pass import ScoredPass
 from torchfit._fast.coalescing import CoalescedTracker
+from torchfit._fast.forms import BatchForms
 from torchfit._fast.fused import is_customised
 from torchfit._fast.program import Refusal
 from torchfit._fast.recording import prefers_channels_last
@@ -38,6 +39,7 @@ from torchfit._update import parameters_of
 from torchfit._update.binding import is_stock, needs_closure
 
 STEPS_WORTH_RECORDING = 100
+_MOST_PATHS = 16  # through the branches of the module, for one form of batch
 
 
 class CapturedStep:
@@ -55,8 +57,7 @@ class CapturedStep:
         self.forgives = False  # a change, from the start of an epoch to its first step
         self.reference = scored.step()
         self.is_gathered = False  # then all labels have been checked, and batches differ in their rows alone
-        self.first_form: str | None = None
-        self.flat_form: list[Any] | None = None  # the same, for a batch that is a list of tensors
+        self.forms = BatchForms()
         self.resting = self.last_rest = 0  # in steps
         self.was_pure = False  # at the last watched step
         self.may_warm_up = False  # after a resume, until the module has run
@@ -68,7 +69,7 @@ class CapturedStep:
         self.context: list[Any] = []
         self.latest: Replay | None = None  # of the last step, if none of the user's code has run since
         self.change_before_backup: str | None = None
-        self.is_flat = self.needs_check = False
+        self.needs_check = False
 
     def for_epoch(self, is_gathered: bool, *, is_start: bool) -> CapturedStep:
         self.reference, self.is_gathered, self.latest = self.scored.step(), is_gathered, None
@@ -83,35 +84,43 @@ class CapturedStep:
         return self
 
     def __call__(self, raw: RawBatch) -> StepOutput:
-        output = self._step(raw)
+        latest, self.latest = self.latest, None
+        form = None if self.resting else self._form_of(raw)
+        if form is not None and self.needs_check:
+            self._check()
+        output = (
+            self._on_reference_path(raw) if form is None or self.resting else self._step(raw, form, latest)
+        )
         self.forgives = False
         return output
 
-    def _step(self, raw: RawBatch) -> StepOutput:
-        latest, self.latest = self.latest, None
-        if self.resting:
-            self.resting -= 1
-            self.may_warm_up = False
-            return self.reference(raw)
-        if not (self.is_gathered or self._is_like_the_first(raw)):
-            return self._on_reference_path(raw)
-        items: Any = raw if self.is_flat else list(leaves(raw))
-        form = items[0].shape if self.is_gathered else self._padding_of(raw)
-        for known, replay in self.replays:  # noqa: B007
-            if form == known:
+    def _form_of(self, raw: RawBatch) -> Any:
+        """What tells one recording from another, or None for a batch that is to have none."""
+        if self.is_gathered:
+            return _inputs_of(raw)[0].shape
+        text = self.forms.recurring(raw)
+        return text and (text, self._padding_of(raw))
+
+    def _step(self, raw: RawBatch, form: Any, latest: Replay | None) -> StepOutput:
+        inputs = _inputs_of(raw)
+        for known, replay in self.replays:
+            if form == known and (replay is None or replay.suits is None or replay.suits(*inputs)):
                 break
         else:
-            return self._meet(raw)
+            met = self._meet(raw, form)
+            if isinstance(met, StepOutput):
+                return met
+            # The first step settles how the outputs are read, and with that what counts as padding.
+            form, replay = form if self.is_gathered else (form[0], self._padding_of(raw)), met
+            self.replays.append((form, replay))
         if replay is None:
             return self._on_reference_path(raw)
-        if self.needs_check and not self._check():
-            return self._step(raw)
         for parameter in latest.parameters if latest else parameters_of(self.updater.optimizer):
             parameter.grad = None  # so that the new gradient takes its place, in memory and in the cache
         with replay.threads:
             try:
                 with without_autograd():
-                    objective, gradients, output = replay.function(*[one for one in items if one is not None])
+                    objective, gradients, output = replay.function(*inputs)
             except (IndexError, RuntimeError) as error:
                 objective, failure = None, str(error).partition("\n")[0]
             if objective is not None and not output.has_diverged(objective):
@@ -126,22 +135,11 @@ class CapturedStep:
         return output
 
     def _on_reference_path(self, raw: RawBatch) -> StepOutput:
+        if self.resting:
+            self.resting -= 1
+            self.may_warm_up = False
         self.needs_check = True  # another form of batch may take another path through the user's code
         return self.reference(raw)
-
-    def _is_like_the_first(self, raw: Any) -> bool:
-        """The user's own batches may all differ in shape, so only those like the first are recorded."""
-        is_flat = type(raw) in (list, tuple)
-        flat_form = [type(raw), *map(_plain_form, raw)] if is_flat else None  # quicker than the text below
-        if is_flat and flat_form == self.flat_form:
-            return True
-        if not all(_plain_form(one) for one in leaves(raw) if one is not None):
-            return False
-        form = repr(map_tensors(_plain_form, raw))
-        self.first_form = self.first_form or form
-        if form == self.first_form and flat_form and all(flat_form):
-            self.flat_form = flat_form
-        return form == self.first_form
 
     def _padding_of(self, raw: RawBatch) -> dict[str, bool]:
         """Check the labels of one batch, which a replay cannot, and tell which outputs have padding."""
@@ -189,27 +187,17 @@ class CapturedStep:
         self.resting = self.last_rest = max(least, 4 * self.last_rest)
         self._forget()
 
-    def _meet(self, raw: RawBatch) -> StepOutput:
-        """The step for a form of batch that has not been seen yet."""
-        if not self._check():
-            return self._step(raw)
-        is_rare = (
-            self.is_gathered
-            and len(tensors(raw)[0]) != self.batch_size
-            and self.epochs < STEPS_WORTH_RECORDING
-        )
-        replay = None
-        if not is_rare:
-            if obstacle := self._obstacle():
-                self._rest(obstacle, STEPS_WORTH_RECORDING)
-                return self.reference(raw)
-            if (output := self._watched_step(raw)) is not None:
-                return output
-            replay = self._record(raw)
-        items = list(leaves(raw))
-        self.is_flat = isinstance(raw, (tuple, list)) and list(map(id, raw)) == list(map(id, items))
-        self.replays.append((items[0].shape if self.is_gathered else self._padding_of(raw), replay))
-        return self._step(raw)
+    def _meet(self, raw: RawBatch, form: Any) -> StepOutput | Replay | None:
+        """Try to record a new form of batch. If that turns into a real step, its output is returned."""
+        self._check()
+        is_rare = self.is_gathered and form[0] != self.batch_size and self.epochs < STEPS_WORTH_RECORDING
+        if not self.resting and (is_rare or [known for known, _ in self.replays].count(form) >= _MOST_PATHS):
+            return None
+        if not self.resting and (obstacle := self._obstacle()):
+            self._rest(obstacle, STEPS_WORTH_RECORDING)
+        if self.resting:
+            return self._on_reference_path(raw)
+        return self._watched_step(raw) or self._record(raw)
 
     def _watched_step(self, raw: RawBatch) -> StepOutput | None:
         """Begin a real step. If it is pure, take it back and return None. Otherwise finish it."""
@@ -282,18 +270,21 @@ class CapturedStep:
     def state_dict(self) -> dict[str, Any]:
         rest = {"left": self.resting, "length": self.last_rest}
         capture = {"rest": rest, "was pure": self.was_pure, "change": self._change()}
-        return {"first form": self.first_form, "capture": capture}
+        capture["sightings"] = dict(self.forms.sightings)
+        return {"first form": self.forms.first, "capture": capture}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.first_form = state["first form"]
+        self.forms.first = state["first form"]
         if capture := state["capture"]:
             self.resting, self.last_rest = capture["rest"]["left"], capture["rest"]["length"]
             self.was_pure = self.may_warm_up = capture["was pure"]
-            self.change_before_backup = capture["change"]
+            self.change_before_backup, self.forms.sightings = capture["change"], dict(capture["sightings"])
 
 
-def _plain_form(item: Any) -> tuple[Any, ...] | None:
-    """What a replay relies on in a tensor, or None if `item` is not a tensor that it can take."""
-    if type(item) is not Tensor or item.layout is not torch.strided or item.is_nested or item.requires_grad:
-        return None
-    return item.shape, item.stride(), item.dtype, item.device
+def _inputs_of(raw: Any) -> list[Tensor]:
+    """The tensors of a batch. Most batches are flat, and need no walk."""
+    if isinstance(raw, (tuple, list)):
+        flat = [one for one in raw if one is not None]
+        if set(map(type, flat)) == {Tensor}:
+            return flat
+    return tensors(raw)

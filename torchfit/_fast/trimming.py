@@ -1,0 +1,162 @@
+"""Padded text in evaluate and predict: rows of similar length run together, without most of their padding.
+
+That keeps the result only if the module ignores its padding and treats each row on its own. No list of
+operations can show the first, since it rests on the values of a mask. So the first batch that would gain is
+run both ways, and its shortest row also alone and without any padding. All outputs must agree. The module is
+called once for each group, so it must be pure as well.
+
+A loss among the outputs is joined only for Hugging Face's own classes, where it is a plain mean over the rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchfit._base.devices import HOST
+from torchfit._base.output_format import PADDING
+from torchfit._base.tree import leaves, map_tensors, tensors
+from torchfit._base.undo import no_trace
+from torchfit._fast.program import Refusal
+from torchfit._fast.recording import weights_of
+from torchfit._fast.watch import Watch
+
+MASK = "attention_mask"
+_LENGTH_STEP = 4  # lengths are rounded up to this, which keeps the search for groups short
+# One more call reads all weights again, which costs as much as some tokens. Its Python costs some products.
+_TOKENS_OF_A_CALL, _MULTIPLICATIONS_OF_A_CALL = 48, 1 << 23
+_LEAST_GAIN = 1.25
+_DIFFERS = "its outputs depend on the padding or on other rows"
+
+
+class RowGroup(NamedTuple):
+    rows: Tensor
+    length: int
+
+
+class TrimmedForward:
+    """Stands in for a module in eval mode. `report` is told each obstacle, and None once trimming is on."""
+
+    def __init__(self, module: nn.Module, report: Callable[[str | None], Any]) -> None:
+        self.module, self.report = module, report
+        widest = max(map(Tensor.numel, weights_of(module, nn.Linear)), default=1)
+        self.call_tokens = _TOKENS_OF_A_CALL + _MULTIPLICATIONS_OF_A_CALL // max(1, widest)
+        self.watch: Watch | None = None  # once the module has passed the comparison
+        self.is_refused = False
+        self.has_mean_loss = type(module).forward.__module__.startswith("transformers.models.")
+        report("too little padding to gain")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        batch = args, kwargs
+        lengths = None if self.is_refused else _lengths_of(batch)
+        groups = None if lengths is None else self._groups(lengths, kwargs[MASK].shape[1])
+        if lengths is None or groups is None:
+            return self.module(*args, **kwargs)
+        if self.watch is None:
+            return self._compare(batch, groups, lengths)
+        if self.watch.guard.holds():
+            return self._run(batch, groups)
+        self._refuse("your code has changed the module between two batches")
+        return self.module(*args, **kwargs)
+
+    def _groups(self, lengths: Tensor, padded: int) -> list[RowGroup] | None:
+        """The cheapest way to cut the sorted rows into groups, or None if that gains too little."""
+        rounded, order = (-(-lengths // _LENGTH_STEP) * _LENGTH_STEP).clamp(max=padded).sort(stable=True)
+        sizes, counts = rounded.unique_consecutive(return_counts=True)
+        # For each place where a group can end: the least cost of the rows before it, and their groups.
+        best: dict[int, tuple[int, list[tuple[int, int, int]]]] = {0: (0, [])}
+        for end, size in zip(counts.cumsum(0).tolist(), sizes.tolist(), strict=True):
+            costs = {
+                start: cost + (end - start) * size + self.call_tokens for start, (cost, _) in best.items()
+            }
+            start = min(costs, key=costs.__getitem__)
+            best[end] = costs[start], [*best[start][1], (start, end, size)]
+        cost, cuts = best[len(lengths)]
+        if cost * _LEAST_GAIN > len(lengths) * padded + self.call_tokens:
+            return None
+        return [RowGroup(order[start:end], size) for start, end, size in cuts]
+
+    def _run(self, batch: Any, groups: list[RowGroup]) -> Any:
+        return _joined([self._run_group(batch, group) for group in groups], groups)
+
+    def _run_group(self, batch: Any, group: RowGroup) -> Any:
+        def cut(item: Tensor) -> Tensor:
+            return (item[:, : group.length] if item.ndim > 1 else item)[group.rows]
+
+        args, kwargs = map_tensors(cut, batch)
+        return self.module(*args, **kwargs)
+
+    def _compare(self, batch: Any, groups: list[RowGroup], lengths: Tensor) -> Any:
+        """The module's own output. On the way, find out whether trimming gives the same."""
+        copy, shortest = (
+            map_tensors(Tensor.clone, batch),
+            RowGroup(lengths.argmin()[None], int(lengths.min())),
+        )
+        output = self.module(*batch[0], **batch[1])
+        try:
+            if not self._can_join(output, len(lengths)):
+                raise Refusal("it returns something other than tensors with one item per row")
+            expected = map_tensors(lambda one: one[shortest.rows] if one.ndim else one, output)
+            watch = Watch(self.module)
+            with no_trace(self.module, HOST, is_observed=True), watch.trial():
+                alone, *parts = (self._run_group(copy, group) for group in (shortest, *groups))
+            _check_same(*([one for one in tensors(side) if one.ndim] for side in (alone, expected)))
+            _check_same(tensors(_joined(parts, groups)), tensors(output))
+        except Refusal as refusal:
+            self._refuse(str(refusal))
+        except Exception:  # a module may well need its full length
+            self._refuse(_DIFFERS)
+        else:
+            self.watch = watch
+            self.report(None)
+        return output
+
+    def _can_join(self, output: Any, rows: int) -> bool:
+        loss = getattr(output, "loss", None) if self.has_mean_loss else None
+        parts = [one for one in leaves(output) if one is not None and one is not loss]
+        return bool(parts) and all(isinstance(one, Tensor) and one.shape[:1] == (rows,) for one in parts)
+
+    def _refuse(self, obstacle: str) -> None:
+        self.is_refused = True
+        self.report(obstacle)
+
+
+def _lengths_of(batch: Any) -> Tensor | None:
+    """The length of each row, if all inputs go by token or by row, and are padded at the end alone."""
+    mask = batch[1].get(MASK)
+    if type(mask) is not Tensor or mask.ndim != 2 or not mask.numel():
+        return None
+    if any(one.shape[:2] not in (mask.shape, mask.shape[:1]) for one in tensors(batch)):
+        return None
+    labels = batch[1].get("labels")
+    if isinstance(labels, Tensor) and (labels == PADDING).any():  # then a loss is no mean over all rows
+        return None
+    lengths = mask.count_nonzero(1)
+    is_padded_at_end = (mask == (torch.arange(mask.shape[1], device=mask.device) < lengths[:, None])).all()
+    return lengths if is_padded_at_end and lengths.all() else None
+
+
+def _joined(outputs: list[Any], groups: list[RowGroup]) -> Any:
+    """The groups' outputs as one, with the rows in their first order. A number becomes its mean by row."""
+    places = torch.cat([group.rows for group in groups]).argsort()
+
+    def join(parts: tuple[Tensor, ...]) -> Tensor:
+        if parts[0].ndim:
+            return torch.cat(parts)[places]
+        return torch.cat(
+            [one.expand(len(group.rows)) for one, group in zip(parts, groups, strict=True)]
+        ).mean()
+
+    joined = map(join, zip(*map(tensors, outputs), strict=True))
+    return map_tensors(lambda _: next(joined), outputs[0])
+
+
+def _check_same(trimmed: list[Tensor], whole: list[Tensor]) -> None:
+    """Outputs may differ by float rounding, which grows with their size."""
+    for one, expected in zip(trimmed, whole, strict=True):
+        tolerance = 1e-5 * float(expected.abs().max()) if expected.is_floating_point() else 0
+        if one.shape != expected.shape or not torch.allclose(one, expected, rtol=0, atol=tolerance):
+            raise Refusal(_DIFFERS)
