@@ -89,10 +89,9 @@ def last_line(*arguments):
     return json.loads(process.stdout.splitlines()[-1])
 
 
-def take_turns(workload, commands, options):
+def take_turns(workload, commands, options, settings):
     """For each contender the medians of its runs, or a run that was refused. Who goes first alternates."""
     results = {name: [] for name in commands}
-    settings = {"device": str(options.device), "epochs": options.epochs, "rows": options.rows}
     for turn in range(options.runs):
         for name in reversed(commands) if turn % 2 else commands:
             results[name].append(result := last_line(*commands[name]))
@@ -101,11 +100,15 @@ def take_turns(workload, commands, options):
     return {name: medians(runs) for name, runs in results.items()}
 
 
+def settings_of(options):
+    return {"device": str(options.device), "epochs": options.epochs, "rows": options.rows}
+
+
 def medians(runs):
     if refused := [run for run in runs if "refused" in run]:
         return refused[0]
     numbers = [key for key, value in runs[0].items() if not isinstance(value, str)]
-    return {key: statistics.median(run[key] for run in runs) for key in numbers}
+    return runs[0] | {key: statistics.median(run[key] for run in runs) for key in numbers}
 
 
 def refuse_other_work(results, job):
@@ -144,7 +147,7 @@ def time_workload(workload, options):
     command += [f"--epochs={options.epochs}", f"--device={options.device}"]
     command += [f"--rows={options.rows}"] if options.rows else []
     commands = {name: [*command, f"--only={name}"] for name in names if not lacks[name]}
-    results = take_turns(workload, commands, options)
+    results = take_turns(workload, commands, options, settings_of(options))
     refuse_other_work(results, job)
 
     print()
@@ -170,7 +173,7 @@ def time_import(options):
         "a = now(); import torch; b = now(); import torchfit; "
         "print(json.dumps({'torch': b - a, 'more': now() - b}))"
     )
-    seconds = take_turns("import", {"torchfit": ["-c", code]}, options)["torchfit"]
+    seconds = take_turns("import", {"torchfit": ["-c", code]}, options, settings_of(options))["torchfit"]
     if "refused" in seconds:
         return False
     print(f"\nimport torch takes {seconds['torch']:.3f} s, and import torchfit {seconds['more']:.3f} s more")
