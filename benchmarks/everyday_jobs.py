@@ -180,7 +180,7 @@ def vit(form):
         VisionTransformer(img_size=side, num_classes=10, **layers),
         train=patterned_images(rows, side),
         validation=patterned_images(held_out(rows), side),
-        epochs=2,
+        epochs=3,
         batch_size=form.pick(tuning=64, report=32),
         learning_rate=3e-4,
     )
@@ -245,7 +245,7 @@ def data_frame(form):
         features, labels = clouds(rows, columns)
         return FrameRows(pd.DataFrame(features.double().numpy()).add_prefix("x").assign(label=labels.numpy()))
 
-    columns, rows = form.pick(tuning=40, report=20), form.rows(tuning=20_000, report=12_000)
+    columns, rows = form.pick(tuning=40, report=20), form.rows(tuning=30_000, report=16_000)
     if form.name == "tuning":
         module = mlp(columns, 96, 96, 48, after=lambda width: [nn.BatchNorm1d(width), nn.ReLU()])
     else:
@@ -255,7 +255,7 @@ def data_frame(form):
 
 
 def callback(form):
-    columns, rows = form.pick(tuning=30, report=50), form.rows(tuning=50_000, report=40_000)
+    columns, rows = form.pick(tuning=30, report=50), form.rows(tuning=70_000, report=60_000)
     if form.name == "tuning":
         module = mlp(columns, 64, 64, 32, after=lambda width: [nn.GELU(), nn.Dropout(0.1)])
     else:
@@ -333,7 +333,7 @@ def factorisation(form):
 
     users, items, width = form.pick(tuning=(2_000, 1_000, 16), report=(1_000, 1_700, 32))
     tastes, traits = torch.rand(users, 4), torch.rand(items, 4)
-    rows = form.rows(tuning=120_000, report=80_000)
+    rows = form.rows(tuning=200_000, report=140_000)
     return Job(
         form.pick(tuning=BiasedFactors, report=Factors)(users, items, width),
         train=ratings(rows),
@@ -380,7 +380,7 @@ def bert(form):
     rows = form.rows(tuning=1_200, report=1_600)
     train, validation = (list(sentences(count, longest, 2_000)) for count in (rows, held_out(rows)))
     data = loaders(train, validation, form.pick(tuning=16, report=32), collate_fn=pad)
-    return Job(BertForSequenceClassification(config), **data, epochs=2, learning_rate=5e-4, has_own_loss=True)
+    return Job(BertForSequenceClassification(config), **data, epochs=3, learning_rate=1e-3, has_own_loss=True)
 
 
 def distilbert(form):
