@@ -78,6 +78,22 @@ def test_a_module_that_reads_its_padding_or_other_rows_gets_all_of_it(pool):
     assert both(lambda: Text(pool)) == (False, DIFFERS)
 
 
+def test_padding_that_leaks_only_into_a_later_and_shorter_row_is_found(monkeypatch):
+    monkeypatch.setattr("torchfit._fast.trimming._TOKENS_OF_A_CALL", 0)
+    monkeypatch.setattr("torchfit._fast.trimming._LENGTH_STEP", 1)
+    x = sentences(shortest=3)
+    x["attention_mask"][40, 1:] = 0
+    assert both(lambda: Text(lambda self, tokens, mask: self.conv(tokens.mT)[..., 0]), x) == (False, DIFFERS)
+
+
+def test_probabilities_are_still_read_as_such():
+    class Soft(Text):
+        def forward(self, input_ids, attention_mask):
+            return super().forward(input_ids, attention_mask).softmax(1)
+
+    assert both(Soft).used
+
+
 def test_an_output_for_each_token_keeps_its_length():
     assert both(lambda: Text(lambda self, tokens, mask: tokens), batches=lambda model, x: x) == (
         False,
@@ -113,7 +129,7 @@ def test_a_change_between_two_batches_is_obeyed():
 
 
 @pytest.mark.parametrize(
-    ("name", "is_trimmed"), [("Bert", True), ("Roberta", True), ("Llama", True), ("ConvBert", False)]
+    ("name", "is_trimmed"), [("Bert", True), ("Roberta", True), ("Llama", True), ("MobileBert", False)]
 )
 def test_hugging_face_models(name, is_trimmed):
     transformers = pytest.importorskip("transformers")

@@ -28,6 +28,7 @@ from torchfit._fast.device_cache import DeviceCache
 from torchfit._fast.gathering import gathered
 from torchfit._fast.inference import CapturedForward, gains_from_replay
 from torchfit._fast.program import Refusal
+from torchfit._fast.recording import prefers_channels_last
 from torchfit._fast.shrinking import Shrinking
 from torchfit._fast.training import STEPS_WORTH_RECORDING, CapturedStep
 from torchfit._fast.trimming import MASK, TrimmedForward
@@ -40,6 +41,7 @@ from torchfit.metrics._tracker import Tracker
 _BATCHES_WORTH_PROBING = 16
 _BATCHES_WORTH_RECORDING = 4
 _ROWS_TO_PROBE = 32
+_STEPS_WORTH_TUNING = 40  # convolutions gain from better kernels, and not only from less Python
 
 
 class FastPlanner(Planner):
@@ -93,7 +95,8 @@ class FastPlanner(Planner):
         device = self.setup.device
         if scored.runs_user_code:
             return "a step or `compute_loss` is overridden"
-        if steps < STEPS_WORTH_RECORDING:
+        has_convolutions = prefers_channels_last(self.setup.module, device)
+        if steps < (_STEPS_WORTH_TUNING if has_convolutions else STEPS_WORTH_RECORDING):
             return "too few steps to gain"
         if not (is_host(device) or (abilities(device).has_graphs and abilities(device).is_proven)):
             return f"it is off on {device.type}"

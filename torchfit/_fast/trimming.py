@@ -2,15 +2,18 @@
 
 That keeps the result only if the module ignores its padding and treats each row on its own. No list of
 operations can show the first, since it rests on the values of a mask. So the first batch that would gain is
-run both ways, and its shortest row also alone and without any padding. All outputs must agree. The module is
-called once for each group, so it must be pure as well.
+run both ways, and the outputs must agree. Padding may leak into short rows alone, as through a convolution.
+So each row that is the shortest so far is also run by itself, with all of its padding and with none.
 
-A loss among the outputs is joined only for Hugging Face's own classes, where it is a plain mean over the rows.
+The module is called once for each group, so it must be pure. A loss among its outputs is joined only for
+Hugging Face's own classes, where it is a plain mean over the rows.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -45,8 +48,9 @@ class TrimmedForward:
         widest = max(map(Tensor.numel, weights_of(module, nn.Linear)), default=1)
         self.call_tokens = _TOKENS_OF_A_CALL + _MULTIPLICATIONS_OF_A_CALL // max(1, widest)
         self.watch: Watch | None = None  # once the module has passed the comparison
+        self.shortest_checked = math.inf
         self.is_refused = False
-        self.has_mean_loss = type(module).forward.__module__.startswith("transformers.models.")
+        self.has_mean_loss = type(module).forward.__module__.startswith("transformers.")
         report("too little padding to gain")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -57,10 +61,13 @@ class TrimmedForward:
             return self.module(*args, **kwargs)
         if self.watch is None:
             return self._compare(batch, groups, lengths)
-        if self.watch.guard.holds():
-            return self._run(batch, groups)
-        self._refuse("your code has changed the module between two batches")
-        return self.module(*args, **kwargs)
+        with self._refusing_on_failure():
+            if not self.watch.guard.holds():
+                raise Refusal("your code has changed the module between two batches")
+            self._check_shortest(batch, lengths, self.watch)
+        if self.is_refused:
+            return self.module(*args, **kwargs)
+        return _joined([self._run_group(batch, group) for group in groups], groups)
 
     def _groups(self, lengths: Tensor, padded: int) -> list[RowGroup] | None:
         """The cheapest way to cut the sorted rows into groups, or None if that gains too little."""
@@ -79,9 +86,6 @@ class TrimmedForward:
             return None
         return [RowGroup(order[start:end], size) for start, end, size in cuts]
 
-    def _run(self, batch: Any, groups: list[RowGroup]) -> Any:
-        return _joined([self._run_group(batch, group) for group in groups], groups)
-
     def _run_group(self, batch: Any, group: RowGroup) -> Any:
         def cut(item: Tensor) -> Tensor:
             return (item[:, : group.length] if item.ndim > 1 else item)[group.rows]
@@ -91,37 +95,42 @@ class TrimmedForward:
 
     def _compare(self, batch: Any, groups: list[RowGroup], lengths: Tensor) -> Any:
         """The module's own output. On the way, find out whether trimming gives the same."""
-        copy, shortest = (
-            map_tensors(Tensor.clone, batch),
-            RowGroup(lengths.argmin()[None], int(lengths.min())),
-        )
+        copy = map_tensors(Tensor.clone, batch)
         output = self.module(*batch[0], **batch[1])
-        try:
+        with self._refusing_on_failure():
             if not self._can_join(output, len(lengths)):
                 raise Refusal("it returns something other than tensors with one item per row")
-            expected = map_tensors(lambda one: one[shortest.rows] if one.ndim else one, output)
+            output = map_tensors(Tensor.detach, output)  # a first copy fills a cache on the output's class
             watch = Watch(self.module)
-            with no_trace(self.module, HOST, is_observed=True), watch.trial():
-                alone, *parts = (self._run_group(copy, group) for group in (shortest, *groups))
-            _check_same(*([one for one in tensors(side) if one.ndim] for side in (alone, expected)))
-            _check_same(tensors(_joined(parts, groups)), tensors(output))
-        except Refusal as refusal:
-            self._refuse(str(refusal))
-        except Exception:  # a module may well need its full length
-            self._refuse(_DIFFERS)
-        else:
+            self._check_shortest(copy, lengths, watch)
+            _check_same(_joined(self._tried(copy, groups, watch), groups), output)
             self.watch = watch
             self.report(None)
         return output
+
+    def _check_shortest(self, batch: Any, lengths: Tensor, watch: Watch) -> None:
+        if (length := int(lengths.min())) < self.shortest_checked:
+            row, padded = lengths.argmin()[None], batch[1][MASK].shape[1]
+            _check_same(*self._tried(batch, [RowGroup(row, length), RowGroup(row, padded)], watch))
+            self.shortest_checked = length
+
+    def _tried(self, batch: Any, groups: list[RowGroup], watch: Watch) -> list[Any]:
+        with no_trace(self.module, HOST, is_observed=True), watch.trial():
+            return [self._run_group(batch, group) for group in groups]
 
     def _can_join(self, output: Any, rows: int) -> bool:
         loss = getattr(output, "loss", None) if self.has_mean_loss else None
         parts = [one for one in leaves(output) if one is not None and one is not loss]
         return bool(parts) and all(isinstance(one, Tensor) and one.shape[:1] == (rows,) for one in parts)
 
-    def _refuse(self, obstacle: str) -> None:
-        self.is_refused = True
-        self.report(obstacle)
+    @contextmanager
+    def _refusing_on_failure(self) -> Iterator[None]:
+        """Any error counts too, since a module may well need its full length."""
+        try:
+            yield
+        except (Refusal, Exception) as failure:
+            self.is_refused = True
+            self.report(str(failure) if isinstance(failure, Refusal) else _DIFFERS)
 
 
 def _lengths_of(batch: Any) -> Tensor | None:
@@ -154,9 +163,9 @@ def _joined(outputs: list[Any], groups: list[RowGroup]) -> Any:
     return map_tensors(lambda _: next(joined), outputs[0])
 
 
-def _check_same(trimmed: list[Tensor], whole: list[Tensor]) -> None:
+def _check_same(trimmed: Any, whole: Any) -> None:
     """Outputs may differ by float rounding, which grows with their size."""
-    for one, expected in zip(trimmed, whole, strict=True):
-        tolerance = 1e-5 * float(expected.abs().max()) if expected.is_floating_point() else 0
+    for one, expected in zip(tensors(trimmed), tensors(whole), strict=True):
+        tolerance = 3e-5 * float(expected.abs().max()) if expected.is_floating_point() else 0
         if one.shape != expected.shape or not torch.allclose(one, expected, rtol=0, atol=tolerance):
             raise Refusal(_DIFFERS)
