@@ -117,12 +117,18 @@ class LoaderSource(Source):
             return f"the sampler {type(rule.sampler).__name__} is custom"
         return rule
 
-    def in_memory(self, *, inputs: bool = True) -> IndexedSource | str:
+    def stock_rule(self) -> BatchSampler | str:
+        """The loader's rule for picking rows, if it runs no code but torch's and the data set's."""
         loader, rule = self.loader, self._stock_batching()
+        is_plain = loader.collate_fn is default_collate and loader.worker_init_fn is None
+        if isinstance(rule, str) or is_plain:
+            return rule
+        return "the DataLoader has its own collate_fn or worker_init_fn"
+
+    def in_memory(self, *, inputs: bool = True) -> IndexedSource | str:
+        loader, rule = self.loader, self.stock_rule()
         if isinstance(rule, str):
             return rule
-        if loader.collate_fn is not default_collate or loader.worker_init_fn is not None:
-            return "the DataLoader has its own collate_fn or worker_init_fn"
         if isinstance(table := adapter_for(loader.dataset).table(inputs=inputs), str):
             return table
         # Where the data may change between batches, each batch is read from the data set as it then is.

@@ -7,7 +7,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-_METHODS = ("__getitem__", "__getitems__", "__iter__", "__call__", "forward", "transform")
+_METHODS = (
+    *("__getitem__", "__getitems__", "__iter__", "__call__"),
+    *("forward", "transform", "get_params", "make_params"),
+)
 
 
 def is_stock(item: object, *kinds: type | None) -> bool:

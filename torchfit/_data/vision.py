@@ -20,6 +20,7 @@ from torchfit._data.tables import Table
 _GREY = ("MNIST", "FashionMNIST", "KMNIST", "EMNIST")
 _COLOUR = ("CIFAR10", "CIFAR100")
 _FOLDERS = ("ImageFolder", "DatasetFolder")
+TO_TENSOR = ("ToTensor", "PILToTensor", "ToImage")
 _ELEMENTWISE = ("Normalize", "ConvertImageDtype", "ToDtype", "ToPureTensor")
 
 Transform = Callable[[Tensor], Tensor]
@@ -47,27 +48,41 @@ def is_image_set(item: object, *, in_memory: bool) -> bool:
 
 
 def read_images(dataset: Any, *, inputs: bool, rows: list[int] | None) -> Table | str:
-    name = type(dataset).__name__
-    if dataset.target_transform is not None or (targets := _read_targets(dataset, rows)) is None:
-        return f"the targets of {name} are transformed, or are not numbers"
+    if isinstance(targets := read_targets(dataset, rows), str):
+        return targets
     if not inputs:
         return Table([torch.empty(len(targets), 0), targets])
-    images, grey = dataset.data, _is_image_set(dataset, *_GREY)
-    kind, dtype, channels = (Tensor, torch.uint8, ()) if grey else (np.ndarray, np.uint8, (3,))
-    if not is_stock(images, kind) or images.dtype != dtype or images.ndim < 3 or images.shape[3:] != channels:
-        return f"the images of {name} have been replaced"
+    if isinstance(images := read_pixels(dataset), str):
+        return images
     steps = _bulk_transforms(dataset.transform)
     if isinstance(steps, str):
         return steps
     images = images if rows is None else images[rows]
-    channels_first = images[:, None] if grey else np.moveaxis(images, 3, 1)
-    return Table([channels_first, targets], convert=partial(_transform_images, steps))
+    return Table([images, targets], convert=partial(_transform_images, steps))
+
+
+def read_pixels(dataset: Any) -> Any:
+    """The uint8 images of a data set in memory, as a view with the channels first, or the reason why not."""
+    images, grey = dataset.data, _is_image_set(dataset, *_GREY)
+    kind, dtype, channels = (Tensor, torch.uint8, ()) if grey else (np.ndarray, np.uint8, (3,))
+    if not is_stock(images, kind) or images.dtype != dtype or images.ndim < 3 or images.shape[3:] != channels:
+        return f"the images of {type(dataset).__name__} have been replaced"
+    return images[:, None] if grey else np.moveaxis(images, 3, 1)
+
+
+def read_targets(dataset: Any, rows: list[int] | None) -> Tensor | str:
+    if dataset.target_transform is not None or (targets := _read_targets(dataset, rows)) is None:
+        return f"the targets of {type(dataset).__name__} are transformed, or are not numbers"
+    return targets
 
 
 def _read_targets(dataset: Any, rows: list[int] | None) -> Tensor | None:
-    targets: Any = (
-        [target for _, target in dataset.samples] if _is_image_set(dataset, *_FOLDERS) else dataset.targets
-    )
+    targets: Any
+    if _is_image_set(dataset, *_FOLDERS):
+        samples = dataset.samples if rows is None else [dataset.samples[row] for row in rows]
+        targets, rows = [target for _, target in samples], None
+    else:
+        targets = dataset.targets
     is_tensor = type(targets) is Tensor
     if not is_tensor and not (
         is_stock(targets, list, tuple, np.ndarray) and isinstance(next(iter(targets), 0), Real)
@@ -85,36 +100,42 @@ def _transform_images(steps: list[Transform], batch: list[Tensor]) -> list[Tenso
     return [images, targets]
 
 
-def _unpack(transform: Any) -> list[Any]:
+def unpack(transform: Any) -> list[Any]:
+    """The steps of `transform`, with every Compose opened."""
     if is_vision_transform(transform, "Compose"):
-        return [step for part in transform.transforms for step in _unpack(part)]
+        return [step for part in transform.transforms for step in unpack(part)]
     return [transform]
 
 
 def _bulk_transforms(transform: Any) -> list[Transform] | str:
     """Steps that do to a batch of uint8 images what `transform` does to each as a PIL image."""
-    first, *rest = _unpack(transform) or [None]
-    if not is_vision_transform(first, "ToTensor", "PILToTensor", "ToImage"):
+    first, *rest = unpack(transform) or [None]
+    if not is_vision_transform(first, *TO_TENSOR):
         return _unknown(first)
-    steps: list[Transform] = [_to_unit_range] if is_vision_transform(first, "ToTensor") else []
+    steps: list[Transform] = [to_unit_range] if is_vision_transform(first, "ToTensor") else []
     for position, step in enumerate(rest, 1):
-        last = position == len(rest)
-        if is_vision_transform(step, *_ELEMENTWISE) and not isinstance(getattr(step, "dtype", None), dict):
-            steps.append(step)
-        elif last and step is torch.flatten:
-            steps.append(partial(torch.flatten, start_dim=1))
-        elif last and is_stock(step, nn.Flatten) and not has_hooks(step):
-            start, end = (axis + (axis >= 0) for axis in (step.start_dim, step.end_dim))
-            steps.append(partial(torch.flatten, start_dim=start, end_dim=end))
-        else:
+        if (bulk := for_batches(step, is_last=position == len(rest))) is None:
             return _unknown(step)
+        steps.append(bulk)
     return steps
+
+
+def for_batches(step: Any, *, is_last: bool) -> Transform | None:
+    """What does to a batch what `step` does to each tensor, if `step` only changes values or flattens."""
+    if is_vision_transform(step, *_ELEMENTWISE) and not isinstance(getattr(step, "dtype", None), dict):
+        return step
+    if is_last and step is torch.flatten:
+        return partial(torch.flatten, start_dim=1)
+    if is_last and is_stock(step, nn.Flatten) and not has_hooks(step):
+        start, end = (axis + (axis >= 0) for axis in (step.start_dim, step.end_dim))
+        return partial(torch.flatten, start_dim=start, end_dim=end)
+    return None
 
 
 def _unknown(transform: object) -> str:
     return f"the transform {getattr(transform, '__name__', type(transform).__name__)} runs image by image"
 
 
-def _to_unit_range(images: Tensor) -> Tensor:
+def to_unit_range(images: Tensor) -> Tensor:
     dtype = torch.get_default_dtype()
     return (blank(images.shape, dtype).copy_(images) if images.is_cpu else images.to(dtype)).div_(255)

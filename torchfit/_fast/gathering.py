@@ -42,6 +42,11 @@ def gathered(source: Source, device: torch.device, cache: DeviceCache | None = N
     gather = _Gather(device, cache)
     if not isinstance(source, LoaderSource):
         return replace(rows, gather=gather)
+    return must_be_iterated(source) or _GatheredLoader(source, gather)
+
+
+def must_be_iterated(source: LoaderSource) -> str | None:
+    """Why a stock loader's batches may differ from those that are read here, by rows drawn at the start."""
     loader: Any = source.loader
     sampler = loader.batch_sampler.sampler
     if isinstance(sampler, RandomSampler) and sampler.generator is torch.default_generator:
@@ -50,7 +55,7 @@ def gathered(source: Source, device: torch.device, cache: DeviceCache | None = N
     missed = Changes.BETWEEN_PASSES if loader.persistent_workers else Changes.BETWEEN_BATCHES
     if loader.num_workers and source.changes >= missed:
         return "your code may change the data set, of which the workers keep their own copies"
-    return _GatheredLoader(source, gather)
+    return None
 
 
 class _Gather:
@@ -125,7 +130,18 @@ def _row_major(column: Any) -> Any:
     return rows
 
 
-class _GatheredLoader(LoaderSource):
+class IdleLoader(LoaderSource):
+    """A loader that is not iterated. A backup finds its persistent workers as they would have been."""
+
+    @property
+    def workers_started(self) -> bool:
+        return super().workers_started or self.loader in _SEEDED
+
+    def restore_workers(self, started: bool) -> None:
+        (_SEEDED.add if started else _SEEDED.discard)(self.loader)
+
+
+class _GatheredLoader(IdleLoader):
     def __init__(self, source: LoaderSource, gather: _Gather) -> None:
         vars(self).update(vars(source))
         self._gather, self.hidden_state = gather, None
@@ -142,23 +158,22 @@ class _GatheredLoader(LoaderSource):
         rows = self.by_number()
         return super().batches(start) if rows is None else rows.batches(start)
 
-    @property
-    def workers_started(self) -> bool:
-        return super().workers_started or self.loader in _SEEDED
-
-    def restore_workers(self, started: bool) -> None:
-        (_SEEDED.add if started else _SEEDED.discard)(self.loader)
-
 
 @dataclass(frozen=True)
 class _SeedingOrder(LoaderOrder):
-    """Every new iterator of a loader draws a seed for its workers, even if it has none. So does this."""
-
     loader: samplers.Loader
 
     def draw(self) -> Rows:
-        if self.loader not in _SEEDED and not samplers.live_iterators(self.loader):
-            torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator)
-        if self.loader.persistent_workers:
-            _SEEDED.add(self.loader)
+        draw_seed(self.loader)
         return super().draw()
+
+
+def draw_seed(loader: samplers.Loader) -> int:
+    """Every new iterator of a loader draws a seed for its workers, even if it has none. So does this.
+
+    Persistent workers that have their seed draw no other, and then the result is 0.
+    """
+    is_seeded = loader in _SEEDED or samplers.live_iterators(loader)
+    if loader.persistent_workers:
+        _SEEDED.add(loader)
+    return 0 if is_seeded else int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
