@@ -5,6 +5,7 @@
 | Path | Files |
 |---|---|
 | Whole batches | `gathering`, and `device_cache` for a GPU |
+| Image batches | `image_batches`, which reads with `image_files` and transforms with `augmentation` |
 | Coalesced metrics | `coalescing` |
 | Fused optimizer | `fused` |
 | Captured step | `training` and `step_recording` |

@@ -26,6 +26,8 @@ from torchfit._fast.batch_size import choose_batch_size
 from torchfit._fast.coalescing import CoalescedTracker
 from torchfit._fast.device_cache import DeviceCache
 from torchfit._fast.gathering import gathered
+from torchfit._fast.image_batches import holds_images, image_batches
+from torchfit._fast.image_files import ImageFiles
 from torchfit._fast.inference import CapturedForward, gains_from_replay
 from torchfit._fast.program import Refusal
 from torchfit._fast.shrinking import Shrinking
@@ -46,6 +48,7 @@ class FastPlanner(Planner):
     def __init__(self, setup: Setup, call: str, spread: Spread) -> None:
         super().__init__(setup, call, spread)
         self._cache: DeviceCache | None = None
+        self._files: ImageFiles | None = None
         self._fused: fused.FusedStep | None = None  # kept from one lone batch to the next
         self._captured: CapturedStep | None = None
         self._resumed: dict[str, Any] | None = None
@@ -68,6 +71,13 @@ class FastPlanner(Planner):
             )
         fast = gathered(source, device, self._cache)
         self.allows("whole batches", fast if isinstance(fast, str) else None)
+        if isinstance(fast, str) and holds_images(source):
+            self._files = self._files or ImageFiles.for_call(self.call, is_reread=is_reread)
+            fast = image_batches(source, self._files)
+            if self.allows("image batches", fast if isinstance(fast, str) else None):
+                self.allows("whole batches", "image batches take their place")
+        else:
+            self.choices.pop("image batches", None)  # of an earlier validation, with another transform
         return source if isinstance(fast, str) else fast
 
     def training_step(self, scored: ScoredPass, cursor: Cursor, epochs: int, *, is_start: bool) -> Step:

@@ -150,7 +150,7 @@ def test_a_random_or_unknown_transform(transform):
     assert taken == EVERY_PATH
     transformed, taken = results(transform)
     assert_same(transformed, expected)
-    assert taken == EVERY_PATH - GATHERING - REBATCHING
+    assert taken == EVERY_PATH - GATHERING - REBATCHING | paths("fit evaluate predict", "image batches")
     assert plain[2] != pytest.approx(expected[2], rel=1e-4)
 
 
