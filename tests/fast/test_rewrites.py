@@ -187,7 +187,7 @@ def test_instance_norm_on_single_images():
 
 @pytest.mark.parametrize("side", [45, 256, 1024])
 def test_batch_norm_keeps_its_digits_on_a_plain_background(side, monkeypatch):
-    monkeypatch.setattr("torchfit._fast.planner.STEPS_WORTH_RECORDING", 1)
+    monkeypatch.setattr("torchfit._fast.planner._STEPS_WORTH_TUNING", 1)
     results = []
     for dtype in (torch.float64, torch.float32):
         torch.manual_seed(0)

@@ -294,7 +294,7 @@ class TreatingTheLastBatchApart(Net):
     [Counting, ChangingLate, Averaging, Branching, BranchingRarely, Listing, HookingInside, OwnBackward],
 )
 def test_state_and_branches_in_forward(build):
-    assert_obeyed(STEP if build is HookingInside else WATCHED, build=build)
+    assert_obeyed(XX, build=build)
 
 
 @pytest.mark.parametrize("build", [Centring, DividingByRows, TreatingOneSizeApart, TreatingTheLastBatchApart])
