@@ -36,7 +36,8 @@ class BatchForms:
         return None
 
     def _text(self, raw: Any) -> str | None:
-        flat = (type(raw), *map(_plain_form, raw)) if type(raw) in (list, tuple) else (None,)
+        is_sequence = isinstance(raw, (list, tuple))
+        flat = (type(raw), *(one is None or _plain_form(one) for one in raw)) if is_sequence else (None,)
         if flat in self._texts:
             return self._texts[flat]
         if not all(_plain_form(one) for one in leaves(raw) if one is not None):

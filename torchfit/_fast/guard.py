@@ -95,7 +95,7 @@ class Guard(Snapshot):
             self._mention(list(self._texts))
         if not facts.name_pieces <= self._name_pieces:
             self._name_pieces |= facts.name_pieces
-            self._mention_computed(chain(self._unmentioned, *map(vars, self._python_modules)))
+            self._mention_computed(chain(self._unmentioned, *map(_users_globals, self._python_modules)))
         self._mention(facts.names)
         for name in facts.global_names:
             self._note_global(scope, name)
@@ -268,7 +268,7 @@ class Guard(Snapshot):
             return
         scope = vars(module)
         self._python_modules.append(module)
-        self._mention_computed(list(scope))
+        self._mention_computed(_users_globals(module))
         self.note(scope.get("__getattr__"), "__getattr__")
         self.note(type(module), "the module")
         for name in self.names & scope.keys():
@@ -286,6 +286,11 @@ def _still_cached(function: Any, results: list[Any]) -> list[Any]:
     """A cache may grow without harm. One that loses a result would compute it again, maybe differently."""
     present = set(map(id, _cached_results(function)))
     return [result for result in results if id(result) in present]
+
+
+def _users_globals(module: types.ModuleType) -> list[str]:
+    """No setting is looked up by a computed name in Python's own modules, and their caches are large."""
+    return [] if module.__name__.partition(".")[0] in sys.stdlib_module_names else list(vars(module))
 
 
 def _attributes_of(value: Any) -> dict[str, Any]:

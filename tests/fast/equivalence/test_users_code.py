@@ -294,7 +294,8 @@ class TreatingTheLastBatchApart(Net):
     [Counting, ChangingLate, Averaging, Branching, BranchingRarely, Listing, HookingInside, OwnBackward],
 )
 def test_state_and_branches_in_forward(build):
-    assert_obeyed(XX, build=build)
+    left_out = {HookingInside: STEP, Branching: WATCHED - STEP, BranchingRarely: WATCHED - STEP}
+    assert_obeyed(left_out.get(build, WATCHED), build=build)
 
 
 @pytest.mark.parametrize("build", [Centring, DividingByRows, TreatingOneSizeApart, TreatingTheLastBatchApart])
