@@ -148,6 +148,7 @@ def test_a_module_with_an_effect_runs_once_for_each_batch():
     [
         lambda module: setattr(module, "scale", module.scale + 1),
         lambda module: module.conv.weight.mul_(2),
+        lambda module: module.conv.weight.data.mul_(2),
         lambda module: module.conv.bias.add_(1),
         lambda module: module.norm.weight.mul_(2),
         lambda module: module.norm.running_mean.add_(1),

@@ -126,6 +126,17 @@ class BranchingAtRandom(Residual):
         return super().forward(x if torch.rand(()) > 0.5 else -x)
 
 
+class CheckingNormalised(Residual):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(4, affine=False)
+
+    def forward(self, x):
+        x = self.norm(x)
+        assert not x.isnan().any()
+        return self.outer(x)
+
+
 class Gated(Convolutional):
     """It has eight paths, and draws random numbers and moves statistics before it chooses one."""
 
@@ -167,7 +178,8 @@ def test_batches_of_a_few_recurring_shapes_are_all_recorded(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "build", [Counting, Branching, BranchingOnWeights, BranchingAtRandom, Masking, Windows]
+    "build",
+    [Counting, Branching, BranchingOnWeights, BranchingAtRandom, CheckingNormalised, Masking, Windows],
 )
 def test_state_and_branches_in_forward_still_run(build):
     assert not train_both(build).used

@@ -82,8 +82,60 @@ def test_padding_that_leaks_only_into_a_later_and_shorter_row_is_found(monkeypat
     monkeypatch.setattr("torchfit._fast.trimming._TOKENS_OF_A_CALL", 0)
     monkeypatch.setattr("torchfit._fast.trimming._LENGTH_STEP", 1)
     x = sentences(shortest=3)
-    x["attention_mask"][40, 1:] = 0
+    x["attention_mask"][40, 1:] = x["input_ids"][40, 1:] = 0
     assert both(lambda: Text(lambda self, tokens, mask: self.conv(tokens.mT)[..., 0]), x) == (False, DIFFERS)
+
+
+def of_lengths(lengths):
+    mask = (torch.arange(LENGTH) < torch.tensor(lengths)[:, None]).long()
+    return {"input_ids": (torch.arange(mask.numel()).view_as(mask) % 17 + 1) * mask, "attention_mask": mask}
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        lambda output: output.squeeze(),
+        lambda output: output - output.mean(0),
+    ],
+)
+def test_a_first_batch_of_one_group_does_not_hide_that_rows_depend_on_each_other(ending):
+    class Ending(Text):
+        def forward(self, input_ids, attention_mask):
+            return ending(super().forward(input_ids, attention_mask))
+
+    assert both(Ending, of_lengths([4] * 63 + [40] + [4] * 6)) == (False, DIFFERS)
+
+
+@pytest.mark.parametrize("banned", [-1e9, -torch.inf])
+def test_a_banned_class_does_not_hide_that_the_padding_is_read(banned):
+    class Banning(Text):
+        def forward(self, input_ids, attention_mask):
+            return super().forward(input_ids, attention_mask).masked_fill(torch.arange(3) == 2, banned)
+
+    choice = both(lambda: Banning(lambda self, tokens, mask: tokens.mean(1)), batches=lambda model, x: x)
+    assert choice == (False, DIFFERS)
+
+
+def test_a_second_text_keeps_its_own_length():
+    class Pair(Text):
+        def forward(self, input_ids, attention_mask, other_ids):
+            return super().forward(input_ids, attention_mask) + super().forward(other_ids, other_ids > 0)
+
+    other = of_lengths([4] * 40 + [30] + [4] * 29)["input_ids"]
+    assert both(Pair, of_lengths([8] * ROWS) | {"other_ids": other}).used
+
+
+def test_an_effect_that_only_a_later_batch_has_happens_once():
+    class Counting(Text):
+        def forward(self, input_ids, attention_mask):
+            if (input_ids == 19).any():
+                unknown.append(len(input_ids))
+            return super().forward(input_ids, attention_mask)
+
+    x, unknown = of_lengths([4] * 48 + [30] * 22), []
+    x["input_ids"][[40, 60], 0] = 19
+    assert both(Counting, x) == (False, "it changes `unknown`")
+    assert unknown == [32] * 4
 
 
 def test_probabilities_are_still_read_as_such():
@@ -129,11 +181,11 @@ def test_a_change_between_two_batches_is_obeyed():
 
 
 @pytest.mark.parametrize(
-    ("name", "is_trimmed"), [("Bert", True), ("Roberta", True), ("Llama", True), ("MobileBert", False)]
+    ("name", "is_trimmed"), [("Bert", True), ("Roberta", True), ("Llama", True), ("ConvBert", False)]
 )
 def test_hugging_face_models(name, is_trimmed):
     transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
     config = getattr(transformers, f"{name}Config")(
         vocab_size=20, num_labels=3, pad_token_id=0, use_cache=False, initializer_range=0.3, **sizes
     )

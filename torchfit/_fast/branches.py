@@ -37,7 +37,9 @@ def _lines_behind(conditions: list[Value], program: Program) -> list[Line]:
             lines.append(line)
             needed.update(line.reads)
     written = {memory for line in program.lines for memory in line.writes}
-    is_plain = not any(line.is_random for line in lines) and not any(one.memory in written for one in needed)
+    # torch does not declare that BatchNorm writes its statistics.
+    has_effect = any(line.is_random or "batch_norm" in line.name for line in lines)
+    is_plain = not has_effect and not any(one.memory in written for one in needed)
     uses_weights = any(one.original is not None and one.original.requires_grad for one in needed)
     if not is_plain or uses_weights or len(lines) > _MOST_LINES:
         raise Refusal("it branches on values that it has computed")

@@ -63,6 +63,9 @@ class CapturedForward:
         # A kernel holds its own copy of some weights, so the weights' values must stay the same too.
         self.weights: list[Tensor] = []
         self.writes: list[Any] = []
+        # A write through `.data` is not counted, so one value for each channel is compared too.
+        self.spots: list[Tensor] = []
+        self.spot_values: Tensor | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.form is None:
@@ -87,10 +90,14 @@ class CapturedForward:
             return concatenate([*done, *(self.replay(*parts) for parts in slices[len(done) :])])
 
     def _still_holds(self) -> bool:
-        if self.watch and not (self.watch.guard.holds() and self.writes == [*map(write_count, self.weights)]):
+        if self.watch and not (self.watch.guard.holds() and self._has_same_weights()):
             self.report("your code has changed the module between two batches", None)
             self.replay = None
         return self.replay is not None
+
+    def _has_same_weights(self) -> bool:
+        has_same_spots = self.spot_values is None or torch.cat(self.spots).equal(self.spot_values)
+        return has_same_spots and self.writes == list(map(write_count, self.weights))
 
     def _first_call(self, args: Any, kwargs: Any) -> Any:
         items, self.form = [*args, *kwargs.values()], []
@@ -157,5 +164,8 @@ class CapturedForward:
         # A call in train mode moves BatchNorm's statistics unseen, but its count of batches shows it.
         self.weights = [*copied, *self.module.buffers()] if self.watch and copied else []
         self.writes = list(map(write_count, self.weights))
+        if self.weights:
+            self.spots = [one.detach()[:, 0, 0, 0] if one.ndim == 4 else one.detach() for one in copied]
+            self.spot_values = torch.cat(self.spots)
         self.report(None, rows)
         return [output]

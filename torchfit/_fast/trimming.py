@@ -11,7 +11,7 @@ Hugging Face's own classes, where it is a plain mean over the rows.
 
 from __future__ import annotations
 
-import math
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -32,6 +32,8 @@ _LENGTH_STEP = 4  # lengths are rounded up to this, which keeps the search for g
 # One more call reads all weights again, which costs as much as some tokens. Its Python costs some products.
 _TOKENS_OF_A_CALL, _MULTIPLICATIONS_OF_A_CALL = 48, 1 << 23
 _LEAST_GAIN = 1.25
+_ROUNDING = 3e-5
+_MASKED_SCORE = 1e4  # a score as far from 0 as this marks a banned class, and tells nothing of the others
 _DIFFERS = "its outputs depend on the padding or on other rows"
 
 
@@ -48,7 +50,7 @@ class TrimmedForward:
         widest = max(map(Tensor.numel, weights_of(module, nn.Linear)), default=1)
         self.call_tokens = _TOKENS_OF_A_CALL + _MULTIPLICATIONS_OF_A_CALL // max(1, widest)
         self.watch: Watch | None = None  # once the module has passed the comparison
-        self.shortest_checked = math.inf
+        self.shortest_checked = sys.maxsize
         self.is_refused = False
         self.has_mean_loss = type(module).forward.__module__.startswith("transformers.")
         report("too little padding to gain")
@@ -65,9 +67,15 @@ class TrimmedForward:
             if not self.watch.guard.holds():
                 raise Refusal("your code has changed the module between two batches")
             self._check_shortest(batch, lengths, self.watch)
-        if self.is_refused:
-            return self.module(*args, **kwargs)
-        return _joined([self._run_group(batch, group) for group in groups], groups)
+        if not self.is_refused:
+            outputs, guard = [self._run_group(batch, group) for group in groups], self.watch.guard
+            if not guard.may_write or guard.holds():
+                return _joined(outputs, groups)
+            # These values have led to an effect that no trial saw. It is to happen once for the whole batch.
+            self.is_refused = True
+            self.report(f"it changes `{next(iter(guard.changed_names()), 'its state')}`")
+            guard.restore()
+        return self.module(*args, **kwargs)
 
     def _groups(self, lengths: Tensor, padded: int) -> list[RowGroup] | None:
         """The cheapest way to cut the sorted rows into groups, or None if that gains too little."""
@@ -103,6 +111,11 @@ class TrimmedForward:
             output = map_tensors(Tensor.detach, output)  # a first copy fills a cache on the output's class
             watch = Watch(self.module)
             self._check_shortest(copy, lengths, watch)
+            # The groups of this batch need not show what a row does alone, as under `squeeze()`.
+            row = lengths.argmin()[None]
+            (alone,) = self._tried(copy, [RowGroup(row, self.shortest_checked)], watch)
+            pairs = [pair for pair in zip(tensors(alone), tensors(output), strict=True) if pair[1].ndim]
+            _check_same([one for one, _ in pairs], [whole[row] for _, whole in pairs])
             _check_same(_joined(self._tried(copy, groups, watch), groups), output)
             self.watch = watch
             self.report(None)
@@ -145,7 +158,10 @@ def _lengths_of(batch: Any) -> Tensor | None:
         return None
     lengths = mask.count_nonzero(1)
     is_padded_at_end = (mask == (torch.arange(mask.shape[1], device=mask.device) < lengths[:, None])).all()
-    return lengths if is_padded_at_end and lengths.all() else None
+    # An input that varies where the mask is off may be a second text, with a length of its own.
+    by_token = [one for one in tensors(batch) if one.ndim > 1 and one is not batch[1].get("position_ids")]
+    is_blank = all((padding := one[mask == 0]).eq(padding[:1]).all() for one in by_token)
+    return lengths if is_padded_at_end and is_blank and lengths.all() else None
 
 
 def _joined(outputs: list[Any], groups: list[RowGroup]) -> Any:
@@ -166,6 +182,7 @@ def _joined(outputs: list[Any], groups: list[RowGroup]) -> Any:
 def _check_same(trimmed: Any, whole: Any) -> None:
     """Outputs may differ by float rounding, which grows with their size."""
     for one, expected in zip(tensors(trimmed), tensors(whole), strict=True):
-        tolerance = 3e-5 * float(expected.abs().max()) if expected.is_floating_point() else 0
-        if one.shape != expected.shape or not torch.allclose(one, expected, rtol=0, atol=tolerance):
+        share, sizes = _ROUNDING * expected.is_floating_point(), expected.double().abs()
+        usual = float(sizes.where(sizes < _MASKED_SCORE, 0).max())
+        if one.shape != expected.shape or not torch.allclose(one, expected, rtol=share, atol=share * usual):
             raise Refusal(_DIFFERS)
