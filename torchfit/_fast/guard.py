@@ -11,6 +11,7 @@ noted. Code that mentions one is refused.
 from __future__ import annotations
 
 import builtins
+import functools
 import gc
 import inspect
 import operator
@@ -45,6 +46,7 @@ _CONSTANTS = (
     *(types.ClassMethodDescriptorType, type(inspect.FullArgSpec.args)),  # a field of a named tuple
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo, torch.Size),
     *(np.ufunc, *np.sctypeDict.values()),
+    type(getattr(functools, "Placeholder", None)),  # new in Python 3.14
 )
 # These never change either, but what they hold may.
 _WRAPPERS = (tuple, frozenset, slice, partial, types.MethodType, property, staticmethod, classmethod)
