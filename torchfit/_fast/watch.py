@@ -186,6 +186,8 @@ class Watch(TorchFunctionMode):
         home, name = _home_of(frame), code.co_name
         if package == "torch" and is_torch_plumbing(home, name):
             self._skipped = frame
+        elif home == "annotationlib":  # since Python 3.14, `inspect.signature` has it work out type hints
+            self._skipped = frame
         elif home in _BOOKKEEPING or name == "_handle_fromlist" or is_trusted_torch_code(home, name):
             return
         elif home.startswith("torchfit._"):
