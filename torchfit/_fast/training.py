@@ -85,24 +85,24 @@ class CapturedStep:
 
     def __call__(self, raw: RawBatch) -> StepOutput:
         latest, self.latest = self.latest, None
-        form = None if self.resting else self._form_of(raw)
+        inputs, form = _inputs_of(raw), None
+        if not self.resting:
+            form = inputs[0].shape if self.is_gathered else self._form_of_own(raw)
         if form is not None and self.needs_check:
             self._check()
-        output = (
-            self._on_reference_path(raw) if form is None or self.resting else self._step(raw, form, latest)
-        )
+        if form is None or self.resting:
+            output = self._on_reference_path(raw)
+        else:
+            output = self._step(raw, inputs, form, latest)
         self.forgives = False
         return output
 
-    def _form_of(self, raw: RawBatch) -> Any:
-        """What tells one recording from another, or None for a batch that is to have none."""
-        if self.is_gathered:
-            return _inputs_of(raw)[0].shape
+    def _form_of_own(self, raw: RawBatch) -> Any:
+        """What picks the recording for a batch of the user's making, or None if it is to have none."""
         text = self.forms.recurring(raw)
         return text and (text, self._padding_of(raw))
 
-    def _step(self, raw: RawBatch, form: Any, latest: Replay | None) -> StepOutput:
-        inputs = _inputs_of(raw)
+    def _step(self, raw: RawBatch, inputs: list[Tensor], form: Any, latest: Replay | None) -> StepOutput:
         for known, replay in self.replays:
             if form == known and (replay is None or replay.suits is None or replay.suits(*inputs)):
                 break
@@ -283,8 +283,12 @@ class CapturedStep:
 
 def _inputs_of(raw: Any) -> list[Tensor]:
     """The tensors of a batch. Most batches are flat, and need no walk."""
-    if isinstance(raw, (tuple, list)):
-        flat = [one for one in raw if one is not None]
-        if set(map(type, flat)) == {Tensor}:
-            return flat
-    return tensors(raw)
+    if not isinstance(raw, (tuple, list)):
+        return tensors(raw)
+    inputs = []
+    for item in raw:
+        if type(item) is Tensor:
+            inputs.append(item)
+        elif item is not None:
+            inputs += tensors(item)
+    return inputs

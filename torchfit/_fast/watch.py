@@ -184,9 +184,8 @@ class Watch(TorchFunctionMode):
         """Decide how a function that starts to run is watched: judged, only followed, skipped or refused."""
         code, package = frame.f_code, _package_of(frame)
         home, name = _home_of(frame), code.co_name
-        if package == "torch" and is_torch_plumbing(home, name):
-            self._skipped = frame
-        elif home == "annotationlib":  # since Python 3.14, `inspect.signature` has it work out type hints
+        # Since Python 3.14, `inspect.signature` has annotationlib work out the type hints.
+        if home == "annotationlib" or (package == "torch" and is_torch_plumbing(home, name)):
             self._skipped = frame
         elif home in _BOOKKEEPING or name == "_handle_fromlist" or is_trusted_torch_code(home, name):
             return
