@@ -83,10 +83,8 @@ class CapturedForward:
         with self.threads:
             if self.slice_rows is None:
                 return self.replay(*items)
-            slices, done = (
-                list(zip(*(item.split(self.slice_rows) for item in items), strict=True)),
-                done or [],
-            )
+            done = done or []
+            slices = list(zip(*(item.split(self.slice_rows) for item in items), strict=True))
             return concatenate([*done, *(self.replay(*parts) for parts in slices[len(done) :])])
 
     def _still_holds(self) -> bool:

@@ -121,9 +121,8 @@ class FastPlanner(Planner):
         self._resumed = {key: state.get(key) for key in ("first form", "capture")}
 
     def rebatched(self, source: Source, forward: Forward, obstacle: str | None) -> Source:
-        if isinstance(
-            forward.call, (CapturedForward, TrimmedForward)
-        ):  # of an earlier pass, whose weights were others
+        # What stood in for the module in an earlier pass was made for other weights.
+        if isinstance(forward.call, (CapturedForward, TrimmedForward)):
             forward.call = forward.module
         if not self.choices["whole batches"].used:
             obstacle = "the data is read batch by batch"

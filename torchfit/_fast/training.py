@@ -54,7 +54,7 @@ class CapturedStep:
         self.has_long_epochs = (cursor.num_batches or 0) >= STEPS_WORTH_RECORDING
         self.rounds_differently = prefers_channels_last(scored.setup.module, scored.setup.device)
         self.users_code_runs = True  # between two steps
-        self.forgives = False  # a change, from the start of an epoch to its first step
+        self.forgives = False  # True until an epoch's first step, if a change there is to cost no rest
         self.reference = scored.step()
         self.is_gathered = False  # then all labels have been checked, and batches differ in their rows alone
         self.forms = BatchForms()
@@ -146,21 +146,21 @@ class CapturedStep:
         scoring = self.scored.scoring
         return scoring.check_labels([self.scored.target_of(raw)], []) if scoring.outputs else {}
 
-    def _check(self, *, modes_may_differ: bool = False) -> bool:
-        """Whether the recordings still hold. If not, they are dropped."""
+    def _check(self, *, modes_may_differ: bool = False) -> None:
+        """Drop the recordings if they no longer hold."""
         self.updater.use_live_weights()
         self.needs_check = False
         if self.watch is None:
-            if self.change_before_backup is None:
-                return True
-        elif self.watch.guard.holds() and self.context == self._context():
-            return True
+            is_unchanged = self.change_before_backup is None
+        else:
+            is_unchanged = self.watch.guard.holds() and self.context == self._context()
+        if is_unchanged:
+            return
         change = self._change()
         if self.forgives or (modes_may_differ and change is None):
             self._forget()
         else:
             self._rest(f"your code has changed {change or 'a mode'} between two steps", STEPS_WORTH_RECORDING)
-        return False
 
     def _change(self) -> str | None:
         """What has changed since the recording. Modes are left out, since each validation changes them."""
@@ -227,10 +227,9 @@ class CapturedStep:
     def _record(self, raw: RawBatch) -> Replay | None:
         scoring, setup = self.scored.scoring, self.scored.setup
         module, parameters = nn.ModuleList(setup.modules()), parameters_of(self.updater.optimizer)
-        before, scoring.padding = (
-            scoring.padding,
-            scoring.padding if self.is_gathered else self._padding_of(raw),
-        )
+        before = scoring.padding
+        if not self.is_gathered:
+            scoring.padding = self._padding_of(raw)
         try:
             replay = record_step(self.scored.task, raw, module, parameters, setup.device)
         except (Refusal, Exception) as obstacle:  # if it is a real error, the reference step will raise it

@@ -29,7 +29,7 @@ from torchfit._fast.watch import Watch
 
 MASK = "attention_mask"
 _LENGTH_STEP = 4  # lengths are rounded up to this, which keeps the search for groups short
-# One more call reads all weights again, which costs as much as some tokens. Its Python costs some products.
+# Each further call reads all weights again and runs Python. These say what that costs, in equal work.
 _TOKENS_OF_A_CALL, _MULTIPLICATIONS_OF_A_CALL = 48, 1 << 23
 _LEAST_GAIN = 1.25
 _ROUNDING = 3e-5
@@ -66,7 +66,8 @@ class TrimmedForward:
         with self._refusing_on_failure():
             if not self.watch.guard.holds():
                 raise Refusal("your code has changed the module between two batches")
-            self._check_shortest(batch, lengths, self.watch)
+            if lengths.min() < self.shortest_checked:
+                self._check_shortest(batch, lengths, self.watch)
         if not self.is_refused:
             outputs, guard = [self._run_group(batch, group) for group in groups], self.watch.guard
             if not guard.may_write or guard.holds():
@@ -110,10 +111,8 @@ class TrimmedForward:
                 raise Refusal("it returns something other than tensors with one item per row")
             output = map_tensors(Tensor.detach, output)  # a first copy fills a cache on the output's class
             watch = Watch(self.module)
-            self._check_shortest(copy, lengths, watch)
             # The groups of this batch need not show what a row does alone, as under `squeeze()`.
-            row = lengths.argmin()[None]
-            (alone,) = self._tried(copy, [RowGroup(row, self.shortest_checked)], watch)
+            row, alone = self._check_shortest(copy, lengths, watch)
             pairs = [pair for pair in zip(tensors(alone), tensors(output), strict=True) if pair[1].ndim]
             _check_same([one for one, _ in pairs], [whole[row] for _, whole in pairs])
             _check_same(_joined(self._tried(copy, groups, watch), groups), output)
@@ -121,11 +120,13 @@ class TrimmedForward:
             self.report(None)
         return output
 
-    def _check_shortest(self, batch: Any, lengths: Tensor, watch: Watch) -> None:
-        if (length := int(lengths.min())) < self.shortest_checked:
-            row, padded = lengths.argmin()[None], batch[1][MASK].shape[1]
-            _check_same(*self._tried(batch, [RowGroup(row, length), RowGroup(row, padded)], watch))
-            self.shortest_checked = length
+    def _check_shortest(self, batch: Any, lengths: Tensor, watch: Watch) -> tuple[Tensor, Any]:
+        """Run the shortest row with its padding and without. Returns its place and its trimmed output."""
+        row, length, padded = lengths.argmin()[None], int(lengths.min()), batch[1][MASK].shape[1]
+        trimmed, whole = self._tried(batch, [RowGroup(row, length), RowGroup(row, padded)], watch)
+        _check_same(trimmed, whole)
+        self.shortest_checked = length
+        return row, trimmed
 
     def _tried(self, batch: Any, groups: list[RowGroup], watch: Watch) -> list[Any]:
         with no_trace(self.module, HOST, is_observed=True), watch.trial():
