@@ -132,6 +132,7 @@ class Model:
         lr_schedule: Any = None,
         lr_interval: Literal["step", "epoch"] | None = None,
         loss_weights: LossWeight | Sequence[LossWeight] | Mapping[str, LossWeight] | None = None,
+        penalty: Callable[..., Tensor] | None = None,
         weighted_metrics: Any = None,
         task: Task | Mapping[str, Task] | None = None,
         precision: Literal["float32", "tensorfloat32", "mixed_bfloat16", "mixed_float16"] = "float32",
@@ -156,6 +157,7 @@ class Model:
             learning_rate: A number, or a dict from submodule name to number.
             lr_schedule: "cosine", "onecycle", "linear", a function `(optimizer, total_steps) -> scheduler`,
                 or a torch scheduler, which also needs `lr_interval`.
+            penalty: A function from the module to a scalar, which is added to the loss, also in evaluation.
             weighted_metrics: Metrics that see `sample_weight` and `class_weight`.
             task: What the output means, where the loss and the data leave that open: "binary", "multiclass",
                 "multilabel", "regression" or "next_token", or a dict of these by output.
@@ -173,7 +175,9 @@ class Model:
             raise ValueError(
                 f"`jit_compile` must be 'auto', False, or True without `run_eagerly`, but is {jit_compile!r}."
             )
-        objectives = Objectives(named["loss"], loss_weights, named["metrics"], weighted_metrics, task)
+        objectives = Objectives(
+            named["loss"], loss_weights, named["metrics"], weighted_metrics, task, penalty
+        )
         optimize = partial(
             Optimization,
             self.module,
@@ -422,7 +426,7 @@ class Model:
         sample_weight: Any = None,
         training: bool = True,
     ) -> Tensor:
-        """The compiled loss of one batch. Override it to add a penalty, or to compute the loss yourself."""
+        """The compiled loss of one batch, with the penalty. Override it to compute the loss yourself."""
         running = self._model_state.running or _calls.on_batch_pass(setup_of(self), "test")[0]
         return running.task.compiled_loss(x, y, y_pred, sample_weight)
 

@@ -17,6 +17,7 @@ from torchfit._reading.outputs import part_names
 from torchfit.errors import unknown_name
 from torchfit.losses import as_criterion
 from torchfit.losses._criterion import Criterion
+from torchfit.losses._penalty import Penalty
 from torchfit.metrics._adapters import TorchmetricsScorer, as_scorers
 from torchfit.metrics._named import lookup
 from torchfit.metrics._tracker import Declared
@@ -75,7 +76,14 @@ class Objectives:
         metrics: Any = None,
         weighted_metrics: Any = None,
         task: Any = None,
+        penalty: Penalty | None = None,
     ) -> None:
+        if not (penalty is None or callable(penalty)):
+            raise TypeError(
+                f"`penalty` must be a function of the module, but is {penalty!r}. Write it as in "
+                "penalty=lambda module: 1e-3 * module.dense.weight.square().sum()."
+            )
+        self.penalty = penalty
         self.loss, self.loss_weights, self.task = loss, loss_weights, task
         self.listed = {False: metrics, True: weighted_metrics}
         self.own_loss = loss is None
@@ -185,6 +193,8 @@ class Objectives:
         """Why the results may depend on how the rows are batched, or None."""
         if self.own_loss or not all(one is None or one.rowwise for one in self.criteria.values()):
             return "the loss may depend on the batch"
+        if self.penalty is not None:
+            return "the penalty runs after each batch"
         dependent = self.batch_dependent_metric()
         return dependent and f"{dependent!r} may depend on the batch"
 

@@ -105,6 +105,7 @@ class Resumable:
             "number of processes": replicas().count,
             "loss": settings_of(objectives.loss),
             "loss_weights": list(objectives.factors.values()),
+            "penalty": settings_of(objectives.penalty),
             "task": settings_of(objectives.task),
             "metrics": list(objectives.metrics),
             "run_eagerly": run.setup.compiled.run_eagerly,

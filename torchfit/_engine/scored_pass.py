@@ -60,7 +60,7 @@ class ScoredPass:
         if not is_host(setup.device):
             # Knowing the padding changes how a loss rounds there, so the first loss must know it too.
             self.scoring.on_settled = self._check_own_labels
-        self.task = Supervised(self.forward, self.scoring, self._on_first, compute_loss)
+        self.task = Supervised(self.forward, self.scoring, self._on_first, compute_loss, objectives.penalty)
         self.custom = None if user_step is None else CustomStep(user_step, self.task)
 
         self.updater: Updater | None = None

@@ -206,7 +206,9 @@ class CapturedStep:
         losses = [part for one in criteria for part in (one.loss, one.function)]
         self.updater.begin_step()
         undos = [saved_statistics(nn.ModuleList(setup.modules())), saved_random_state(setup.device)]
-        watch = self.watch = self.watch or Watch(setup.module, *setup.loss_modules, *losses)
+        watch = self.watch = self.watch or Watch(
+            setup.module, *setup.loss_modules, *losses, scored.objectives.penalty
+        )
         with watch.real_call():
             output = setup.guards().around(scored.task)(raw)
         # A module may fill a cache in its first call. The unbroken run did that long ago, and replayed.

@@ -22,6 +22,7 @@ from torchfit._steps.batches import Batch, check_weights, count_rows
 from torchfit._steps.forward import Forward, move
 from torchfit._steps.mistakes import explaining_samples
 from torchfit._steps.scoring import Scoring
+from torchfit.losses._penalty import PENALTY, Penalty, with_penalty
 
 ComputeLoss = Callable[..., Tensor]
 
@@ -44,12 +45,13 @@ class Supervised:
         scoring: Scoring,
         on_first: Callable[[StepOutput], None],
         compute_loss: ComputeLoss | None,
+        penalty: Penalty | None,
     ) -> None:
         self.forward, self.scoring, self.score = forward, scoring, scoring.score
         self.on_first: Callable[[StepOutput], None] | None = on_first
         if compute_loss is not None and "training" in inspect.signature(compute_loss).parameters:
             compute_loss = partial(compute_loss, training=scoring.training)
-        self.compute_loss = compute_loss
+        self.compute_loss, self.penalty = compute_loss, penalty
         self.recorded: StepOutput | None = None  # from the user's calls of default methods in this step
 
     def __call__(self, raw: RawBatch) -> StepOutput:
@@ -75,6 +77,11 @@ class Supervised:
 
     def announce(self, result: StepOutput) -> None:
         if self.on_first is not None:
+            if self.penalty is not None and PENALTY not in result.terms:
+                raise ValueError(
+                    "`penalty` is added by Model's own `compute_loss`, which your step or your "
+                    "`compute_loss` has not called. Call it, or add the penalty in your own code."
+                )
             self.on_first(result)
             self.on_first = None
 
@@ -85,12 +92,17 @@ class Supervised:
             return self._score_with_override(self.compute_loss, batch, output, rows)
         if not self.forward.own_loss:
             result = self.score(output, y, weight, rows)
-            return result if type(output) is Tensor else self._with_router_loss(result, output)
+            return self._penalised(
+                result if type(output) is Tensor else self._with_router_loss(result, output)
+            )
         with_losses = output
         if not self.scoring.training and not own_losses(output):
             with loss_mode(self.forward.module):
                 with_losses = self.forward(batch)
-        return self.scoring.score_own_loss(with_losses, output, y, weight, rows)
+        return self._penalised(self.scoring.score_own_loss(with_losses, output, y, weight, rows))
+
+    def _penalised(self, result: StepOutput) -> StepOutput:
+        return result if self.penalty is None else with_penalty(result, self.penalty, self.forward.module)
 
     def _with_router_loss(self, result: StepOutput, output: Any) -> StepOutput:
         """A mixture of experts adds this to its own loss, and its experts collapse without it."""
@@ -145,6 +157,7 @@ class Supervised:
                 result = self.scoring.score_own_loss(y_pred, y_pred, y, weight, rows)
             else:
                 result = self.score(y_pred, y, weight, rows)
+            result = self._penalised(result)
         earlier = self.recorded or result
         self.recorded = earlier._replace(terms=earlier.terms or result.terms)
         return result.total_loss()

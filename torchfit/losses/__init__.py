@@ -8,6 +8,7 @@
 #   _keras.py      `Loss`, and the criterion that runs a formula
 #   _torch.py      the criteria of torch's own losses
 #   _function.py   the criterion of the user's function or module
+#   _penalty.py    the term that `compile(penalty=...)` adds
 #   _arguments.py  the maker of classes and the checks of arguments, shared with metrics and optimizers
 
 from __future__ import annotations

@@ -1,0 +1,25 @@
+"""A part of the loss that depends on the module alone, as Keras's regularizers do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+from torchfit._base.contracts import LossTerm, StepOutput
+from torchfit._base.tree import describe
+
+PENALTY = "penalty"  # its key in the logs
+Penalty = Callable[..., Tensor]
+
+
+def with_penalty(result: StepOutput, penalty: Penalty, module: nn.Module) -> StepOutput:
+    """The term is a mean over rows, so it counts once when batches or processes are joined."""
+    if PENALTY in result.terms:
+        raise ValueError(
+            f"The module returns a loss named {PENALTY!r}, and `compile` has one too. Rename it."
+        )
+    value = penalty(module)
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        raise TypeError(f"`penalty` must return a scalar tensor, but returned {describe(value)}.")
+    return result._replace(terms={**result.terms, PENALTY: LossTerm(value.reshape(()), result.rows)})
