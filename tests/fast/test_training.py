@@ -459,7 +459,9 @@ def test_a_callback_that_only_looks_keeps_the_recording(monkeypatch):
 
 def count_recordings(monkeypatch):
     made, stock = [], training.record_step
-    monkeypatch.setattr(training, "record_step", lambda *parts: made.append(None) or stock(*parts))
+    monkeypatch.setattr(
+        training, "record_step", lambda *parts, **named: made.append(None) or stock(*parts, **named)
+    )
     return made
 
 

@@ -11,11 +11,20 @@ from torch import nn
 
 from torchfit._base.torch_internals import NORM_BASE
 from torchfit._base.turns import Turn
-from torchfit._base.undo import preserved, saved_modes
+from torchfit._base.undo import only_sets_flags, preserved, saved_modes
 
 
 def _layers_of(modules: Sequence[nn.Module]) -> list[nn.Module]:
     return [layer for module in modules for layer in module.modules()]
+
+
+def _set_mode(modules: Sequence[nn.Module], layers: list[nn.Module], *, training: bool) -> None:
+    if only_sets_flags(layers):
+        for layer in layers:
+            vars(layer)["training"] = training
+        return
+    for module in modules:
+        module.train() if training else module.eval()
 
 
 def _is_frozen(module: nn.Module) -> bool:
@@ -26,11 +35,11 @@ def _is_single_layer(module: nn.Module) -> bool:
     return isinstance(module, (nn.MultiheadAttention, NORM_BASE)) or next(module.children(), None) is None
 
 
-def _pinned_to_eval(module: nn.Module) -> list[nn.Module]:
+def _pinned_to_eval(layers: list[nn.Module]) -> list[nn.Module]:
     """Submodules whose eval mode was the user's choice, and not how a pretrained model happened to arrive."""
     return [
         child
-        for parent in module.modules()
+        for parent in layers
         if parent.training
         for child in parent.children()
         if not child.training and (_is_single_layer(child) or _is_frozen(child))
@@ -46,7 +55,7 @@ def train_mode(modules: Sequence[nn.Module], *, hold_frozen_norms: bool = True) 
         restore_modes = saved_modes(layers)
     try:
         with turn:
-            _set_training(modules, hold_frozen_norms)
+            _set_training(modules, layers, hold_frozen_norms)
         with torch.enable_grad():
             yield turn
     finally:
@@ -54,13 +63,12 @@ def train_mode(modules: Sequence[nn.Module], *, hold_frozen_norms: bool = True) 
             restore_modes()
 
 
-def _set_training(modules: Sequence[nn.Module], hold_frozen_norms: bool) -> None:
+def _set_training(modules: Sequence[nn.Module], layers: list[nn.Module], hold_frozen_norms: bool) -> None:
     # The modules may share layers, so the pinned ones are found before any mode changes.
-    held = [part for module in modules for part in _pinned_to_eval(module)]
-    for module in modules:
-        module.train()
-        norms = [part for part in module.modules() if isinstance(part, NORM_BASE) and hold_frozen_norms]
-        held += [norm for norm in norms if norm.track_running_stats and norm.affine and _is_frozen(norm)]
+    held = [] if all(layer.training for layer in layers) else _pinned_to_eval(layers)
+    _set_mode(modules, layers, training=True)
+    norms = [part for part in layers if isinstance(part, NORM_BASE) and hold_frozen_norms]
+    held += [norm for norm in norms if norm.track_running_stats and norm.affine and _is_frozen(norm)]
     for part in held:
         part.eval()
 
@@ -74,10 +82,13 @@ def eval_undoer(module: nn.Module) -> Callable[[], object]:
 @contextmanager
 def eval_mode(modules: Sequence[nn.Module]) -> Iterator[None]:
     layers = _layers_of(modules)
-    with Turn(layers), preserved(saved_modes(layers)), torch.no_grad():
-        for module in modules:
-            module.eval()
-        yield
+    with Turn(layers), torch.no_grad():
+        restore_modes = saved_modes(layers)
+        try:
+            _set_mode(modules, layers, training=False)
+            yield
+        finally:
+            restore_modes()
 
 
 @contextmanager

@@ -26,6 +26,7 @@ from torchfit._base.torch_internals import NORM_BASE, random_operators_seen
 from torchfit._base.tree import map_tensors
 
 Undo = Callable[[], object]
+_STOCK_MODES = nn.Module.train, nn.Module.eval, nn.Module.__setattr__
 
 
 @contextmanager
@@ -44,11 +45,25 @@ def saved_random_state(device: torch.device = HOST, generators: Sequence[torch.G
     return partial(set_random_state, random_state(device, generators), device, generators)
 
 
+def only_sets_flags(layers: Iterable[nn.Module]) -> bool:
+    """Whether `train` and `eval` do nothing but set `training`. Setting it directly is ten times quicker."""
+    for layer in layers:
+        kind, own = type(layer), vars(layer)
+        if (kind.train, kind.eval, kind.__setattr__) != _STOCK_MODES or "train" in own or "eval" in own:
+            return False
+    return True
+
+
 def saved_modes(layers: Iterable[nn.Module]) -> Undo:
     """`layers` must list each parent before its children, as `module.modules()` does."""
     modes = [(layer, layer.training) for layer in layers]
 
     def undo() -> None:
+        changed = [pair for pair in modes if pair[0].training != pair[1]]
+        if not changed or only_sets_flags(layer for layer, _ in modes):
+            for layer, training in changed:
+                vars(layer)["training"] = training
+            return
         # A module may override `train`, so that comes first. It also sets the children, which may differ.
         for layer, training in modes:
             if layer.training != training:

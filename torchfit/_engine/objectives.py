@@ -190,8 +190,8 @@ class Objectives:
         return next((key for key, metric in self.metrics.items() if not metric.scorer.rowwise), None)
 
     def batch_dependence(self) -> str | None:
-        """Why the results may depend on how the rows are batched, or None."""
-        if self.own_loss or not all(one is None or one.rowwise for one in self.criteria.values()):
+        """Why the compiled losses and metrics may depend on how the rows are batched, or None."""
+        if not all(one is None or one.rowwise for one in self.criteria.values()):
             return "the loss may depend on the batch"
         if self.penalty is not None:
             return "the penalty runs after each batch"

@@ -70,6 +70,14 @@ class Guard(Snapshot):
         for hooks in global_hooks():
             self.note(hooks, "a global hook")
 
+    def undo_own_changes(self) -> list[str]:
+        """Put back what the watched code has changed, and name it. If it cannot write, another thread has."""
+        if not self.may_write or self.holds():
+            return []
+        changed = self.changed_names() or ["its state"]
+        self.restore()
+        return changed
+
     def has_met(self, value: object) -> bool:
         return id(value) in self._seen
 

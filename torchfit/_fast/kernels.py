@@ -16,8 +16,9 @@ from torchfit._fast.torch_internals import OneThread, onednn_product
 
 # Below these sizes, handing work to a second core costs more than it saves.
 _SMALL_TENSOR, _SMALL_PRODUCT = 1 << 16, 1 << 21
-_LARGE_PRODUCT = 1 << 20  # multiplications that repay oneDNN's 10 µs for each call
+LARGE_PRODUCT = 1 << 20  # multiplications that repay oneDNN's 10 µs for each call
 _SHORT_SUM = 1 << 8
+_VECTOR = 16  # floats in the widest register
 _PRODUCTS = ("mm", "conv", "rnn", "attention")
 
 Kernel = Callable[..., Any]
@@ -54,10 +55,12 @@ def choose_kernels(program: Program) -> None:
         if line.kwargs or not all(value.on_cpu for value in line.reads):
             continue
         kernel = None
-        if line.name in ("mm", "addmm"):
+        if line.name in ("mm", "addmm") and not line.writes:
             kernel = _product(line)
         elif line.name == "native_batch_norm" and line.args[5]:
             kernel = _batch_norm(line)
+        elif line.name == "native_batch_norm_backward" and line.args[7]:
+            kernel = _batch_norm_backward(line)
         elif line.name == "bernoulli":
             kernel = _bernoulli(line)
         elif line.name == "max_pool2d_with_indices" and line.results[1].memory not in readers:
@@ -73,7 +76,7 @@ def _product(line: Line) -> Kernel | None:
     *bias, left, right = line.args
     (rows, inner), columns = left.shape, right.shape[1]
     # oneDNN copies a transposed left side, which a narrow result does not repay.
-    gains = rows * inner * columns >= _LARGE_PRODUCT and (left.is_contiguous or columns >= min(inner, 96))
+    gains = rows * inner * columns >= LARGE_PRODUCT and (left.is_contiguous or columns >= min(inner, 96))
     fits = right.stride in ((columns, 1), (1, inner)) and line.results.is_contiguous
     fits &= all(one.shape == (columns,) and one.is_contiguous for one in bias)
     product = onednn_product() if gains and fits and is_float32(line) and prefers_onednn() else None
@@ -109,6 +112,39 @@ def _batch_norm(line: Line) -> Kernel | None:
         return result, mean, variance.add_(eps).rsqrt_()
 
     return normalise
+
+
+def _batch_norm_backward(line: Line) -> Kernel | None:
+    """torch's kernel is slow unless a pixel's channels fill whole vectors. Those of several pixels do."""
+    of_result, images, weight = line.args[:3]
+    channels = images.shape[1]
+    count = images.size // channels
+    pixels = math.gcd(count, _VECTOR * 2)
+    if channels % _VECTOR == 0 or channels * pixels % _VECTOR or images.size <= _SMALL_TENSOR or not weight:
+        return None
+    if not (
+        all(line.args[-1]) and of_result.is_like(images) and keeps_channels_last(line) and is_float32(line)
+    ):
+        return None
+    result = line.results[0]
+
+    def differentiate(of_result: Tensor, images: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+        mean, inverse_deviation, _, eps, _ = rest[2:]
+        of_result, images = (
+            one.permute(0, 2, 3, 1).view(-1, pixels * channels) for one in (of_result, images)
+        )
+        weight, mean, inverse = torch.stack([weight, mean, inverse_deviation]).repeat(1, pixels)
+        _, *parts = torch.ops.aten.native_batch_norm_backward(
+            of_result, images, weight, None, None, mean, inverse, True, eps, [False, True, True]
+        )
+        sums = torch.stack(parts).view(2, pixels, channels).sum(1)
+        gain = weight * inverse
+        slope, shift = sums.repeat(1, pixels).mul_(gain).div_(-count)
+        centred = images - mean
+        of_images = torch.addcmul(shift, centred, slope * inverse, out=centred).addcmul_(of_result, gain)
+        return of_images.as_strided(result.shape, result.stride), sums[0].clone(), sums[1].clone()
+
+    return differentiate
 
 
 def _max_pool(line: Line) -> Kernel | None:

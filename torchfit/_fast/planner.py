@@ -29,9 +29,9 @@ from torchfit._fast.gathering import gathered
 from torchfit._fast.image_batches import holds_images, image_batches
 from torchfit._fast.image_files import ImageFiles
 from torchfit._fast.inference import CapturedForward, gains_from_replay
+from torchfit._fast.pieces import InPieces
 from torchfit._fast.program import Refusal
 from torchfit._fast.recording import prefers_channels_last
-from torchfit._fast.shrinking import Shrinking
 from torchfit._fast.training import STEPS_WORTH_RECORDING, CapturedStep
 from torchfit._fast.trimming import MASK, TrimmedForward
 from torchfit._fast.watch import Watch
@@ -43,6 +43,7 @@ from torchfit.metrics._tracker import Tracker
 _BATCHES_WORTH_PROBING = 16
 _BATCHES_WORTH_RECORDING = 4
 _ROWS_TO_PROBE = 32
+_ROWS_TO_SORT = 512  # by their length, across batches of padded text
 _STEPS_WORTH_TUNING = 40  # convolutions gain from better kernels, and not only from less Python
 
 
@@ -54,6 +55,7 @@ class FastPlanner(Planner):
         self._fused: fused.FusedStep | None = None  # kept from one lone batch to the next
         self._captured: CapturedStep | None = None
         self._resumed: dict[str, Any] | None = None
+        self._joined_size: int | None = None  # of the user's batches, where several go to trimming as one
 
     def tracker_class(self) -> type[Tracker]:
         dependent = self.setup.compiled.objectives.batch_dependent_metric()
@@ -103,8 +105,8 @@ class FastPlanner(Planner):
     def _capture_obstacle(self, scored: ScoredPass, steps: int) -> str | None:
         """What rules a captured step out for the whole `fit`. The step itself looks for what may change."""
         device = self.setup.device
-        if scored.runs_user_code:
-            return "a step or `compute_loss` is overridden"
+        if scored.custom is not None:
+            return "`train_step` is overridden"
         has_convolutions = prefers_channels_last(self.setup.module, device)
         if steps < (_STEPS_WORTH_TUNING if has_convolutions else STEPS_WORTH_RECORDING):
             return "too few steps to gain"
@@ -126,7 +128,20 @@ class FastPlanner(Planner):
             forward.call = forward.module
         if not self.choices["whole batches"].used:
             obstacle = "the data is read batch by batch"
-        elif (source.num_batches or 0) < _BATCHES_WORTH_PROBING or (source.rows or 0) < _ROWS_TO_PROBE:
+        self._joined_size = None
+        rebatched = self._with_own_size(source, forward, obstacle)
+        may_trim = MASK in forward.reader.names and not _call_obstacle(forward)
+        if rebatched is not source or obstacle or not may_trim or replicas().count > 1:
+            return rebatched
+        rows = source.by_number()
+        assert rows is not None
+        self._joined_size = rows.size
+        return replace(rows, size=rows.size * max(1, _ROWS_TO_SORT // rows.size))
+
+    def _with_own_size(self, source: Source, forward: Forward, obstacle: str | None) -> Source:
+        if forward.own_loss:
+            obstacle = obstacle or "the loss may depend on the batch"
+        if (source.num_batches or 0) < _BATCHES_WORTH_PROBING or (source.rows or 0) < _ROWS_TO_PROBE:
             obstacle = obstacle or "too few batches to gain"
         if not self.allows("own batch size", obstacle):
             return source
@@ -154,7 +169,8 @@ class FastPlanner(Planner):
             "trimmed padding", obstacle or _call_obstacle(forward)
         ):
             report = partial(self.allows, "trimmed padding")
-            forward.call, obstacle = TrimmedForward(forward.module, report), "trimming has more to gain"
+            forward.call = TrimmedForward(forward.module, report, self._joined_size)
+            obstacle = "trimming has more to gain"
         obstacle = obstacle or _replay_obstacle(forward)
         batches = cursor.num_batches or 0
         if batches < (_BATCHES_WORTH_RECORDING if is_rowwise else 1):
@@ -172,9 +188,11 @@ class FastPlanner(Planner):
             self.choices["captured forward"] = Choice(True, f"in slices of {slice_rows} rows")
 
     def inference_step(self, step: Step, sink: Sink, observer: Observer | None) -> Step:
-        if not self.choices["own batch size"].used:
-            return super().inference_step(step, sink, observer)
-        return Shrinking(step, sink, observer, self._note_shrunk)
+        if self.choices["own batch size"].used:
+            return InPieces(step, sink, observer, self._note_shrunk)
+        if self._joined_size:
+            return InPieces(step, sink, observer, None)
+        return super().inference_step(step, sink, observer)
 
     def _note_shrunk(self, rows: int) -> None:
         self.choices["own batch size"] = Choice(True, f"{rows} rows, since more ran out of memory")

@@ -10,46 +10,70 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchfit._base.contracts import RawBatch, Step, StepOutput
+from torchfit._base.contracts import RawBatch, StepOutput
 from torchfit._base.devices import abilities, is_host
 from torchfit._base.torch_internals import observe_operators
 from torchfit._base.tree import map_tensors, tensors
 from torchfit._base.undo import no_trace
 from torchfit._fast.kernels import threads_for
+from torchfit._fast.layers import FOR_RECORDINGS, quicker_layers
 from torchfit._fast.program import Refusal, values
 from torchfit._fast.recorder import Recorder
 from torchfit._fast.recording import record
+from torchfit._steps.supervised import Supervised
 
 # A CUDA graph keeps its results to itself, and past this many elements it leaves little to gain.
 _ELEMENTS_OF_A_GRAPH = 1 << 29
+TOTAL = ""  # the key of the whole loss, where its terms need no gradients of their own
 
 
 class Replay(NamedTuple):
-    function: Callable[..., tuple[Tensor, list[Tensor], StepOutput]]  # gives the loss and its gradients
-    parameters: list[Tensor]  # those that get a gradient
+    function: Callable[..., tuple[Tensor, dict[str, list[Tensor]], StepOutput]]  # the loss and gradients
+    parameters: dict[str, list[Tensor]]  # those that get a gradient, by term like the gradients
     threads: AbstractContextManager[Any]
     suits: Callable[..., bool] | None  # whether a batch takes the branches that were recorded
 
 
 def record_step(
-    task: Step, raw: RawBatch, module: nn.Module, parameters: list[Tensor], device: torch.device
+    task: Supervised,
+    raw: RawBatch,
+    module: nn.Module,
+    parameters: list[Tensor],
+    device: torch.device,
+    *,
+    by_term: bool,
 ) -> Replay:
-    """Record the loss of `task`, and its gradients for `parameters`. Nothing of it reaches the weights."""
+    """Record the loss of `task`, and its gradients for `parameters`. Nothing of it reaches the weights.
+
+    With `by_term`, each term of the loss has its own gradients, as accumulation needs.
+    """
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
-    reached: list[Tensor] = []
+    reached: dict[str, list[Tensor]] = {}
     seed = torch.ones((), device=device)  # made here, or each replay would make it anew
 
-    def call(batch: Any, recorder: Recorder) -> tuple[Tensor, list[Tensor], StepOutput]:
-        output = task(batch)
-        objective = output.total_loss()
-        if _leaves_behind(objective) - {*trainable}:
-            raise Refusal("the loss has a gradient for tensors that the optimizer lacks")
-        gradients = torch.autograd.grad(objective, trainable, seed.to(objective), allow_unused=True)
+    def differentiate(name: str, loss: Tensor, recorder: Recorder) -> list[Tensor]:
+        gradients = torch.autograd.grad(loss, trainable, seed.to(loss), by_term, allow_unused=True)
         pairs: list[tuple[Tensor, Tensor]] = [
             pair for pair in zip(trainable, gradients, strict=True) if pair[1] is not None
         ]
-        reached[:] = [parameter for parameter, _ in pairs]
-        return objective, _as_own_gradients(pairs, recorder), output
+        reached[name] = [parameter for parameter, _ in pairs]
+        return _as_own_gradients(pairs, recorder)
+
+    def call(batch: Any, recorder: Recorder) -> tuple[Tensor, dict[str, list[Tensor]], StepOutput]:
+        with quicker_layers(module, FOR_RECORDINGS):
+            output = task(batch)
+        # A batch's labels are checked ahead of its replay, which cannot look at them.
+        targets = set(map(recorder.memory_of, tensors(task.given_target)))
+        if task.scores_other_targets or any(line.writes & targets for line in recorder.lines):
+            raise Refusal("`compute_loss` changes the targets")
+        objective = output.total_loss()
+        if _leaves_behind(objective) - {*trainable}:
+            raise Refusal("the loss has a gradient for tensors that the optimizer lacks")
+        losses: dict[str, Any] = {TOTAL: objective}
+        if by_term and objective.requires_grad:
+            terms = {name: term.value for name, term in output.terms.items() if term.factor}
+            losses = {name: one for name, one in terms.items() if getattr(one, "requires_grad", False)}
+        return objective, {name: differentiate(name, one, recorder) for name, one in losses.items()}, output
 
     program, _, _, suits = record(call, raw, module, device, may_branch=is_host(device))
     function = program.function()
@@ -100,7 +124,7 @@ def _with_copied_output(graph: CudaGraph) -> Callable[..., Any]:
         copied = map_tensors(Tensor.clone, output)
     copy = copier.program(copied).function()
 
-    def replay(*inputs: Tensor) -> tuple[Tensor, list[Tensor], StepOutput]:
+    def replay(*inputs: Tensor) -> tuple[Tensor, Any, StepOutput]:
         graph(*inputs)
         return objective, gradients, copy(*results)
 

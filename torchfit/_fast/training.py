@@ -32,7 +32,7 @@ from torchfit._fast.forms import BatchForms
 from torchfit._fast.fused import is_customised
 from torchfit._fast.program import Refusal
 from torchfit._fast.recording import prefers_channels_last
-from torchfit._fast.step_recording import Replay, record_step
+from torchfit._fast.step_recording import TOTAL, Replay, record_step
 from torchfit._fast.torch_internals import has_tensor_hooks, without_autograd
 from torchfit._fast.watch import Watch, cannot_watch
 from torchfit._update import parameters_of
@@ -53,6 +53,7 @@ class CapturedStep:
         self.epochs, self.batch_size = epochs, cursor.source.batch_size
         self.has_long_epochs = (cursor.num_batches or 0) >= STEPS_WORTH_RECORDING
         self.rounds_differently = prefers_channels_last(scored.setup.module, scored.setup.device)
+        self.accumulates = self.updater.options.accumulation_steps > 1
         self.users_code_runs = True  # between two steps
         self.forgives = False  # True until an epoch's first step, if a change there is to cost no rest
         self.reference = scored.step()
@@ -100,7 +101,8 @@ class CapturedStep:
     def _form_of_own(self, raw: RawBatch) -> Any:
         """What picks the recording for a batch of the user's making, or None if it is to have none."""
         text = self.forms.recurring(raw)
-        return text and (text, self._padding_of(raw))
+        padding = self._padding_of(raw) if text else None
+        return None if padding is None else (text, padding)
 
     def _step(self, raw: RawBatch, inputs: list[Tensor], form: Any, latest: Replay | None) -> StepOutput:
         for known, replay in self.replays:
@@ -115,7 +117,7 @@ class CapturedStep:
             self.replays.append((form, replay))
         if replay is None:
             return self._on_reference_path(raw)
-        for parameter in latest.parameters if latest else parameters_of(self.updater.optimizer):
+        for parameter in latest.parameters[TOTAL] if latest else parameters_of(self.updater.optimizer):
             parameter.grad = None  # so that the new gradient takes its place, in memory and in the cache
         with replay.threads:
             try:
@@ -124,15 +126,24 @@ class CapturedStep:
             except (IndexError, RuntimeError) as error:
                 objective, failure = None, str(error).partition("\n")[0]
             if objective is not None and not output.has_diverged(objective):
-                for parameter, gradient in zip(replay.parameters, gradients, strict=True):
-                    parameter.grad = gradient
-                self.updater.apply(replay is latest)
+                self._learn(replay, gradients, output, is_as_before=replay is latest)
         if objective is None:  # the module's own traceback explains more, or the module handles the error
             output = self.reference(raw)
             self._rest(failure, STEPS_WORTH_RECORDING)
         self.needs_check = self.users_code_runs
-        self.latest = None if self.users_code_runs else replay
+        self.latest = None if self.users_code_runs or self.accumulates else replay
         return output
+
+    def _learn(
+        self, replay: Replay, gradients: dict[str, list[Tensor]], output: StepOutput, *, is_as_before: bool
+    ) -> None:
+        if self.accumulates:
+            by_term = {name: (replay.parameters[name], found) for name, found in gradients.items()}
+            self.updater.accumulate(output, by_term)
+            return
+        for parameter, gradient in zip(replay.parameters[TOTAL], gradients[TOTAL], strict=True):
+            parameter.grad = gradient
+        self.updater.apply(is_as_before)
 
     def _on_reference_path(self, raw: RawBatch) -> StepOutput:
         if self.resting:
@@ -141,10 +152,18 @@ class CapturedStep:
         self.needs_check = True  # another form of batch may take another path through the user's code
         return self.reference(raw)
 
-    def _padding_of(self, raw: RawBatch) -> dict[str, bool]:
-        """Check the labels of one batch, which a replay cannot, and tell which outputs have padding."""
+    def _padding_of(self, raw: RawBatch) -> dict[str, bool] | None:
+        """Check the labels of one batch, which a replay cannot, and tell which outputs have padding.
+
+        It is None for wrong labels that the user's `compute_loss` may yet mend.
+        """
         scoring = self.scored.scoring
-        return scoring.check_labels([self.scored.target_of(raw)], []) if scoring.outputs else {}
+        try:
+            return scoring.check_labels([self.scored.target_of(raw)], []) if scoring.outputs else {}
+        except (LookupError, TypeError, ValueError):
+            if self.scored.task.compute_loss is None:
+                raise
+            return None
 
     def _check(self, *, modes_may_differ: bool = False) -> None:
         """Drop the recordings if they no longer hold."""
@@ -205,10 +224,9 @@ class CapturedStep:
         criteria = filter(None, scored.objectives.criteria.values())
         losses = [part for one in criteria for part in (one.loss, one.function)]
         self.updater.begin_step()
+        functions = *losses, scored.objectives.penalty, setup.overrides.compute_loss
         undos = [saved_statistics(nn.ModuleList(setup.modules())), saved_random_state(setup.device)]
-        watch = self.watch = self.watch or Watch(
-            setup.module, *setup.loss_modules, *losses, scored.objectives.penalty
-        )
+        watch = self.watch = self.watch or Watch(setup.module, *setup.loss_modules, *functions)
         with watch.real_call():
             output = setup.guards().around(scored.task)(raw)
         # A module may fill a cache in its first call. The unbroken run did that long ago, and replayed.
@@ -230,10 +248,15 @@ class CapturedStep:
         scoring, setup = self.scored.scoring, self.scored.setup
         module, parameters = nn.ModuleList(setup.modules()), parameters_of(self.updater.optimizer)
         before = scoring.padding
-        if not self.is_gathered:
-            scoring.padding = self._padding_of(raw)
+        padding = before if self.is_gathered else self._padding_of(raw)
+        if padding is None:
+            self.report("`compute_loss` changes the targets")
+            return None
+        scoring.padding = padding
         try:
-            replay = record_step(self.scored.task, raw, module, parameters, setup.device)
+            replay = record_step(
+                self.scored.task, raw, module, parameters, setup.device, by_term=self.accumulates
+            )
         except (Refusal, Exception) as obstacle:  # if it is a real error, the reference step will raise it
             self.report(str(obstacle).partition("\n")[0])
             return None
@@ -257,7 +280,9 @@ class CapturedStep:
             return "a parameter has hooks"
         if not is_stock(optimizer) or needs_closure(optimizer) or is_customised(optimizer):
             return "the optimizer has hooks, needs a closure or is the user's own code"
-        return self.updater.options.deferring or cannot_watch(setup.module)
+        if self.updater.options.scaler is not None:
+            return 'precision="mixed_float16"'
+        return cannot_watch(setup.module)
 
     def _schedule_runs_users_code(self) -> bool:
         schedule = self.updater.schedule

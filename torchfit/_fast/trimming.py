@@ -1,9 +1,13 @@
 """Padded text in evaluate and predict: rows of similar length run together, without most of their padding.
 
 That keeps the result only if the module ignores its padding and treats each row on its own. No list of
-operations can show the first, since it rests on the values of a mask. So the first batch that would gain is
-run both ways, and the outputs must agree. Padding may leak into short rows alone, as through a convolution.
-So each row that is the shortest so far is also run by itself, with all of its padding and with none.
+operations can show the first, since it rests on the values of a mask. So the first batch that would gain runs
+whole, and its shortest rows must give the same outputs apart from it, with their padding and without. Padding
+may leak into short rows alone, as through a convolution. So each later row that is the shortest so far is
+also run both ways.
+
+Where the planner may join batches, rows are sorted across them. A joined batch that cannot be trimmed is
+handed back, and comes again as the user's own batches.
 
 The module is called once for each group, so it must be pure. A loss among its outputs is joined only for
 Hugging Face's own classes, where it is a plain mean over the rows.
@@ -13,7 +17,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +27,8 @@ from torchfit._base.devices import HOST
 from torchfit._base.output_format import PADDING
 from torchfit._base.tree import leaves, map_tensors, tensors
 from torchfit._base.undo import no_trace
+from torchfit._fast.layers import FOR_PLAIN_CALLS, quicker_layers
+from torchfit._fast.pieces import TooManyRows
 from torchfit._fast.program import Refusal
 from torchfit._fast.recording import weights_of
 from torchfit._fast.watch import Watch
@@ -32,6 +38,7 @@ _LENGTH_STEP = 4  # lengths are rounded up to this, which keeps the search for g
 # Each further call reads all weights again and runs Python. These say what that costs, in equal work.
 _TOKENS_OF_A_CALL, _MULTIPLICATIONS_OF_A_CALL = 48, 1 << 23
 _LEAST_GAIN = 1.25
+_ROWS_TO_COMPARE = 3
 _ROUNDING = 3e-5
 _MASKED_SCORE = 1e4  # a score as far from 0 as this marks a banned class, and tells nothing of the others
 _DIFFERS = "its outputs depend on the padding or on other rows"
@@ -43,10 +50,19 @@ class RowGroup(NamedTuple):
 
 
 class TrimmedForward:
-    """Stands in for a module in eval mode. `report` is told each obstacle, and None once trimming is on."""
+    """Stands in for a module in eval mode.
 
-    def __init__(self, module: nn.Module, report: Callable[[str | None], Any]) -> None:
-        self.module, self.report = module, report
+    Args:
+        report: Is told each obstacle, and None once trimming is on.
+        batch_size: The user's, if several of their batches come as one.
+    """
+
+    def __init__(
+        self, module: nn.Module, report: Callable[[str | None], Any], batch_size: int | None
+    ) -> None:
+        self.module, self.report, self.batch_size = module, report, batch_size
+        # The operations of the first call show how to read the output, so they stay torch's own.
+        self.quicker: AbstractContextManager[Any] | None = None
         widest = max(map(Tensor.numel, weights_of(module, nn.Linear)), default=1)
         self.call_tokens = _TOKENS_OF_A_CALL + _MULTIPLICATIONS_OF_A_CALL // max(1, widest)
         self.watch: Watch | None = None  # once the module has passed the comparison
@@ -57,26 +73,44 @@ class TrimmedForward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         batch = args, kwargs
-        lengths = None if self.is_refused else _lengths_of(batch)
+        is_joined = self.batch_size is not None and len(tensors(batch)[0]) > self.batch_size
+        may_trim = not self.is_refused and (self.watch is not None or not is_joined)
+        lengths = _lengths_of(batch) if may_trim else None
         groups = None if lengths is None else self._groups(lengths, kwargs[MASK].shape[1])
-        if lengths is None or groups is None:
-            return self.module(*args, **kwargs)
-        if self.watch is None:
-            return self._compare(batch, groups, lengths)
+        if lengths is not None and groups is not None:
+            if self.watch is None:
+                return self._compare(batch, lengths)
+            if (output := self._trimmed(batch, groups, lengths, self.watch)) is not None:
+                return output
+        if self.batch_size and is_joined:
+            raise TooManyRows(self.batch_size)
+        return self._call(batch)
+
+    def _call(self, batch: Any) -> Any:
+        with self.quicker or nullcontext():
+            output = self.module(*batch[0], **batch[1])
+        self.quicker = self.quicker or quicker_layers(self.module, FOR_PLAIN_CALLS)
+        return output
+
+    def _trimmed(self, batch: Any, groups: list[RowGroup], lengths: Tensor, watch: Watch) -> Any:
+        """The joined outputs of the groups, or None if trimming has just been refused."""
         with self._refusing_on_failure():
-            if not self.watch.guard.holds():
+            if not watch.guard.holds():
                 raise Refusal("your code has changed the module between two batches")
             if lengths.min() < self.shortest_checked:
-                self._check_shortest(batch, lengths, self.watch)
-        if not self.is_refused:
-            outputs, guard = [self._run_group(batch, group) for group in groups], self.watch.guard
-            if not guard.may_write or guard.holds():
-                return _joined(outputs, groups)
-            # These values have led to an effect that no trial saw. It is to happen once for the whole batch.
+                self._check_shortest(batch, lengths, watch)
+        if self.is_refused:
+            return None
+        outputs = [self._run_group(batch, group) for group in groups]
+        # These values may have led to an effect that no trial saw. It is to happen once for each batch.
+        if changed := watch.guard.undo_own_changes():
             self.is_refused = True
-            self.report(f"it changes `{next(iter(guard.changed_names()), 'its state')}`")
-            guard.restore()
-        return self.module(*args, **kwargs)
+            self.report(f"it changes `{changed[0]}`")
+        return (
+            None
+            if changed
+            else _joined(outputs, torch.cat([group.rows for group in groups]).argsort(), groups)
+        )
 
     def _groups(self, lengths: Tensor, padded: int) -> list[RowGroup] | None:
         """The cheapest way to cut the sorted rows into groups, or None if that gains too little."""
@@ -93,40 +127,45 @@ class TrimmedForward:
         cost, cuts = best[len(lengths)]
         if cost * _LEAST_GAIN > len(lengths) * padded + self.call_tokens:
             return None
-        return [RowGroup(order[start:end], size) for start, end, size in cuts]
+        # No group takes more memory than one of the user's batches.
+        tokens = (self.batch_size or len(lengths)) * padded
+        return [
+            RowGroup(rows, size)
+            for start, end, size in cuts
+            for rows in order[start:end].chunk(-(-(end - start) // (tokens // size)))
+        ]
 
     def _run_group(self, batch: Any, group: RowGroup) -> Any:
         def cut(item: Tensor) -> Tensor:
             return (item[:, : group.length] if item.ndim > 1 else item)[group.rows]
 
-        args, kwargs = map_tensors(cut, batch)
-        return self.module(*args, **kwargs)
+        return self._call(map_tensors(cut, batch))
 
-    def _compare(self, batch: Any, groups: list[RowGroup], lengths: Tensor) -> Any:
+    def _compare(self, batch: Any, lengths: Tensor) -> Any:
         """The module's own output. On the way, find out whether trimming gives the same."""
         copy = map_tensors(Tensor.clone, batch)
-        output = self.module(*batch[0], **batch[1])
+        output = self._call(batch)
         with self._refusing_on_failure():
             if not self._can_join(output, len(lengths)):
                 raise Refusal("it returns something other than tensors with one item per row")
             output = map_tensors(Tensor.detach, output)  # a first copy fills a cache on the output's class
-            watch = Watch(self.module)
-            # The groups of this batch need not show what a row does alone, as under `squeeze()`.
-            row, alone = self._check_shortest(copy, lengths, watch)
-            pairs = [pair for pair in zip(tensors(alone), tensors(output), strict=True) if pair[1].ndim]
-            _check_same([one for one, _ in pairs], [whole[row] for _, whole in pairs])
-            _check_same(_joined(self._tried(copy, groups, watch), groups), output)
+            watch, few = Watch(self.module), lengths.argsort(stable=True)[:_ROWS_TO_COMPARE]
+            # One row runs alone, since a `squeeze()` treats it differently.
+            apart = [RowGroup(rows, int(lengths[rows].max())) for rows in (few[:1], few[1:]) if len(rows)]
+            padded, *trimmed = self._tried(copy, [RowGroup(few, copy[1][MASK].shape[1]), *apart], watch)
+            _check_same(_by_row(padded), [one[few] for one in _by_row(output)])
+            _check_same(_joined(trimmed, torch.arange(len(few)), apart), padded)
+            self.shortest_checked = int(lengths.min())
             self.watch = watch
             self.report(None)
         return output
 
-    def _check_shortest(self, batch: Any, lengths: Tensor, watch: Watch) -> tuple[Tensor, Any]:
-        """Run the shortest row with its padding and without. Returns its place and its trimmed output."""
+    def _check_shortest(self, batch: Any, lengths: Tensor, watch: Watch) -> None:
+        """Run the shortest row with its padding and without."""
         row, length, padded = lengths.argmin()[None], int(lengths.min()), batch[1][MASK].shape[1]
         trimmed, whole = self._tried(batch, [RowGroup(row, length), RowGroup(row, padded)], watch)
         _check_same(trimmed, whole)
         self.shortest_checked = length
-        return row, trimmed
 
     def _tried(self, batch: Any, groups: list[RowGroup], watch: Watch) -> list[Any]:
         with no_trace(self.module, HOST, is_observed=True), watch.trial():
@@ -165,9 +204,12 @@ def _lengths_of(batch: Any) -> Tensor | None:
     return lengths if is_padded_at_end and is_blank and lengths.all() else None
 
 
-def _joined(outputs: list[Any], groups: list[RowGroup]) -> Any:
-    """The groups' outputs as one, with the rows in their first order. A number becomes its mean by row."""
-    places = torch.cat([group.rows for group in groups]).argsort()
+def _by_row(output: Any) -> list[Tensor]:
+    return [one for one in tensors(output) if one.ndim]
+
+
+def _joined(outputs: list[Any], places: Tensor, groups: list[RowGroup]) -> Any:
+    """The groups' outputs as one, with the rows taken from `places`. A number becomes its mean by row."""
 
     def join(parts: tuple[Tensor, ...]) -> Tensor:
         if parts[0].ndim:

@@ -39,6 +39,9 @@ _SIZES = frozenset({"size", "shape", "len", "numel", "nelement", "stride", "nbyt
 _FROM_LISTS = ("tensor", "as_tensor", "new_tensor", "new", "asarray")
 # torchfit calls these for its own work, so a watched call never begins in them.
 _LIBRARIES = frozenset({*sys.stdlib_module_names, "numpy", "torch", "torchfit"})
+_CALLERS_OF_LOSSES = ("torchfit.losses", "torchfit._steps.supervised")
+# The user's `compute_loss` may call these. They run the module and the losses, which are watched anew.
+_METHODS_OF_MODEL = ("__call__", "compute_loss")
 # Python runs these by itself, and they keep nothing but caches.
 _BOOKKEEPING = ("abc", "typing", "warnings")
 
@@ -65,6 +68,7 @@ class Watch(TorchFunctionMode):
         self._is_trial = self._slices = self._is_paused = self._is_collecting = False
         self._outermost: FrameType | None = None  # the running call of the module or of a function
         self._skipped: FrameType | None = None  # a running call that is not looked into
+        self._waiting: dict[FrameType, FrameType] = {}  # outermost calls, by the method of Model they are in
         self._judged: set[FrameType] = set()  # the running calls of code other than torch's
         self._writable: set[StorageWeakRef] = set()
         self.guard = Guard()
@@ -91,6 +95,7 @@ class Watch(TorchFunctionMode):
                 watching.enter_context(self)
                 watching.enter_context(self._ignoring_collections())
                 watching.callback(self._judged.clear)
+                watching.callback(self._waiting.clear)
                 watching.callback(sys.setprofile, None)
                 sys.setprofile(self._see_python)
             yield
@@ -111,9 +116,7 @@ class Watch(TorchFunctionMode):
                 yield
         finally:
             self._is_trial = False
-            # If the call's code cannot write, the change is another thread's and must stay.
-            if self.guard.may_write and not self.guard.holds():
-                self.guard.restore()
+            self.guard.undo_own_changes()
         if self.obstacle is not None:
             raise Refusal(self.obstacle)
 
@@ -155,15 +158,17 @@ class Watch(TorchFunctionMode):
             if frame is self._skipped and event == "return":
                 self._skipped = None
         elif event == "call":
-            if self._outermost is not None or self._begins_watched_call(frame):
+            if self._outermost is not None and _is_method_of_model(frame):
+                self._waiting[frame], self._outermost = self._outermost, None
+            elif self._outermost is not None or self._begins_watched_call(frame):
                 self._judge(self._check_function, frame)
         elif event == "return":
             if frame in self._judged:
                 self._judged.remove(frame)
                 if frame.f_code in self.guard.cached_code:
                     self._judge(self.guard.note, argument, frame.f_code.co_name)
-            if frame is self._outermost:
-                self._outermost = None
+            if frame is self._outermost or frame in self._waiting:
+                self._outermost = self._waiting.pop(frame, None)
         elif event == "c_call" and frame in self._judged:
             self._judge(_check_builtin, argument)
             self.guard.may_write |= argument.__name__ in WRITING_METHODS
@@ -174,7 +179,7 @@ class Watch(TorchFunctionMode):
             begins = self.guard.has_met(frame.f_locals["self"])
         else:
             # A decorator from a library may stand in front of the user's loss.
-            is_loss = frame.f_back is not None and _home_of(frame.f_back).startswith("torchfit.losses")
+            is_loss = frame.f_back is not None and _home_of(frame.f_back).startswith(_CALLERS_OF_LOSSES)
             others = ("torch", "torchfit") if is_loss else _LIBRARIES
             begins = self.guard.knows(frame.f_code) and _package_of(frame) not in others
         self._outermost = frame if begins else None
@@ -245,7 +250,8 @@ class Watch(TorchFunctionMode):
         return result
 
     def _check_operator(self, operator: Operator, given: dict[str, Any]) -> None:
-        if "::" in operator.name or given.get("generator") is not None:
+        is_foreign = "::" in operator.name and not operator.name.startswith("mkldnn::")
+        if is_foreign or given.get("generator") is not None:
             raise Refusal(f"it uses {operator.name}, which has code or a random generator of its own")
         is_random = "nondeterministic_seeded" in operator.tags
         if is_random and any(frame.f_code in self.guard.cached_code for frame in self._judged):
@@ -276,6 +282,10 @@ def _home_of(frame: FrameType) -> str:
 
 def _package_of(frame: FrameType) -> str:
     return _home_of(frame).partition(".")[0]
+
+
+def _is_method_of_model(frame: FrameType) -> bool:
+    return frame.f_code.co_name in _METHODS_OF_MODEL and _home_of(frame) == "torchfit.model"
 
 
 def _is_interruption(frame: FrameType) -> bool:

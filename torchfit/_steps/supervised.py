@@ -53,6 +53,8 @@ class Supervised:
             compute_loss = partial(compute_loss, training=scoring.training)
         self.compute_loss, self.penalty = compute_loss, penalty
         self.recorded: StepOutput | None = None  # from the user's calls of default methods in this step
+        self.given_target: Any = None  # to the user's `compute_loss`, in this step
+        self.scores_other_targets = False  # whether that has ever handed on another
 
     def __call__(self, raw: RawBatch) -> StepOutput:
         batch = self.forward.read(raw)
@@ -118,6 +120,7 @@ class Supervised:
     ) -> StepOutput:
         self.recorded, copies = None, map_tensors(Tensor.clone, (batch.y, batch.weight))
         y, weight = move(copies, self.forward.device, self.forward.dtype)
+        self.given_target = y
         with self.with_class_weights(y, weight) as weight:
             loss = compute_loss(batch.x, y, output, weight)
             if not isinstance(loss, Tensor) or loss.numel() != 1:
@@ -152,6 +155,7 @@ class Supervised:
     def compiled_loss(self, x: Any, y: Any, y_pred: Any, weight: Any) -> Tensor:
         """`Model.compute_loss`, when the user's code calls it. The first call of a step is the one logged."""
         rows, y_pred = count_rows(x, y), self.forward.widened(y_pred)
+        self.scores_other_targets |= y is not self.given_target
         with self.forward.outside_autocast():
             if self.scoring.losses.own_loss:
                 result = self.scoring.score_own_loss(y_pred, y_pred, y, weight, rows)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -22,7 +22,7 @@ from torchfit._update.modes import OptimizerModes
 from torchfit._update.precision import unscale
 from torchfit._update.rates import reconcile_rate
 from torchfit._update.schedule import Schedule
-from torchfit._update.window import Window
+from torchfit._update.window import Gradients, Window
 
 # Stands in for `optimizer.step()`, or returns False. Its argument is that of `Updater.apply`.
 FusedUpdate = Callable[[bool], bool]
@@ -154,6 +154,13 @@ class Updater:
                 options.check(self.optimizer, has_closure=True)
                 self._update_by_closure(partial(forward, *batch), [])
         return output
+
+    def accumulate(self, output: StepOutput, gradients: Mapping[str, Gradients]) -> None:
+        """Learn from a batch whose backward passes have run already, one for each term."""
+        window = self.options.window
+        window.add_gradients({name: term for name, term in output.terms.items() if term.factor}, gradients)
+        if window.batches >= self.options.accumulation_steps:
+            self.end_pass()
 
     def end_pass(self) -> None:
         """Apply the batches that are still waiting, as a whole step."""

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from torchfit._base.contracts import LossTerm
 
+Gradients = tuple[list[Tensor], list[Tensor]]  # some parameters, and the gradient of each
+
 
 @dataclass
 class _GradientSum:
@@ -57,6 +59,18 @@ class Window:
             total.gradients = {p: p.grad for p in parameters if p.grad is not None}
         for parameter in parameters:
             parameter.grad = None  # the window keeps the gradients, where a `zero_grad` cannot reach them
+        self.batches += 1
+
+    def add_gradients(self, terms: Mapping[str, LossTerm], gradients: Mapping[str, Gradients]) -> None:
+        """`add`, for a batch that brings the gradients of each term's value."""
+        for name, term in terms.items():
+            weight = float(term.factor if term.summed else self._weigh(name, term, last=False))
+            total = self._sums.setdefault(None if term.summed else name, _GradientSum(unit=1)).gradients
+            for parameter, gradient in zip(*gradients.get(name, ((), ())), strict=True):
+                if (earlier := total.get(parameter)) is None:
+                    total[parameter] = gradient * weight
+                else:
+                    earlier.add_(gradient, alpha=weight)
         self.batches += 1
 
     def _weigh(self, name: str, term: LossTerm, last: bool) -> Any:

@@ -1,4 +1,4 @@
-"""Batches of torchfit's own size, cut smaller when they turn out not to fit in memory."""
+"""Batches of torchfit's own size, run in smaller pieces where they cannot be run whole."""
 
 from __future__ import annotations
 
@@ -10,31 +10,38 @@ from torchfit._base.devices import is_out_of_memory
 from torchfit._base.tree import map_tensors, tensors
 
 
-class Shrinking:
-    """A step that halves its batch when memory runs out. The loop and its hooks still see one batch.
+class TooManyRows(BaseException):
+    """What stands in for the module raises this before it runs, to be given `rows` at a time."""
+
+    def __init__(self, rows: int) -> None:
+        self.rows = rows
+
+
+class InPieces:
+    """A step that cuts its batch when told to or when memory runs out. The loop still sees one batch.
 
     `sink` gets the outputs of all its pieces but the last, and `done` sees each piece that has run.
+    `report` is told how many rows still fit in memory. Without it, running out of memory stays an error.
     """
 
     def __init__(
-        self,
-        step: Step,
-        sink: Sink,
-        done: Observer | None,
-        report: Callable[[int], None],
+        self, step: Step, sink: Sink, done: Observer | None, report: Callable[[int], None] | None
     ) -> None:
         self.step, self.sink, self.done, self.report = step, sink, done, report
         self.limit: int | None = None
 
     def __call__(self, raw: RawBatch) -> StepOutput:
-        start, rows = 0, len(tensors(raw)[0])
+        start, rows, asked = 0, len(tensors(raw)[0]), None
         while True:
-            size = min(self.limit or rows, rows - start)
+            size, asked = min(asked or rows, self.limit or rows, rows - start), None
             piece = raw if size == rows else map_tensors(itemgetter(slice(start, start + size)), raw)
             try:
                 output = self.step(piece)
+            except TooManyRows as request:
+                asked = request.rows
+                continue
             except RuntimeError as error:
-                if size == 1 or not is_out_of_memory(error):
+                if self.report is None or size == 1 or not is_out_of_memory(error):
                     raise
                 self.limit = size // 2
                 self.report(self.limit)
