@@ -1,4 +1,4 @@
-"""Time torchfit beside the hand-written loop on eleven jobs, written the way people write them.
+"""Time torchfit beside the hand-written loop on jobs that are written the way people write them.
 
 Each run of each contender has a process of its own, the contenders take turns, and the medians are shown.
 The seconds are those of the whole `fit` or `evaluate` on the CPU, with set-up but without imports. Memory is
@@ -21,7 +21,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-from everyday_jobs import CONTENDERS, JOBS, Form
+from everyday_contenders import CONTENDERS
+from everyday_jobs import JOBS, Form
 from speed import last_line, peak_megabytes, print_row, take_turns
 
 COLUMNS = ["seconds", "speed-up", "peak MB", "final loss"]
@@ -131,7 +132,8 @@ def processor():
 
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="*", default=[*JOBS], help=f"any of {', '.join(JOBS)} (default: all)")
+    parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(JOBS)} (default: the first eleven)")
+    parser.add_argument("--further", action="store_true", help="time the last five jobs by default")
     parser.add_argument("--form", choices=["tuning", "report"], default="report", help="default: report")
     parser.add_argument(
         "--contenders",
@@ -148,6 +150,7 @@ def parse_options():
     parser.add_argument("--only", choices=CONTENDERS, help="run this contender once, here, and print JSON")
     parser.add_argument("--prepare", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    options.jobs = options.jobs or [name for name, job in JOBS.items() if job.is_further == options.further]
     if unknown := set(options.jobs) - set(JOBS):
         parser.error(f"unknown job {min(unknown)!r}; choose from {', '.join(JOBS)}")
     if options.runs < 1 or not 0 < options.scale < math.inf:

@@ -1,4 +1,4 @@
-"""The jobs that everyday.py times, written the way people write them, and the contenders that do them.
+"""The jobs that everyday.py times, written the way people write them.
 
 Each job is a function of a `Form` that returns a `Job`. It imports its own libraries, so that a missing one
 costs only that job. The data is made up, but it can be learnt, so that the final loss shows what was done.
@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import pickle
 import shutil
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -65,6 +64,10 @@ class Job:
     is_regression: bool = False
     has_own_loss: bool = False
     logs_each_batch: bool = False
+    loss: Callable | None = None  # of the outputs and the targets, in place of the usual one
+    regulariser: Callable | None = None  # of the outputs. torchfit's user overrides `compute_loss` to add it.
+    accumulation: int = 1
+    clipnorm: float | None = None
 
 
 def loaders(train, validation, batch_size, **options):
@@ -396,6 +399,123 @@ def distilbert(form):
     return Job(module, (inputs, labels), batch_size=form.pick(tuning=32, report=16), has_own_loss=True)
 
 
+# Five further jobs, which were written after the others had been tuned
+
+
+class UNet(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+
+        def block(before, after):
+            return nn.Sequential(nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU())
+
+        self.down, self.bottom, self.merge = block(3, width), block(width, 2 * width), block(2 * width, width)
+        self.up, self.out = nn.ConvTranspose2d(2 * width, width, 2, 2), nn.Conv2d(width, 1, 1)
+
+    def forward(self, images):
+        skipped = self.down(images)
+        raised = self.up(self.bottom(F.max_pool2d(skipped, 2)))
+        return self.out(self.merge(torch.cat([skipped, raised], 1))).sigmoid()
+
+
+def dice_and_entropy(outputs, masks):
+    overlap = 2 * (outputs * masks).sum((1, 2, 3)) / (outputs + masks).sum((1, 2, 3))
+    return F.binary_cross_entropy(outputs, masks) + 1 - overlap.mean()
+
+
+def segmentation(form):
+    def scenes(rows):
+        masks = (F.interpolate(torch.randn(rows, 1, 6, 6), side, mode="bilinear") > 0.3).float()
+        return torch.randn(rows, 3, side, side).add_(masks), masks
+
+    side, rows = form.pick(tuning=48, report=64), form.rows(tuning=640, report=400)
+    module = UNet(form.pick(tuning=16, report=12))
+    settings = {"epochs": 3, "batch_size": form.pick(tuning=16, report=8), "is_regression": True}
+    return Job(module, scenes(held_out(rows)), scenes(rows), loss=dice_and_entropy, **settings)
+
+
+class Reader(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.embed, self.out = nn.Embedding(5_000, width, padding_idx=0), nn.Linear(2 * width, 2)
+        self.lstm = nn.LSTM(width, width, batch_first=True, bidirectional=True)
+
+    def forward(self, ids):
+        return self.out(self.lstm(self.embed(ids))[0].amax(1))
+
+
+def text_lstm(form):
+    def collate(samples):
+        batch = pad(samples)
+        return batch["input_ids"], batch["labels"]
+
+    rows, longest = form.rows(tuning=3_000, report=4_000), form.pick(tuning=60, report=40)
+    train, validation = (list(sentences(count, longest, 5_000)) for count in (rows, held_out(rows)))
+    data = loaders(train, validation, 32, collate_fn=collate)
+    return Job(Reader(form.pick(tuning=48, report=64)), **data, epochs=3, clipnorm=1.0)
+
+
+def autoencoder(form):
+    columns, width = form.pick(tuning=(256, 96), report=(400, 128))
+    layers = nn.Linear(columns, width), nn.ReLU(), nn.Linear(width, 16), nn.Linear(16, width), nn.ReLU()
+    rows = form.rows(tuning=30_000, report=25_000)
+    train, validation = (clouds(count, columns)[0] for count in (rows, held_out(rows)))
+    return Job(
+        nn.Sequential(*layers, nn.Linear(width, columns)),
+        train=(train, train),
+        validation=(validation, validation),
+        epochs=4,
+        batch_size=form.pick(tuning=32, report=64),
+        is_regression=True,
+        regulariser=lambda outputs: 0.01 * outputs.diff().abs().mean(),
+    )
+
+
+def transfer(form):
+    module = form.pick(tuning=models.mobilenet_v3_small, report=models.resnet18)(num_classes=32)
+    rows, side = form.rows(tuning=480, report=320), form.pick(tuning=96, report=64)
+    scoring_images(module, 10, side)
+    module = nn.Sequential(FrozenBase(module), nn.Linear(32, 10))
+    return Job(module, patterned_images(held_out(rows), side), patterned_images(rows, side), epochs=3)
+
+
+class FrozenBase(nn.Module):
+    """A pretrained network, which stays in eval mode."""
+
+    def __init__(self, network):
+        super().__init__()
+        self.network = network.requires_grad_(False).eval()
+
+    def train(self, mode=True):
+        self.training = mode
+        return self
+
+    def forward(self, images):
+        return self.network(images)
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, width, length):
+        super().__init__()
+        self.embed, self.places = nn.Embedding(100, width), nn.Parameter(torch.zeros(length, width))
+        layer = nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True)
+        self.layers, self.out = nn.TransformerEncoder(layer, 2), nn.Linear(width, 100)
+        self.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(length))
+
+    def forward(self, ids):
+        return self.out(self.layers(self.embed(ids) + self.places, self.mask, is_causal=True)).mT
+
+
+def language_model(form):
+    def text(rows):
+        ids = torch.randint(3, (rows, length + 1)).cumsum(1).add_(torch.randint(100, (rows, 1))) % 100
+        return ids[:, :-1], ids[:, 1:]
+
+    (width, length), rows = form.pick(tuning=(48, 24), report=(64, 32)), form.rows(tuning=2_400, report=1_600)
+    settings = {"epochs": 2, "batch_size": 8, "accumulation": 4, "clipnorm": 1.0}
+    return Job(LanguageModel(width, length), text(held_out(rows)), text(rows), **settings)
+
+
 @dataclass(frozen=True)
 class Entry:
     """What the runner must know of a job before it is built."""
@@ -404,6 +524,7 @@ class Entry:
     needs: tuple[str, ...] = ()
     trains: bool = True
     writes_files: bool = False
+    is_further: bool = False
 
 
 JOBS = {
@@ -418,193 +539,9 @@ JOBS = {
     "distilbert": Entry(distilbert, ("transformers",), trains=False),
     "mobilenet": Entry(mobilenet, trains=False),
     "resnet": Entry(resnet, trains=False),
+    "segmentation": Entry(segmentation, is_further=True),
+    "text-lstm": Entry(text_lstm, is_further=True),
+    "autoencoder": Entry(autoencoder, is_further=True),
+    "transfer": Entry(transfer, is_further=True),
+    "language-model": Entry(language_model, is_further=True),
 }
-
-
-# Contenders
-
-
-class Contender:
-    """It imports its library as it is built, off the clock. `fit` and `evaluate` give the validation loss."""
-
-    needs: tuple[str, ...] = ()
-    trains = True
-    draws_the_same_dropout = True
-
-    def __init__(self, job):
-        self.job, self.batch_losses = job, []
-
-    def adam(self):
-        return torch.optim.Adam(self.job.module.parameters(), lr=self.job.learning_rate)
-
-    def notes(self):
-        return {}
-
-
-class PlainLoop(Contender):
-    """The loop that one writes by hand, with a running loss and an accuracy or a mean absolute error."""
-
-    def __init__(self, job):
-        super().__init__(job)
-        self.forward = job.module
-
-    def fit(self):
-        optimizer = self.adam()
-        for _ in range(self.job.epochs):
-            self.job.module.train()
-            self.run(self.job.train, optimizer)
-            # A DataLoader draws a seed even if it does not shuffle. torchfit's validation does not, so the
-            # two would otherwise train on different batches from the second epoch on.
-            with torch.random.fork_rng(devices=[]):
-                loss = self.evaluate()
-        return loss
-
-    def evaluate(self):
-        self.job.module.eval()
-        with torch.no_grad():
-            return self.run(self.job.validation)[0]
-
-    def run(self, data, optimizer=None):
-        total, score, rows = 0.0, 0.0, 0
-        for inputs, targets in self.batches(data, shuffle=optimizer is not None):
-            outputs, loss = self.outputs_and_loss(inputs, targets)
-            if optimizer is not None:
-                optimizer.zero_grad()
-                loss.backward()
-                optimizer.step()
-            total += loss.item() * len(targets)
-            if self.job.is_regression:
-                score += (outputs.detach() - targets).abs().sum().item()
-            else:
-                score += (outputs.argmax(1) == targets).sum().item()
-            rows += len(targets)
-            if self.job.logs_each_batch and optimizer is not None:
-                self.batch_losses.append(total / rows)
-        return total / rows, score / rows
-
-    def batches(self, data, shuffle):
-        if isinstance(data, DataLoader):
-            for batch in data:
-                yield (batch, batch.pop("labels")) if isinstance(batch, dict) else batch
-            return
-        inputs, targets = data
-        size = self.job.batch_size
-        if shuffle:
-            # This is how a DataLoader's sampler shuffles, and so how torchfit does.
-            generator = torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))
-            parts = torch.randperm(len(targets), generator=generator).split(size)
-        else:
-            parts = (slice(start, start + size) for start in range(0, len(targets), size))
-        for rows in parts:
-            if isinstance(inputs, dict):
-                yield {name: column[rows] for name, column in inputs.items()}, targets[rows]
-            else:
-                yield inputs[rows], targets[rows]
-
-    def outputs_and_loss(self, inputs, targets):
-        if self.job.has_own_loss:
-            result = self.forward(**inputs, labels=targets)
-            return result.logits, result.loss
-        outputs = self.forward(inputs)
-        return outputs, (F.mse_loss if self.job.is_regression else F.cross_entropy)(outputs, targets)
-
-
-class Compiled(PlainLoop):
-    """The plain loop under `torch.compile`, which compiles on the clock, as each kind of call first comes."""
-
-    draws_the_same_dropout = False
-
-    def __init__(self, job):
-        super().__init__(job)
-        self.forward = torch.compile(job.module)
-
-
-class OnnxRuntime(PlainLoop):
-    """The plain loop around a session. Exporting the module and opening the session are its set-up."""
-
-    needs = ("onnxruntime", "onnx", "onnxscript")
-    trains = False
-
-    def __init__(self, job):
-        import onnxruntime
-        import onnxscript  # noqa: F401  (The exporter would import it on the clock.)
-
-        super().__init__(job)
-        self.runtime = onnxruntime
-
-    def evaluate(self):
-        start = time.perf_counter()
-        inputs, _ = next(self.batches(self.job.validation, shuffle=False))
-        args, kwargs = ((), inputs) if isinstance(inputs, dict) else ((inputs,), {})
-        # The exporter's default keeps the example's number of rows, which a last, shorter batch lacks.
-        shapes = [{0: torch.export.Dim.DYNAMIC}] * (len(args) + len(kwargs))
-        program = torch.onnx.export(
-            self.job.module.eval(), args, kwargs=kwargs, dynamic_shapes=shapes, dynamo=True, verbose=False
-        )
-        options = self.runtime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        self.session = self.runtime.InferenceSession(
-            program.model_proto.SerializeToString(), options, providers=["CPUExecutionProvider"]
-        )
-        self.input_names = [entry.name for entry in self.session.get_inputs()]
-        self.set_up = time.perf_counter() - start
-        return super().evaluate()
-
-    def outputs_and_loss(self, inputs, targets):
-        inputs = inputs if isinstance(inputs, dict) else {self.input_names[0]: inputs}
-        feed = {name: inputs[name].numpy() for name in self.input_names}
-        logits = torch.from_numpy(self.session.run(None, feed)[0])
-        return logits, F.cross_entropy(logits, targets)
-
-    def notes(self):
-        return {"set-up": self.set_up}
-
-
-class Torchfit(Contender):
-    def __init__(self, job):
-        import torchfit  # here, so that the plain loop's process never loads it
-
-        super().__init__(job)
-        self.torchfit = torchfit
-
-    def compile(self, **options):
-        loss, metric = (
-            ("mse", "mae") if self.job.is_regression else ("sparse_categorical_crossentropy", "accuracy")
-        )
-        self.model = self.torchfit.Model(self.job.module, "cpu")
-        self.model.compile(loss=None if self.job.has_own_loss else loss, metrics=[metric], **options)
-
-    def callbacks(self):
-        losses = self.batch_losses
-
-        class LossLogger(self.torchfit.callbacks.Callback):
-            def on_train_batch_end(self, batch, logs=None):
-                losses.append(logs["loss"])
-
-        return [LossLogger()] if self.job.logs_each_batch else []
-
-    def arguments(self, data):
-        if isinstance(data, DataLoader):
-            return {"x": data}
-        return {"x": data[0], "y": data[1], "batch_size": self.job.batch_size}
-
-    def fit(self):
-        self.compile(optimizer=self.adam())
-        history = self.model.fit(
-            **self.arguments(self.job.train),
-            validation_data=self.job.validation,
-            epochs=self.job.epochs,
-            callbacks=self.callbacks(),
-            verbose=0,
-        )
-        return history.history["val_loss"][-1]
-
-    def evaluate(self):
-        self.compile()
-        return self.model.evaluate(**self.arguments(self.job.validation), verbose=0)[0]
-
-    def notes(self):
-        return {"plan": str(self.model.plan)}
-
-
-CONTENDERS = {"plain": PlainLoop, "torchfit": Torchfit, "compiled": Compiled, "onnx": OnnxRuntime}

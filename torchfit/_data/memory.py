@@ -74,6 +74,8 @@ def take(rows: Rows, column: Array | None) -> Tensor | None:
         if column[: len(rows)].nbytes < _LARGE_BYTES or not _is_viewable(column):
             return to_tensor(column[key])
         column = _view(column)
+    if not is_run and column.is_cpu and len(rows) * column.nbytes < _LARGE_BYTES * column.shape[0]:
+        return column[torch.from_numpy(key)].contiguous()  # the fewest calls
     shape = (len(rows), *column.shape[1:])
     taken = blank(shape, column.dtype) if column.is_cpu else column.new_empty(shape)
     if is_run:

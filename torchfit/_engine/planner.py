@@ -74,7 +74,7 @@ class Planner:
 
     def state_dict(self) -> dict[str, Any]:
         """What a resumed run needs in order to choose as the unbroken one does."""
-        return {"first form": None}  # the shapes of the batches that a captured step replays
+        return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The reference path has no state."""

@@ -10,30 +10,45 @@ from torch import Tensor
 from torchfit._base.contracts import RawBatch
 from torchfit._base.tree import leaves, map_tensors
 
-_SIGHTINGS_WORTH_RECORDING = 20
+_SIGHTINGS_TO_JUDGE = 20
+_USES_WORTH_RECORDING = 60
 _MOST_RECORDED, _MOST_COUNTED = 16, 256
 
 
 class BatchForms:
-    """The first form is recorded at once, and others once they keep coming. A backup holds the counts."""
+    """A form is chosen if the first two batches have it, or if the rest of the `steps` should repay it."""
 
-    def __init__(self) -> None:
-        self.first: str | None = None
+    def __init__(self, steps: int) -> None:
+        self.steps, self.seen = steps, 0
         self.sightings: dict[str, int] = {}
+        self.chosen: list[str] = []
         self._texts: dict[tuple[Any, ...], str] = {}  # of flat batches, since writing one out is slow
 
     def recurring(self, raw: RawBatch) -> str | None:
         """Count the form of `raw`. Return it as a text if it is to be recorded."""
-        if (form := self._text(raw)) is None:
-            return None
-        self.first = self.first or form
-        count = self.sightings.get(form, 0)
-        if form == self.first or count == _SIGHTINGS_WORTH_RECORDING:
+        form = self._text(raw)
+        self.seen += 1
+        if form is None or form in self.chosen:
             return form
-        is_full = list(self.sightings.values()).count(_SIGHTINGS_WORTH_RECORDING) >= _MOST_RECORDED
-        if not is_full and (count or len(self.sightings) < _MOST_COUNTED):
-            self.sightings[form] = count + 1
+        count = self.sightings.get(form, 0) + 1
+        if count > 1 or len(self.sightings) < _MOST_COUNTED:
+            self.sightings[form] = count
+        uses = count / self.seen * (self.steps - self.seen)
+        repays = count >= _SIGHTINGS_TO_JUDGE and uses >= _USES_WORTH_RECORDING
+        if count == self.seen == 2 or (repays and len(self.chosen) < _MOST_RECORDED):
+            self.chosen.append(form)
+            return form
         return None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seen": self.seen, "sightings": dict(self.sightings), "chosen": list(self.chosen)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.seen, self.sightings, self.chosen = (
+            state["seen"],
+            dict(state["sightings"]),
+            list(state["chosen"]),
+        )
 
     def _text(self, raw: Any) -> str | None:
         is_sequence = isinstance(raw, (list, tuple))

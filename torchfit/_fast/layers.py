@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from torchfit._fast.gru import gru
-from torchfit._fast.kernels import LARGE_PRODUCT, prefers_onednn
+from torchfit._fast.kernels import LARGE_PRODUCT
 from torchfit._fast.torch_internals import onednn_product
 
 Formulas = dict[Any, Callable[..., Any]]
@@ -48,12 +48,12 @@ def _is_plain(tensor: Any) -> bool:
 
 
 def _linear(inputs: Tensor, weight: Any = None, bias: Any = None) -> Tensor | None:
-    """Only without gradients. A recording has `kernels.py` for both passes."""
+    """Where `prefers_onednn`, and only without gradients. A recording has `kernels.py` for both passes."""
     if torch.is_grad_enabled() or not (_is_plain(weight) and weight.ndim == 2 and weight.is_contiguous()):
         return None
     fits = inputs.ndim > 1 and inputs.is_contiguous() and inputs.shape[-1] == weight.shape[1]
     fits &= bias is None or (_is_plain(bias) and bias.shape == weight.shape[:1] and bias.is_contiguous())
-    gains = inputs.numel() * len(weight) >= LARGE_PRODUCT and prefers_onednn()
+    gains = inputs.numel() * len(weight) >= LARGE_PRODUCT
     product = onednn_product() if fits and gains else None
     return product and product(inputs, weight.t(), bias)
 

@@ -117,10 +117,10 @@ class FastPlanner(Planner):
         return "torch.compile is on" if self.setup.compiled.jit_compile else None
 
     def state_dict(self) -> dict[str, Any]:
-        return self._resumed or (self._captured.state_dict() if self._captured else super().state_dict())
+        return {"capture": self._resumed or (self._captured and self._captured.state_dict())}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._resumed = {key: state.get(key) for key in ("first form", "capture")}
+        self._resumed = state.get("capture")
 
     def rebatched(self, source: Source, forward: Forward, obstacle: str | None) -> Source:
         # What stood in for the module in an earlier pass was made for other weights.

@@ -58,7 +58,8 @@ class CapturedStep:
         self.forgives = False  # True until an epoch's first step, if a change there is to cost no rest
         self.reference = scored.step()
         self.is_gathered = False  # then all labels have been checked, and batches differ in their rows alone
-        self.forms = BatchForms()
+        report("no shape of batch comes often enough")  # until one does
+        self.forms = BatchForms((cursor.num_batches or 0) * epochs)
         self.resting = self.last_rest = 0  # in steps
         self.was_pure = False  # at the last watched step
         self.may_warm_up = False  # after a resume, until the module has run
@@ -295,16 +296,18 @@ class CapturedStep:
 
     def state_dict(self) -> dict[str, Any]:
         rest = {"left": self.resting, "length": self.last_rest}
-        capture = {"rest": rest, "was pure": self.was_pure, "change": self._change()}
-        capture["sightings"] = dict(self.forms.sightings)
-        return {"first form": self.forms.first, "capture": capture}
+        return {
+            "rest": rest,
+            "was pure": self.was_pure,
+            "change": self._change(),
+            "forms": self.forms.state_dict(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.forms.first = state["first form"]
-        if capture := state["capture"]:
-            self.resting, self.last_rest = capture["rest"]["left"], capture["rest"]["length"]
-            self.was_pure = self.may_warm_up = capture["was pure"]
-            self.change_before_backup, self.forms.sightings = capture["change"], dict(capture["sightings"])
+        self.resting, self.last_rest = state["rest"]["left"], state["rest"]["length"]
+        self.was_pure = self.may_warm_up = state["was pure"]
+        self.change_before_backup = state["change"]
+        self.forms.load_state_dict(state["forms"])
 
 
 def _inputs_of(raw: Any) -> list[Tensor]:

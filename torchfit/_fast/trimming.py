@@ -27,6 +27,7 @@ from torchfit._base.devices import HOST
 from torchfit._base.output_format import PADDING
 from torchfit._base.tree import leaves, map_tensors, tensors
 from torchfit._base.undo import no_trace
+from torchfit._fast.kernels import prefers_onednn
 from torchfit._fast.layers import FOR_PLAIN_CALLS, quicker_layers
 from torchfit._fast.pieces import TooManyRows
 from torchfit._fast.program import Refusal
@@ -37,6 +38,7 @@ MASK = "attention_mask"
 _LENGTH_STEP = 4  # lengths are rounded up to this, which keeps the search for groups short
 # Each further call reads all weights again and runs Python. These say what that costs, in equal work.
 _TOKENS_OF_A_CALL, _MULTIPLICATIONS_OF_A_CALL = 48, 1 << 23
+_WIDE_LAYER = 1 << 16  # weights. Below this, a function mode costs more than quicker products save.
 _LEAST_GAIN = 1.25
 _ROWS_TO_COMPARE = 3
 _ROUNDING = 3e-5
@@ -64,6 +66,7 @@ class TrimmedForward:
         # The operations of the first call show how to read the output, so they stay torch's own.
         self.quicker: AbstractContextManager[Any] | None = None
         widest = max(map(Tensor.numel, weights_of(module, nn.Linear)), default=1)
+        self.is_wide = widest >= _WIDE_LAYER and prefers_onednn()
         self.call_tokens = _TOKENS_OF_A_CALL + _MULTIPLICATIONS_OF_A_CALL // max(1, widest)
         self.watch: Watch | None = None  # once the module has passed the comparison
         self.shortest_checked = sys.maxsize
@@ -89,7 +92,8 @@ class TrimmedForward:
     def _call(self, batch: Any) -> Any:
         with self.quicker or nullcontext():
             output = self.module(*batch[0], **batch[1])
-        self.quicker = self.quicker or quicker_layers(self.module, FOR_PLAIN_CALLS)
+        if self.quicker is None and self.is_wide:
+            self.quicker = quicker_layers(self.module, FOR_PLAIN_CALLS)
         return output
 
     def _trimmed(self, batch: Any, groups: list[RowGroup], lengths: Tensor, watch: Watch) -> Any:

@@ -89,6 +89,11 @@ class Average(Sums):
     def finish(self, *sums: Any) -> Tensor:
         return torch.as_tensor(sums[0], device="cpu").double() / float(sums[1])
 
+    def result(self) -> Any:
+        # Counts need no tensor. A callback may ask for the result after every batch.
+        is_count = self.sums and not self._waiting and type(self.sums[0]) is type(self.sums[1]) is int
+        return self.sums[0] / self.sums[1] if is_count and self.sums[1] else super().result()
+
 
 def _weighs_elements(rows: AlignedRows) -> bool:
     """Whether single values may be padding, which a weight of 0 then marks."""

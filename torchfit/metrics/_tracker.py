@@ -323,6 +323,8 @@ def _misfit(key: str, error: ValueError) -> ValueError:
 
 def _plain(value: Any) -> Any:
     """A metric's result as a Python float, a NumPy array, or a dict or list of those."""
+    if type(value) is float:
+        return value
     if isinstance(value, Tensor):
         value = to_numpy(value)
     elif isinstance(value, Mapping):
