@@ -1,5 +1,6 @@
 """Rewrites and other kernels keep the reference's results, and stay out where they would not."""
 
+import copy
 import sys
 from collections import OrderedDict
 
@@ -250,3 +251,18 @@ def test_a_schedule_can_switch_momentum_on():
         return torch.optim.lr_scheduler.CyclicLR(optimizer, 1e-3, 1e-2, 20, base_momentum=0.9, max_momentum=0)
 
     compare(lambda: nn.Linear(2, 2), (2,), lr_schedule=cycle)
+
+
+@pytest.mark.parametrize("channels", [3, 8, 24])
+def test_batch_norm_on_few_channels_has_the_gradients_of_float64(channels, programs):
+    torch.manual_seed(0)
+    layers = nn.Conv2d(2, channels, 1), nn.BatchNorm2d(channels), nn.Tanh(), nn.Conv2d(channels, 1, 1)
+    module, x, y = nn.Sequential(*layers), torch.randn(8, 2, 64, 64) + 5, torch.randn(8, 1, 64, 64)
+    exact = copy.deepcopy(module).double()
+    F.mse_loss(exact(x.double()), y.double()).backward()
+    model = torchfit.Model(module, "cpu")
+    model.compile(loss="mse", optimizer="sgd", learning_rate=0.0)
+    model.fit(x, y, batch_size=8, epochs=40, verbose=0)
+    found, expected = ([weight.grad.float() for weight in one.parameters()] for one in (module, exact))
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=2e-5)
+    assert "differentiate" in [getattr(line.function, "__name__", "") for line in programs[-1].lines]

@@ -207,3 +207,56 @@ def test_a_loss_of_the_users_own_module_is_not_joined():
             }
 
     assert not both(Weighing, loss=None, y=LABELS.sort().values // 2).used
+
+
+def rows_of_groups(monkeypatch):
+    sizes, stock = [], torchfit._fast.trimming.TrimmedForward._run_group
+
+    def count(self, batch, group):
+        sizes.append((len(group.rows), group.length))
+        return stock(self, batch, group)
+
+    monkeypatch.setattr("torchfit._fast.trimming.TrimmedForward._run_group", count)
+    return sizes
+
+
+def test_rows_are_sorted_across_batches_within_the_memory_of_one(monkeypatch):
+    sizes, x = rows_of_groups(monkeypatch), of_lengths([4, 40] * 200)
+    assert both(Text, x, y=torch.arange(400) % 3).used
+    assert max(rows for rows, _ in sizes) == 184  # all short rows after the first batch
+    assert max(rows * length for rows, length in sizes) <= 32 * LENGTH
+
+
+def test_rows_are_not_sorted_across_batches_for_a_loss_of_the_users(monkeypatch):
+    def spread(output, target):
+        return output.std(0).sum() + 0 * target.sum()
+
+    sizes, x = rows_of_groups(monkeypatch), of_lengths([4, 40] * 200)
+    results = []
+    for eagerly in (True, False):
+        torch.manual_seed(0)
+        model = torchfit.Model(Text(), "cpu")
+        model.compile(loss=spread, run_eagerly=eagerly)
+        results.append(model.evaluate(x, torch.zeros(400), verbose=0))
+    assert results[1] == pytest.approx(results[0], rel=1e-5)
+    assert max(rows for rows, _ in sizes) == 16
+
+
+def test_a_batch_that_does_not_fit_is_an_error_where_smaller_ones_would_differ():
+    def centred(self, tokens, mask):
+        if len(tokens) > 16:
+            raise torch.OutOfMemoryError
+        return tokens[:, 0] - tokens[:, 0].mean(0)
+
+    with pytest.raises(torch.OutOfMemoryError):
+        torchfit.Model(Text(centred), "cpu").predict(sentences(), verbose=0)
+
+
+def test_a_wide_module_gives_the_same_through_onednn(monkeypatch):
+    class Wide(Text):
+        def __init__(self):
+            super().__init__()
+            self.out = nn.Sequential(nn.Linear(8, 512), nn.ReLU(), nn.Linear(512, 512), nn.Linear(512, 3))
+
+    monkeypatch.setattr("torchfit._fast.trimming.prefers_onednn", lambda: True)
+    assert both(Wide).used
