@@ -119,22 +119,6 @@ def test_pooling_keeps_nan(programs):
     assert programs
 
 
-class Reusing(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layer, self.shift = nn.Linear(2, 2), nn.Parameter(torch.ones(2))
-
-    def forward(self, x):
-        hidden = self.layer(x.relu())
-        square = hidden[:2]
-        first, copied = hidden * 2, hidden.clone()
-        return (self.shift + 1) * first + copied.mul_(3) + (square + square.t()).sum() + hidden.relu() + x
-
-
-def test_no_result_overwrites_what_is_still_needed():
-    compare(Reusing, (2,))
-
-
 def test_large_products_and_dropout_masks(programs):
     def build():
         layers = nn.Linear(96, 256), nn.Dropout(0.3), nn.Linear(256, 128, bias=False), nn.Linear(128, 2)

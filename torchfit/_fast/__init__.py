@@ -15,7 +15,7 @@
 
 The last four need pure code, which `watch` finds out with the lists in `trusted`. The `guard` follows the
 names in `code_facts` to all that the code can reach, and keeps a `snapshot` of it. A recording is made by
-`recording` and `recorder`, tuned by `layers` (with `gru`), `channels_last`, `rewrites`, `kernels` and
+`recording` and `recorder`, tuned by `layers` (with `gru`), `channels_last`, `pooling`, `kernels` and
 `folding`, and run as a `program`.
 `torch_internals` holds the uses of torch's private parts.
 """

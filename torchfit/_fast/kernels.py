@@ -15,7 +15,7 @@ from torchfit._fast.program import Line, Program, is_channels_last, values
 from torchfit._fast.torch_internals import OneThread, onednn_product
 
 # Below these sizes, handing work to a second core costs more than it saves.
-_SMALL_TENSOR, _SMALL_PRODUCT = 1 << 16, 1 << 21
+_SMALL_TENSOR, _SMALL_PRODUCT, _SMALL_STEP = 1 << 16, 1 << 21, 1 << 24
 LARGE_PRODUCT = 1 << 20  # multiplications that repay oneDNN's 10 µs for each call
 _SHORT_SUM = 1 << 8
 _VECTOR = 16  # floats in the widest register
@@ -26,11 +26,10 @@ Kernel = Callable[..., Any]
 
 def threads_for(program: Program) -> AbstractContextManager[Any]:
     """What to replay the program in."""
-    is_small = all(
-        _multiplications(line) <= _SMALL_PRODUCT
-        and all(one.on_cpu and one.size <= _SMALL_TENSOR for one in (*line.reads, *values(line.results)))
-        for line in program.lines
-    )
+    work = list(map(_multiplications, program.lines))
+    used = [value for line in program.lines for value in (*line.reads, *values(line.results))]
+    is_small = max(work, default=0) <= _SMALL_PRODUCT and sum(work) <= _SMALL_STEP
+    is_small = is_small and all(value.on_cpu and value.size <= _SMALL_TENSOR for value in used)
     return OneThread() if is_small else nullcontext()
 
 
@@ -169,7 +168,7 @@ def _bernoulli(line: Line) -> Kernel | None:
 
 
 def _fill_mask(mask: Tensor, keep: float = 0.5, generator: torch.Generator | None = None) -> Tensor:
-    for part in mask.view(-1).split(1 << 15):
+    for part in mask.view(-1).chunk(1 + (mask.numel() >> 15)):  # each stays in the cache
         torch.lt(
             torch.rand(part.shape, dtype=torch.float64, device="cpu", generator=generator), keep, out=part
         )

@@ -17,9 +17,9 @@ from torchfit._fast.branches import takes_same_branches
 from torchfit._fast.channels_last import ChannelsLast
 from torchfit._fast.folding import fold_convolutions
 from torchfit._fast.kernels import choose_kernels
+from torchfit._fast.pooling import lighten_unpooling, pool_before_relu
 from torchfit._fast.program import Program, Refusal
 from torchfit._fast.recorder import Recorder
-from torchfit._fast.rewrites import lighten_unpooling, pool_before_relu, reuse_memory, sum_without_view
 
 _LARGEST_REUSED_BLOCK = (32 << 20) - (64 << 10)
 
@@ -70,10 +70,8 @@ def record(
     suits = takes_same_branches(program, recorder.answers) if recorder.answers else None
     pool_before_relu(program)
     lighten_unpooling(program)
-    sum_without_view(program)
     choose_kernels(program)
     copied = [] if module.training else fold_convolutions(program)
-    reuse_memory(program)
     return Recorded(program, returned, copied, suits)
 
 

@@ -1,4 +1,4 @@
-"""Changes to a program that keep its results, and spare it passes over memory."""
+"""Changes around max pooling that keep a program's results, and spare it passes over memory."""
 
 from __future__ import annotations
 
@@ -9,15 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchfit._fast.program import Line, Program, Value, values
+from torchfit._fast.program import Line, Program, Value
 
 _POOL_BACKWARD = ["max_pool2d_with_indices_backward", "threshold_backward"]
-_IN_PLACE: dict[str, Any] = {
-    "relu": Tensor.relu_,
-    "add": Tensor.add_,
-    "mul": Tensor.mul_,
-    "clone": Tensor.detach,
-}
 
 
 def pool_before_relu(program: Program) -> None:
@@ -100,33 +94,3 @@ def _unpool(shape: torch.Size, stride: tuple[int, ...], gradient: Tensor, *setti
     return torch.ops.aten.max_pool2d_with_indices_backward.grad_input(
         gradient, spread, *settings, grad_input=spread
     )
-
-
-def sum_without_view(program: Program) -> None:
-    """A bias's gradient is summed with `keepdim`, and then viewed without that axis."""
-    readers, returned = program.readers(), set(values(program.returned))
-    changes: dict[Line, list[Line]] = {}
-    for line in [line for line in program.lines if line.name == "sum" and line.args[1:] == ([0], True)]:
-        total = line.results
-        if total is None or line.kwargs or not total.is_contiguous:
-            continue
-        views = [one for one in readers.get(total.memory, []) if one and total in one.reads]
-        is_viewed = len(views) == 1 and views[0].name == "view" and total not in returned
-        if is_viewed and views[0].results.shape == total.shape[1:]:
-            line.function, line.args, line.results = torch.sum, (line.args[0], 0), views[0].results
-            changes[views[0]] = []
-    program.rewrite(changes)
-
-
-def reuse_memory(program: Program) -> None:
-    """Write a result over an operand that nothing reads later. It comes last, since it makes new aliases."""
-    readers = program.readers()
-    # The first value in each memory, of which the others are views.
-    whole = {value.memory: value for line in reversed(program.lines) for value in values(line.results)}
-    for line in program.lines:
-        if line.name not in _IN_PLACE or line.writes or not isinstance(first := line.args[0], Value):
-            continue
-        is_spent = first.bound is None and readers[first.memory][-1] is line and whole[first.memory] is first
-        is_alone = all(value.memory != first.memory for value in line.reads[1:])
-        if is_spent and is_alone and first.is_like(line.results) and set(line.kwargs) <= {"alpha"}:
-            line.function = _IN_PLACE[line.name]
