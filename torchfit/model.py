@@ -197,6 +197,8 @@ class Model:
         )
         state, lightning = self._model_state, None
         if objectives.own_loss and has_lightning_steps(self.module) and not _override(self, "compute_loss"):
+            if penalty is not None:
+                raise ValueError("A LightningModule's own steps make its loss. Add the `penalty` there.")
             lightning = Lightning(self.module, state, optimize, jit_compile is True)
         optimization = lightning.optimization() if lightning else optimize()
         state.compiled = Compiled(objectives, optimization, precision, bool(run_eagerly), jit_compile is True)
@@ -426,7 +428,7 @@ class Model:
         sample_weight: Any = None,
         training: bool = True,
     ) -> Tensor:
-        """The compiled loss of one batch, with the penalty. Override it to compute the loss yourself."""
+        """The compiled loss of one batch. Override it to compute the loss yourself."""
         running = self._model_state.running or _calls.on_batch_pass(setup_of(self), "test")[0]
         return running.task.compiled_loss(x, y, y_pred, sample_weight)
 

@@ -102,6 +102,27 @@ def test_an_effect_of_the_module_shows_behind_a_call_of_the_model():
     assert both(nested, prepare=prepare) == (False, "it changes `calls`")
 
 
+@pytest.mark.parametrize("method", ["__call__", "compute_loss"])
+def test_the_code_behind_another_model_always_runs(method):
+    def prepare(model):
+        def count(*given):
+            model.calls += 1
+            return 0 * given[0].sum() if method == "compute_loss" else None
+
+        model.other = torchfit.Model(model.module if method == "compute_loss" else model.teacher)
+        if method == "compute_loss":
+            model.other.compile(loss=lambda output, target: count(output))
+        else:
+            model.teacher.register_forward_hook(count)
+        return []
+
+    def with_other(self, compiled, x, y, y_pred):
+        other = self.other(x).mean() if method == "__call__" else self.other.compute_loss(x, y, y_pred)
+        return compiled(x, y, y_pred) + other
+
+    assert both(with_other, prepare=prepare) == (False, f"it calls torchfit.model.{method}")
+
+
 def test_a_setting_of_the_model_that_a_callback_changes_is_obeyed():
     def prepare(model):
         return LambdaCallback(
@@ -161,4 +182,21 @@ def test_a_run_resumes_with_the_same_bits_amid_an_update(loss_of, stop_at, tmp_p
 
     with pytest.raises(KeyboardInterrupt):
         run("broken", stop_at)
+    torch.testing.assert_close(run("broken"), run("whole"), rtol=0, atol=0)
+
+
+def test_a_run_with_a_setting_annealed_by_epoch_resumes_with_the_same_bits(tmp_path):
+    def run(folder, stop_at=None):
+        def begin(epoch, logs):
+            if epoch == stop_at:
+                raise ZeroDivisionError
+            model.strength = 0.1 * epoch
+
+        model = built(distilled, optimizer="adam", gradient_accumulation_steps=3)
+        callbacks = [LambdaCallback(on_epoch_begin=begin), BackupAndRestore(tmp_path / folder)]
+        model.fit(*table(166), 4, epochs=4, callbacks=callbacks, verbose=0)
+        return snapshot(model.module)
+
+    with pytest.raises(ZeroDivisionError):
+        run("broken", 1)
     torch.testing.assert_close(run("broken"), run("whole"), rtol=0, atol=0)

@@ -553,3 +553,10 @@ def test_under_a_tool_every_line_still_runs_or_the_step_is_captured(tool):
         install(before)
     assert choice == (False, "a debugger or a profiler is running")
     assert (len(calls), still_installed) == (2 * 2 * 102, note)
+
+
+def test_a_layer_that_a_callback_adds_ends_in_the_mode_of_its_parent():
+    model = compiled(mlp().eval(), SPARSE)
+    swap = LambdaCallback(on_epoch_begin=lambda *_: model.module.__setitem__(2, nn.Dropout()))
+    model.fit(*table(), callbacks=swap, verbose=0)
+    assert not any(layer.training for layer in model.module.modules())

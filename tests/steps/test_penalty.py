@@ -58,6 +58,36 @@ def test_it_counts_once_for_each_update(kind, pieces):
     assert history["loss"] == pytest.approx([sum(losses) / len(losses)], rel=1e-5)
 
 
+def test_it_counts_once_beside_an_override_that_sums_twice():
+    class Twice(torchfit.Model):
+        def compute_loss(self, x, y, y_pred, sample_weight=None):
+            return super().compute_loss(x, y, y_pred) + super().compute_loss(x, y, y_pred)
+
+    torch.manual_seed(0)
+    (x, y), model = table(48), Twice(nn.Linear(4, 3))
+    plain = copy.deepcopy(model.module).cpu()
+    (2 * F.cross_entropy(plain(x), y, reduction="sum") + ridge(plain)).backward()
+    loss = nn.CrossEntropyLoss(reduction="sum")
+    model.compile("sgd", loss, learning_rate=0.1, penalty=ridge, gradient_accumulation_steps=4)
+    model.fit(x, y, batch_size=12, verbose=0)
+    torch.testing.assert_close(model.module.weight.cpu(), plain.weight - 0.1 * plain.weight.grad)
+
+
+def test_the_weights_of_a_penalty_are_trained():
+    class Prior(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.centre = nn.Parameter(torch.tensor(1.0))
+
+        def forward(self, module):
+            return (module.weight - self.centre).square().mean()
+
+    model = penalised(penalty=(prior := Prior()))
+    expected = 1 - 0.1 * 2 * (1 - model.module.weight.mean().item())
+    model.fit(*table(8), verbose=0)
+    assert prior.centre.item() == pytest.approx(expected)
+
+
 def test_it_is_part_of_the_evaluated_loss():
     (x, y), model = table(50), penalised(metrics=["accuracy"])
     plain = copy.deepcopy(model.module).cpu()
@@ -79,12 +109,14 @@ def test_a_strength_that_a_callback_changes_is_followed():
 
 def test_mistakes_are_named():
     class Forgetful(torchfit.Model):
-        def compute_loss(self, x, y, y_pred, sample_weight=None):
-            return F.cross_entropy(y_pred, y)
+        def test_step(self, data):
+            return {"loss": F.cross_entropy(self(data[0]), data[1])}
 
+    with pytest.warns(UserWarning, match="no gradient"):
+        penalised(penalty=lambda module: module.state_dict()["weight"].sum()).fit(*table(8), verbose=0)
     with pytest.raises(TypeError, match="function of the module"):
         penalised(penalty=0.01)
     with pytest.raises(TypeError, match="`penalty` must return a scalar"):
         penalised(penalty=lambda module: module.weight.abs()).fit(*table(8), verbose=0)
     with pytest.raises(ValueError, match="has not called"):
-        penalised(Forgetful).fit(*table(8), verbose=0)
+        penalised(Forgetful).evaluate(*table(8), verbose=0)

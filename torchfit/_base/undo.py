@@ -60,7 +60,10 @@ def saved_modes(layers: Iterable[nn.Module]) -> Undo:
 
     def undo() -> None:
         changed = [pair for pair in modes if pair[0].training != pair[1]]
-        if not changed or only_sets_flags(layer for layer, _ in modes):
+        known = {layer for layer, _ in modes}
+        # A layer that was added meanwhile gets its mode from its parent's `train`.
+        has_new = any(child not in known for layer, _ in changed for child in layer.children())
+        if not changed or (not has_new and only_sets_flags(known)):
             for layer, training in changed:
                 vars(layer)["training"] = training
             return

@@ -180,7 +180,8 @@ class Objectives:
 
     @property
     def loss_modules(self) -> list[nn.Module]:
-        return [one.module for one in self.criteria.values() if one is not None and one.module is not None]
+        held = [*(one and one.module for one in self.criteria.values()), self.penalty]
+        return [one for one in held if isinstance(one, nn.Module)]
 
     @property
     def needs_target(self) -> bool:

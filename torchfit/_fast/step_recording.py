@@ -24,6 +24,7 @@ from torchfit._steps.supervised import Supervised
 
 # A CUDA graph keeps its results to itself, and past this many elements it leaves little to gain.
 _ELEMENTS_OF_A_GRAPH = 1 << 29
+CHANGES_TARGETS = "`compute_loss` changes the targets"
 TOTAL = ""  # the key of the whole loss, where its terms need no gradients of their own
 
 
@@ -65,7 +66,7 @@ def record_step(
         # A batch's labels are checked ahead of its replay, which cannot look at them.
         targets = set(map(recorder.memory_of, tensors(task.given_target)))
         if task.scores_other_targets or any(line.writes & targets for line in recorder.lines):
-            raise Refusal("`compute_loss` changes the targets")
+            raise Refusal(CHANGES_TARGETS)
         objective = output.total_loss()
         if _leaves_behind(objective) - {*trainable}:
             raise Refusal("the loss has a gradient for tensors that the optimizer lacks")

@@ -9,7 +9,8 @@ recordings. A module that keeps changing would then be recorded again and again,
 by a rest on the reference path, four times as long as the last. A backup holds the count of that rest.
 
 A resumed run cannot know what an epoch's callbacks change, since it has no guard yet. That matters where a
-replay rounds differently, as it does for convolutions. There a change between epochs costs no rest.
+replay rounds differently, as it does for convolutions, GRUs and accumulation. There a change between epochs
+costs no rest.
 """
 
 from __future__ import annotations
@@ -31,8 +32,8 @@ from torchfit._fast.coalescing import CoalescedTracker
 from torchfit._fast.forms import BatchForms
 from torchfit._fast.fused import is_customised
 from torchfit._fast.program import Refusal
-from torchfit._fast.recording import prefers_channels_last
-from torchfit._fast.step_recording import TOTAL, Replay, record_step
+from torchfit._fast.recording import prefers_channels_last, weights_of
+from torchfit._fast.step_recording import CHANGES_TARGETS, TOTAL, Replay, record_step
 from torchfit._fast.torch_internals import has_tensor_hooks, without_autograd
 from torchfit._fast.watch import Watch, cannot_watch
 from torchfit._update import parameters_of
@@ -52,8 +53,10 @@ class CapturedStep:
         self.scored, self.updater, self.report = scored, scored.updater, report
         self.epochs, self.batch_size = epochs, cursor.source.batch_size
         self.has_long_epochs = (cursor.num_batches or 0) >= STEPS_WORTH_RECORDING
-        self.rounds_differently = prefers_channels_last(scored.setup.module, scored.setup.device)
         self.accumulates = self.updater.options.accumulation_steps > 1
+        layers = nn.ModuleList(scored.setup.modules())
+        has_own_formulas = prefers_channels_last(layers, scored.setup.device) or weights_of(layers, nn.GRU)
+        self.rounds_differently = self.accumulates or bool(has_own_formulas)
         self.users_code_runs = True  # between two steps
         self.forgives = False  # True until an epoch's first step, if a change there is to cost no rest
         self.reference = scored.step()
@@ -164,6 +167,7 @@ class CapturedStep:
         except (LookupError, TypeError, ValueError):
             if self.scored.task.compute_loss is None:
                 raise
+            self.report(CHANGES_TARGETS)
             return None
 
     def _check(self, *, modes_may_differ: bool = False) -> None:
@@ -225,9 +229,12 @@ class CapturedStep:
         criteria = filter(None, scored.objectives.criteria.values())
         losses = [part for one in criteria for part in (one.loss, one.function)]
         self.updater.begin_step()
-        functions = *losses, scored.objectives.penalty, setup.overrides.compute_loss
+        override = setup.overrides.compute_loss
+        functions = *setup.loss_modules, *losses, scored.objectives.penalty, override
         undos = [saved_statistics(nn.ModuleList(setup.modules())), saved_random_state(setup.device)]
-        watch = self.watch = self.watch or Watch(setup.module, *setup.loss_modules, *functions)
+        watch = self.watch = self.watch or Watch(
+            setup.module, *functions, model=getattr(override, "__self__", None)
+        )
         with watch.real_call():
             output = setup.guards().around(scored.task)(raw)
         # A module may fill a cache in its first call. The unbroken run did that long ago, and replayed.
@@ -251,7 +258,6 @@ class CapturedStep:
         before = scoring.padding
         padding = before if self.is_gathered else self._padding_of(raw)
         if padding is None:
-            self.report("`compute_loss` changes the targets")
             return None
         scoring.padding = padding
         try:

@@ -59,12 +59,13 @@ def cannot_watch(module: nn.Module) -> str | None:
 class Watch(TorchFunctionMode):
     """Watches calls of `module` and of the `functions`, such as losses. `guard` keeps what they can reach.
 
+    `model` is the Model whose `compute_loss` is among the functions.
     `obstacle` says why a watched call was not pure. It stays None for as long as all of them were.
     """
 
-    def __init__(self, module: nn.Module, *functions: Any) -> None:
+    def __init__(self, module: nn.Module, *functions: Any, model: object = None) -> None:
         super().__init__()
-        self.module, self.obstacle = module, cannot_watch(module)
+        self.module, self.model, self.obstacle = module, model, cannot_watch(module)
         self._is_trial = self._slices = self._is_paused = self._is_collecting = False
         self._outermost: FrameType | None = None  # the running call of the module or of a function
         self._skipped: FrameType | None = None  # a running call that is not looked into
@@ -158,7 +159,7 @@ class Watch(TorchFunctionMode):
             if frame is self._skipped and event == "return":
                 self._skipped = None
         elif event == "call":
-            if self._outermost is not None and _is_method_of_model(frame):
+            if self._outermost is not None and self._is_method_of_model(frame):
                 self._waiting[frame], self._outermost = self._outermost, None
             elif self._outermost is not None or self._begins_watched_call(frame):
                 self._judge(self._check_function, frame)
@@ -172,6 +173,11 @@ class Watch(TorchFunctionMode):
         elif event == "c_call" and frame in self._judged:
             self._judge(_check_builtin, argument)
             self.guard.may_write |= argument.__name__ in WRITING_METHODS
+
+    def _is_method_of_model(self, frame: FrameType) -> bool:
+        """Another Model's do not count, since nothing here knows its module or its losses."""
+        is_method = frame.f_code.co_name in _METHODS_OF_MODEL and _home_of(frame) == "torchfit.model"
+        return is_method and frame.f_locals["self"] is self.model
 
     def _begins_watched_call(self, frame: FrameType) -> bool:
         """Whether torchfit's own code is calling the user's here."""
@@ -282,10 +288,6 @@ def _home_of(frame: FrameType) -> str:
 
 def _package_of(frame: FrameType) -> str:
     return _home_of(frame).partition(".")[0]
-
-
-def _is_method_of_model(frame: FrameType) -> bool:
-    return frame.f_code.co_name in _METHODS_OF_MODEL and _home_of(frame) == "torchfit.model"
 
 
 def _is_interruption(frame: FrameType) -> bool:

@@ -22,7 +22,7 @@ from torchfit._steps.batches import Batch, check_weights, count_rows
 from torchfit._steps.forward import Forward, move
 from torchfit._steps.mistakes import explaining_samples
 from torchfit._steps.scoring import Scoring
-from torchfit.losses._penalty import PENALTY, Penalty, with_penalty
+from torchfit.losses._penalty import Penalty, check_penalty, with_penalty
 
 ComputeLoss = Callable[..., Tensor]
 
@@ -79,11 +79,8 @@ class Supervised:
 
     def announce(self, result: StepOutput) -> None:
         if self.on_first is not None:
-            if self.penalty is not None and PENALTY not in result.terms:
-                raise ValueError(
-                    "`penalty` is added by Model's own `compute_loss`, which your step or your "
-                    "`compute_loss` has not called. Call it, or add the penalty in your own code."
-                )
+            if self.penalty is not None:
+                check_penalty(result, self.forward.module, training=self.scoring.training)
             self.on_first(result)
             self.on_first = None
 
@@ -91,7 +88,7 @@ class Supervised:
         x, y, weight, passing, _, self.scoring.node_masks = batch
         rows = count_rows(x, y, passing)
         if self.compute_loss is not None:
-            return self._score_with_override(self.compute_loss, batch, output, rows)
+            return self._penalised(self._score_with_override(self.compute_loss, batch, output, rows))
         if not self.forward.own_loss:
             result = self.score(output, y, weight, rows)
             return self._penalised(
@@ -122,7 +119,12 @@ class Supervised:
         y, weight = move(copies, self.forward.device, self.forward.dtype)
         self.given_target = y
         with self.with_class_weights(y, weight) as weight:
-            loss = compute_loss(batch.x, y, output, weight)
+            # The penalty is added afterwards, once and as a term of its own.
+            penalty, self.penalty = self.penalty, None
+            try:
+                loss = compute_loss(batch.x, y, output, weight)
+            finally:
+                self.penalty = penalty
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 raise TypeError(f"`compute_loss` must return a scalar tensor, but returned {describe(loss)}.")
             result = self.recorded or StepOutput(rows, {}, {})
