@@ -17,6 +17,8 @@ from torchfit._engine.planner import Planner
 from torchfit._engine.scored_pass import ScoredPass
 from torchfit._engine.setup import Setup
 
+_ROWS_TO_TRY = 5
+
 
 def check_frozen_as_in_torch(setup: Setup) -> None:
     """On a layer, `trainable = False` and `requires_grad = False` set attributes that torch never reads."""
@@ -60,7 +62,7 @@ def try_validation(planner: Planner, scored: ScoredPass, source: Source) -> None
     if scored.custom or isinstance(rows := source.in_memory(), str):
         return
     forward = scored.forward
-    batch = forward.read(rows.first_rows(rows.size))
+    batch = forward.read(rows.first_rows(min(rows.size, _ROWS_TO_TRY)))
     planner.try_out(lambda: forward(batch))
     if batch.y is None and scored.objectives.needs_target:
         raise ValueError("`validation_data` has no targets. Pass (x, y), or batches of (inputs, target).")

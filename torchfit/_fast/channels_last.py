@@ -14,7 +14,7 @@ from torchfit._fast.recorder import Recorder
 
 # With channels last, BatchNorm's gradients are summed one float32 at a time, which loses digits past this.
 _LONGEST_SUM = 1 << 18
-# A weight is rearranged at each call. That does not pay if it is this many times larger than the input.
+# A trained weight is rearranged at each call. That does not pay if it is this many times the input's size.
 _HEAVY_WEIGHT = 4
 
 
@@ -37,8 +37,8 @@ def _suits_channels_last(norm: str, given: dict[str, Any]) -> bool:
 class ChannelsLast:
     """An observer that changes memory layouts alone, and only in the recording: the module keeps its own."""
 
-    def __init__(self, recorder: Recorder, *, fixed_weights: bool) -> None:
-        self.recorder, self.fixed_weights = recorder, fixed_weights
+    def __init__(self, recorder: Recorder, *, trained: set[int]) -> None:
+        self.recorder, self.trained = recorder, trained  # the memory of the weights that training changes
         self.converted = False
         self.detached: set[int] = set()  # memory that was copied in place of a view, so a write would be lost
 
@@ -54,7 +54,7 @@ class ChannelsLast:
             count, self.converted = 1 + (name != "convolution"), True
             images, weight = args[count - 1 : count + 1]
             is_heavy = weight.shape[2:] != (1, 1) and weight.numel() > _HEAVY_WEIGHT * images.numel()
-            args = self._laid_out(args, count, self.fixed_weights or not is_heavy)
+            args = self._laid_out(args, count, not is_heavy or memory_of(weight) not in self.trained)
         elif name == "max_pool2d_with_indices_backward" and _has_channels_last(args[1]):
             args = self._laid_out(args, 1, True)
         elif not self.converted:

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from torchfit._base.devices import is_host
-from torchfit._base.torch_internals import write_count
 from torchfit._base.tree import concatenate, map_tensors
 from torchfit._fast.batch_size import Verdicts, choose_batch_size
+from torchfit._fast.folding import CopiedWeights
 from torchfit._fast.kernels import prefers_onednn, threads_for
 from torchfit._fast.program import Refusal
 from torchfit._fast.recording import form_of, prefers_channels_last, record, weights_of
@@ -60,12 +60,7 @@ class CapturedForward:
         self.replay: Callable[..., Any] | None = None
         self.form: list[Any] | None = None
         self.slice_rows: int | None = None
-        # A kernel holds its own copy of some weights, so the weights' values must stay the same too.
-        self.weights: list[Tensor] = []
-        self.writes: list[Any] = []
-        # A write through `.data` is not counted, so one value for each channel is compared too.
-        self.spots: list[Tensor] = []
-        self.spot_values: Tensor | None = None
+        self.copied = CopiedWeights([])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.form is None:
@@ -88,14 +83,10 @@ class CapturedForward:
             return concatenate([*done, *(self.replay(*parts) for parts in slices[len(done) :])])
 
     def _still_holds(self) -> bool:
-        if self.watch and not (self.watch.guard.holds() and self._has_same_weights()):
+        if self.watch and not (self.watch.guard.holds() and self.copied.are_unchanged()):
             self.report("your code has changed the module between two batches", None)
             self.replay = None
         return self.replay is not None
-
-    def _has_same_weights(self) -> bool:
-        has_same_spots = self.spot_values is None or torch.cat(self.spots).equal(self.spot_values)
-        return has_same_spots and self.writes == list(map(write_count, self.weights))
 
     def _first_call(self, args: Any, kwargs: Any) -> Any:
         items, self.form = [*args, *kwargs.values()], []
@@ -153,17 +144,11 @@ class CapturedForward:
         rows = self.slice_rows
         example = map_tensors(lambda item: item[:rows], (args, kwargs)) if rows else (args, kwargs)
         try:
-            program, output, copied, _ = record(call, example, self.module, self.device)
+            program, output, self.copied, _ = record(call, example, self.module, self.device)
             self.replay, self.threads = program.function(), threads_for(program)
         except (Refusal, Exception) as obstacle:  # if it is a real error, the module itself will raise it
             self.report(str(obstacle).partition("\n")[0], None)
             return []
         self.form = form_of([*args, *kwargs.values(), *kwargs])
-        # A call in train mode moves BatchNorm's statistics unseen, but its count of batches shows it.
-        self.weights = [*copied, *self.module.buffers()] if self.watch and copied else []
-        self.writes = list(map(write_count, self.weights))
-        if self.weights:
-            self.spots = [one.detach()[:, 0, 0, 0] if one.ndim == 4 else one.detach() for one in copied]
-            self.spot_values = torch.cat(self.spots)
         self.report(None, rows)
         return [output]

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torchfit._base.devices import is_host
 from torchfit._base.torch_internals import observe_operators
 from torchfit._base.tree import map_tensors, tensors
-from torchfit._base.undo import no_trace
+from torchfit._base.undo import moving_statistics, no_trace
 from torchfit._fast.branches import takes_same_branches
 from torchfit._fast.channels_last import ChannelsLast
-from torchfit._fast.folding import fold_convolutions
+from torchfit._fast.folding import CopiedWeights, fold_convolutions
 from torchfit._fast.kernels import choose_kernels
 from torchfit._fast.pooling import lighten_unpooling, pool_before_relu
 from torchfit._fast.program import Program, Refusal
@@ -27,7 +27,7 @@ _LARGEST_REUSED_BLOCK = (32 << 20) - (64 << 10)
 class Recorded(NamedTuple):
     program: Program
     returned: Any  # by the call that was recorded
-    copied: list[Tensor]  # the weights and statistics whose later changes it would miss
+    copied: CopiedWeights  # whose later changes it would miss
     suits: Callable[..., bool] | None  # if the call has branched: whether other inputs take the same way
 
 
@@ -38,8 +38,12 @@ def record(
     device: torch.device,
     *,
     may_branch: bool = False,
+    trained: Sequence[Tensor] = (),
 ) -> Recorded:
-    """Record `call` on a copy of `example`, and tune the program. Only a module in train mode may change."""
+    """Record `call` on a copy of `example`, and tune the program.
+
+    Only a module in train mode may change in the call. The weights in `trained` change between two replays.
+    """
     if torch.is_autocast_enabled(device.type):
         # It would also cast what the module exempts, and the gradients.
         raise Refusal("it runs inside `torch.autocast`")
@@ -49,7 +53,11 @@ def record(
         if form_of(tensors(copy)) != form_of(tensors(example)):
             raise Refusal("the batch has an unusual memory layout")
         recorder = Recorder(tensors(copy), module.buffers() if module.training else (), may_branch=may_branch)
-        observer = ChannelsLast(recorder, fixed_weights=not module.training) if channels_last else recorder
+        observer = (
+            ChannelsLast(recorder, trained=set(map(recorder.memory_of, trained)))
+            if channels_last
+            else recorder
+        )
         with no_trace(module, device, is_observed=True), observe_operators(observer):
             return recorder, call(copy, recorder)
 
@@ -71,7 +79,8 @@ def record(
     pool_before_relu(program)
     lighten_unpooling(program)
     choose_kernels(program)
-    copied = [] if module.training else fold_convolutions(program)
+    changing = [*trained, *moving_statistics(module)] if module.training else []
+    copied = fold_convolutions(program, set(map(recorder.memory_of, changing)))
     return Recorded(program, returned, copied, suits)
 
 

@@ -15,6 +15,7 @@ from torchfit._base.devices import abilities, is_host
 from torchfit._base.torch_internals import observe_operators
 from torchfit._base.tree import map_tensors, tensors
 from torchfit._base.undo import no_trace
+from torchfit._fast.folding import CopiedWeights
 from torchfit._fast.kernels import threads_for
 from torchfit._fast.layers import FOR_RECORDINGS, quicker_layers
 from torchfit._fast.program import Refusal, values
@@ -33,6 +34,7 @@ class Replay(NamedTuple):
     parameters: dict[str, list[Tensor]]  # those that get a gradient, by term like the gradients
     threads: AbstractContextManager[Any]
     suits: Callable[..., bool] | None  # whether a batch takes the branches that were recorded
+    copied: CopiedWeights
 
 
 def record_step(
@@ -76,7 +78,9 @@ def record_step(
             losses = {name: one for name, one in terms.items() if getattr(one, "requires_grad", False)}
         return objective, {name: differentiate(name, one, recorder) for name, one in losses.items()}, output
 
-    program, _, _, suits = record(call, raw, module, device, may_branch=is_host(device))
+    program, _, copied, suits = record(
+        call, raw, module, device, may_branch=is_host(device), trained=trainable
+    )
     function = program.function()
     if abilities(device).has_graphs:
         results = [values(line.results) for line in program.lines]
@@ -89,7 +93,7 @@ def record_step(
         inputs = [tensor.to(device) for tensor in tensors(raw)]
         with no_trace(module, device):
             function = _with_copied_output(CudaGraph(function, inputs))
-    return Replay(function, reached, threads_for(program), suits)
+    return Replay(function, reached, threads_for(program), suits, copied)
 
 
 def _leaves_behind(objective: Tensor) -> set[Tensor]:

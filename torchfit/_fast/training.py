@@ -177,7 +177,9 @@ class CapturedStep:
         if self.watch is None:
             is_unchanged = self.change_before_backup is None
         else:
-            is_unchanged = self.watch.guard.holds() and self.context == self._context()
+            is_unchanged = (
+                self.watch.guard.holds() and self.context == self._context() and self._copies_hold()
+            )
         if is_unchanged:
             return
         change = self._change()
@@ -192,7 +194,12 @@ class CapturedStep:
             return self.change_before_backup
         if self.context != self._context():
             return "the optimizer or the labels"
+        if not self._copies_hold():
+            return "a frozen weight"
         return next((f"`{name}`" for name in self.watch.guard.changed_names() if name != "training"), None)
+
+    def _copies_hold(self) -> bool:
+        return all(replay is None or replay.copied.are_unchanged() for _, replay in self.replays)
 
     def _context(self) -> list[Any]:
         """What a recording depends on outside the user's code."""
