@@ -250,3 +250,16 @@ def test_batch_norm_on_few_channels_has_the_gradients_of_float64(channels, progr
     found, expected = ([weight.grad.float() for weight in one.parameters()] for one in (module, exact))
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=2e-5)
     assert "differentiate" in [getattr(line.function, "__name__", "") for line in programs[-1].lines]
+
+
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+def test_a_strided_shortcut_on_few_channels_keeps_the_plain_layout(kind, programs):
+    """With channels last, oneDNN would corrupt the memory of this process."""
+
+    def build():
+        return nn.Sequential(nn.Conv2d(3, 4, 3), kind(4, 2, 1, 2), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+    compare(build, (3, 32, 32), steps=40)
+    shortcut = next(line for line in programs[0].lines if line.name == "convolution_backward")
+    assert shortcut.args[0].is_contiguous
+    assert shortcut.args[1].is_contiguous

@@ -24,7 +24,6 @@ from torchfit._fast.watch import Watch, cannot_watch
 # On the CPU a larger one leaves the cache and is mapped afresh each time.
 _CPU_BUDGET, _GPU_BUDGET = 4 << 20, 256 << 20
 _FEWEST_ROWS, _MOST_ROWS = 8, 1 << 14
-_BATCHES_OF_A_LONG_PASS = 64
 
 Verdicts = dict[str, tuple[Watch, int]]
 
@@ -36,7 +35,6 @@ def choose_batch_size(
     current: int,
     device: torch.device,
     total: int = 0,
-    stretch: int = 1,
     verdicts: Verdicts | None = None,
     *,
     cuts: bool = False,
@@ -45,13 +43,13 @@ def choose_batch_size(
 
     Call it in eval mode under no_grad. `sample(n)` gives a fresh batch of up to n rows, and `forward(batch)`
     runs `module` on it. `total`, the number of rows in the pass, tells the size of its last batch.
-    A long pass gets up to `stretch` times the usual rows. `verdicts` keeps the answer for the next pass.
+    `verdicts` keeps the answer for the next pass.
     With `cuts`, the answer divides `current`, so that each batch can be cut into equal slices.
     """
     verdicts = {} if verdicts is None else verdicts
     try:
         with no_trace(module, device, is_observed=True):
-            question = f"{describe(few := sample(2))} {current} {total} {stretch}"
+            question = f"{describe(few := sample(2))} {current} {total}"
             if question in verdicts and verdicts[question][0].guard.holds() and not cannot_watch(module):
                 forward(few)  # a first call has checks to make, which are quicker on two rows
             else:
@@ -59,7 +57,7 @@ def choose_batch_size(
                 watch = Watch(module)
                 verdicts[question] = (
                     watch,
-                    _proven_size(watch, forward, sample, current, device, total, stretch, cuts),
+                    _proven_size(watch, forward, sample, current, device, total, cuts),
                 )
     except Refusal as refusal:
         return str(refusal)
@@ -75,7 +73,6 @@ def _proven_size(
     current: int,
     device: torch.device,
     total: int,
-    stretch: int,
     cuts: bool,
 ) -> int:
     def trace(size: int) -> Trace:
@@ -89,8 +86,6 @@ def _proven_size(
     proof = Proof(trace(2), trace(3))
     hidden = [hidden_bytes(step, device) // proof.rows for step in proof.steps_with_rows if step.results]
     rows = _fitting_rows(max([proof.bytes_per_row, *hidden]), current, device)
-    while stretch > 1 and total >= _BATCHES_OF_A_LONG_PASS * rows:
-        rows, stretch = 2 * rows, stretch // 2
     if cuts:
         dividing = (size for size in range(min(rows, current), _FEWEST_ROWS // 2, -1) if current % size == 0)
         rows = next(dividing, current)

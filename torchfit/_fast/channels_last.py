@@ -16,6 +16,7 @@ from torchfit._fast.recorder import Recorder
 _LONGEST_SUM = 1 << 18
 # A trained weight is rearranged at each call. That does not pay if it is this many times the input's size.
 _HEAVY_WEIGHT = 4
+_CHANNELS_OF_A_BLOCK = 16
 
 
 def _has_channels_last(tensor: Tensor) -> bool:
@@ -25,6 +26,12 @@ def _has_channels_last(tensor: Tensor) -> bool:
 def _has_one_layout(tensor: Tensor) -> bool:
     """Whether both layouts are the same, as for the result of global average pooling."""
     return tensor.is_contiguous() and (tensor.ndim == 1 or tensor.shape[2:] == (1, 1))
+
+
+def _corrupts_memory(weight: Tensor, given: dict[str, Any]) -> bool:
+    """oneDNN's gradient of a strided 1 x 1 convolution overruns its buffer if few channels lie last."""
+    channels = min(len(weight) // given["groups"], weight.shape[1])
+    return weight.shape[2:] == (1, 1) and max(given["stride"]) > 1 and channels < _CHANNELS_OF_A_BLOCK
 
 
 def _suits_channels_last(norm: str, given: dict[str, Any]) -> bool:
@@ -54,7 +61,8 @@ class ChannelsLast:
             count, self.converted = 1 + (name != "convolution"), True
             images, weight = args[count - 1 : count + 1]
             is_heavy = weight.shape[2:] != (1, 1) and weight.numel() > _HEAVY_WEIGHT * images.numel()
-            args = self._laid_out(args, count, not is_heavy or memory_of(weight) not in self.trained)
+            gains = not is_heavy or memory_of(weight) not in self.trained
+            args = self._laid_out(args, count, gains and not _corrupts_memory(weight, given))
         elif name == "max_pool2d_with_indices_backward" and _has_channels_last(args[1]):
             args = self._laid_out(args, 1, True)
         elif not self.converted:

@@ -152,11 +152,9 @@ class FastPlanner(Planner):
             return forward.read(rows.first_rows(count))
 
         module, device = forward.module, forward.device
-        # Large tensors cost a replay less, since it keeps their memory mapped.
-        stretch = 4 if gains_from_replay(module, device, rows.size) and not _replay_obstacle(forward) else 1
         verdicts = self.setup.state.cache.setdefault(f"batch size of {self.call}", {})
         probe = forward.guarded(forward, is_probe=True)
-        size = choose_batch_size(module, probe, sample, rows.size, device, len(rows.order), stretch, verdicts)
+        size = choose_batch_size(module, probe, sample, rows.size, device, len(rows.order), verdicts)
         if isinstance(size, str):
             self.allows("own batch size", size)
             return source
