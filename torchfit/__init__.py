@@ -19,6 +19,7 @@ __all__ = [
     "callbacks",
     "compare",
     "cross_validate",
+    "from_keras",
     "losses",
     "metrics",
     "optimizers",
@@ -32,10 +33,16 @@ if TYPE_CHECKING:
     from torchfit import reports as reports
     from torchfit import sklearn as sklearn
     from torchfit import tuning as tuning
+    from torchfit._convert import from_keras
     from torchfit.model_selection import cross_validate, split
     from torchfit.reports import compare
 else:  # a type checker that saw `__getattr__` would accept any misspelt name
-    _HOMES = {"compare": "reports", "cross_validate": "model_selection", "split": "model_selection"}
+    _HOMES = {
+        "compare": "reports",
+        "cross_validate": "model_selection",
+        "from_keras": "_convert",
+        "split": "model_selection",
+    }
 
     def __getattr__(name: str) -> object:
         if name in ("model_selection", "reports", "sklearn", "tuning"):

@@ -1,0 +1,187 @@
+"""`from_keras`, and the Model that it returns."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchfit._base.output_format import spread_weight
+from torchfit._checkpoint import as_path
+from torchfit._convert.files import ConversionError, SavedKeras, failing_as, opened
+from torchfit._convert.graph import flattened
+from torchfit._convert.source import built, run_source, source_of
+from torchfit._convert.training import CompileReader
+from torchfit._convert.translation import translate
+from torchfit._convert.verify import verify as compare_with_keras
+from torchfit._reading.outputs import pick_target
+from torchfit.errors import checks_keywords, ignored_warnings, unknown_name, warn
+from torchfit.model import FilePath, Model
+
+_FILES = ("model.py", "weights.pt")
+
+
+def keras_penalty(module: Any) -> Tensor:
+    return module.penalty()
+
+
+class ConvertedModel(Model):
+    """A Model whose module came from Keras. Its regularizers, constraints and masks outlast a new `compile`.
+
+    Attributes:
+        source: The Python code that defines the module.
+    """
+
+    def __init__(self, module: nn.Module, source: str, outputs: list[str], device: Any = None) -> None:
+        super().__init__(module, device)
+        self.source, self._output_names = source, outputs
+        # An override turns fast paths off, so only a model that needs one gets it.
+        if hasattr(module, "constrain"):
+            self.train_step = self._constrained_step  # type: ignore[method-assign]
+        if "\n        self.output_masks = " in source:
+            self.compute_loss = self._masked_loss  # type: ignore[method-assign]
+
+    def compile(self, *positional: Any, **settings: Any) -> None:
+        """As Model's. The `penalty` is that of Keras's regularizers, unless you give another or None."""
+        own = {"penalty": keras_penalty} if hasattr(self.module, "penalty") else {}
+        super().compile(*positional, **own | settings)
+
+    def encode(self, x: Any) -> Any:
+        """`x` with its text turned into ids, as the lookup and text layers of the Keras model did."""
+        encode = getattr(run_source(self.source), "encode", None)
+        if encode is None:
+            return x
+        names = encode.__code__.co_varnames[: encode.__code__.co_argcount]
+        encoded = encode(**x) if isinstance(x, Mapping) else encode(*x) if names[1:] else encode(x)
+        return list(encoded) if names[1:] else encoded
+
+    def export(self, folder: FilePath) -> None:
+        """Write the code as model.py and the present weights as weights.pt. No file is overwritten."""
+        folder = Path(as_path(folder, "folder"))
+        check_free(folder)
+        with ExitStack() as undo:
+            for missing in reversed([one for one in (folder, *folder.parents) if not one.exists()]):
+                missing.mkdir()
+                undo.callback(missing.rmdir)
+            for name in _FILES:
+                file = (folder / name).open("xb")
+                undo.callback((folder / name).unlink)
+                with file:
+                    if name == "model.py":
+                        file.write(self.source.encode())
+                    else:
+                        torch.save({key: one.cpu() for key, one in self.module.state_dict().items()}, file)
+            undo.pop_all()
+
+    def _constrained_step(self, data: Any) -> Mapping[str, Any]:
+        logs = super().train_step(data)
+        self.module.constrain()  # type: ignore[operator]
+        return logs
+
+    def _masked_loss(
+        self, x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None, training: bool = True
+    ) -> Tensor:
+        """As in Keras, the mean is over the steps that the output's mask keeps."""
+        names, weights = self._output_names, {}
+        for name, mask in zip(names, self.module.output_masks, strict=True):  # type: ignore[arg-type]
+            given = pick_target(sample_weight, name, names)
+            weights[name] = given if mask is None else mask * (mask.numel() / mask.sum().clamp(min=1))
+            if mask is not None and given is not None:
+                weights[name] = weights[name] * spread_weight(given, mask.shape)
+        return super().compute_loss(x, y, y_pred, weights if names[1:] else weights[names[0]], training)
+
+
+def check_free(folder: Path) -> None:
+    for name in _FILES:
+        if os.path.lexists(folder / name):
+            raise FileExistsError(f"{str(folder / name)!r} exists, and is not overwritten. Give another folder.")
+
+
+@contextmanager
+def _opened_live(model: Any) -> Iterator[SavedKeras]:
+    """Keras saves it to a temporary file, so that it is read as any other."""
+    with tempfile.TemporaryDirectory(prefix="torchfit-") as folder, ignored_warnings():
+        path = Path(folder, "model.keras")
+        with failing_as("Keras cannot save it, which a layer of your own may need `get_config` for"):
+            try:
+                model.save(str(path))
+            except Exception:  # tf.keras can write some of its operations only in the older format
+                model.save(str(path := path.with_suffix(".h5")))
+        with opened(path, is_trusted=True) as saved:
+            yield saved
+
+
+def _is_live(model: Any) -> bool:
+    packages = {base.__module__.partition(".")[0] for base in type(model).__mro__}
+    return hasattr(model, "layers") and bool(packages & {"keras", "tf_keras", "tensorflow"})
+
+
+def convert(
+    model: Any,
+    weights: FilePath | None,
+    custom_layers: Mapping[Any, Callable[..., nn.Module]],
+    reference: Callable[[SavedKeras], Any] | None,
+    device: Any,
+    compiles: bool = True,
+) -> tuple[ConvertedModel, list[str]]:
+    """The model, and what has not carried over. `reference` gives the Keras model to compare it with."""
+    factories = {getattr(key, "__name__", key): factory for key, factory in custom_layers.items()}
+    for name, factory in factories.items():
+        if isinstance(factory, nn.Module) or not callable(factory):
+            raise TypeError(f"`custom_layers` needs a function that makes the module for {name!r}, or its class.")
+    if _is_live(model):
+        if weights is not None:
+            raise ValueError("`weights` is for a file. A live model has its own.")
+        label, reading = f"the Keras model {model.name!r}", _opened_live(model)
+    else:
+        label = repr(path := as_path(model, "model"))
+        reading = opened(Path(path), None if weights is None else Path(as_path(weights, "weights")))
+    try:
+        with reading as saved:
+            translation = translate(saved, factories)
+            with failing_as("its settings do not make a torch module"):
+                source = source_of(translation)
+                net = built(source, translation, saved.weights)
+            if reference is not None:
+                compare_with_keras(translation, net, reference(saved))
+            result = ConvertedModel(net, source, translation.outputs, device)
+            if saved.compiled and compiles:
+                CompileReader(saved, translation).compile(result)
+    except ConversionError as error:
+        raise ConversionError(f"Cannot convert {label}: {error}") from error.__cause__
+    if translation.model.saved_class not in ("Model", "Functional", "Sequential"):
+        translation.found.notes[f"The methods of {translation.model}, such as a `train_step`, are left out."] = None
+    return result, list(translation.found.notes)
+
+
+@checks_keywords
+def from_keras(
+    model: Any,
+    *,
+    weights: FilePath | None = None,
+    custom_layers: Mapping[Any, Callable[..., nn.Module]] | None = None,
+    verify: bool = True,
+    device: str | int | torch.device | None = None,
+) -> ConvertedModel:
+    """A trained Keras model as a torch module in a Model, compiled as it was. No code in a file runs.
+
+    Args:
+        model: The path of a `.keras` or `.h5` file or of a JSON architecture, or a live Keras model.
+        weights: The file of weights for a JSON architecture.
+        custom_layers: For a class, a layer's name or an activation's name, a function that returns the module
+            to use. It may take the layer's `config`, and then its `weights` as a dict of tensors.
+        verify: Compare the predictions of a live model with the module's, and refuse a mismatch.
+        device: As for `Model`.
+    """
+    reference = (lambda _: model) if verify and _is_live(model) else None
+    result, notes = convert(model, weights, custom_layers or {}, reference, device)
+    if notes:
+        warn("\n- ".join(["Not all of the Keras model carries over:", *notes]))
+    return result

@@ -1,0 +1,267 @@
+"""Walks a model, has each layer's rule write its lines, and gives every inner model a class of its own."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchfit._base.modes import eval_mode
+from torchfit._base.tree import leaves, map_leaves
+from torchfit._convert import layers, preprocessing, recurrent, spatial  # noqa: F401  (they fill the table)
+from torchfit._convert.files import ConversionError, SavedKeras, failing_as
+from torchfit._convert.graph import INPUT, MODEL, KerasLayer, Link, flattened, read_layer
+from torchfit._convert.rules import CUSTOM, LAYERS, NAMES, Findings, LayerCall, advice, rule, spell, unsupported
+from torchfit._convert.weights import WeightFinder
+from torchfit._convert.writer import ClassWriter, Symbol, filled, identifier
+
+_RESERVED = frozenset({*NAMES, "Net", "Outputs", "ENCODERS", "encode", "namedtuple", "trace"})
+_UNNAMED_INPUT = re.compile(r"(input(_layer)?(_\d+)?|.*_input(_\d+)?|)")
+_MOST_LISTED = 50
+
+
+@dataclass
+class Translation:
+    model: KerasLayer
+    found: Findings
+    inputs: dict[str, Symbol]  # by Keras's name, in the order of `forward`
+    outputs: list[str]  # their names in logs and in `compile`
+    keras_outputs: list[str]  # the names of their layers
+    masked_outputs: list[bool]
+    gives_dict: bool
+
+
+def translate(saved: SavedKeras, factories: Mapping[str, Callable[..., nn.Module]]) -> Translation:
+    with failing_as("its architecture is not as Keras writes it"):
+        model = read_layer(saved.config)
+        if model.kind != MODEL:
+            raise ConversionError(
+                f"{model} is a subclass of keras.Model, whose `call` is Python that no file holds. Convert its "
+                "Sequential or functional parts one by one, or call its layers on a keras.Input and convert that."
+            )
+        found = Findings(saved.version, saved.release, WeightFinder(saved, model), factories)
+        if problems := list(dict.fromkeys(_problems(found, model))):
+            more = [f"- and {len(problems) - _MOST_LISTED} more"] * (len(problems) > _MOST_LISTED)
+            raise ConversionError("\n".join(["it has what torchfit cannot translate.", *problems[:_MOST_LISTED], *more]))
+        translation = _write_net(found, model)
+        found.finder.bind(found.weights)
+    return translation
+
+
+def _problems(found: Findings, layer: KerasLayer, owner: KerasLayer | None = None) -> Iterator[str]:
+    """All unknown layers and options. `owner` is the layer to replace, for a part that cannot be."""
+    known = found.rule_for(layer)
+    if known is LAYERS[CUSTOM]:
+        return
+    if known is None:
+        is_code = layer.kind == "Lambda"
+        what = "holds Python code, which is never run" if is_code else "is not a layer that torchfit knows"
+        yield advice(owner, f"has the cell {layer}") if owner else advice(layer, what)
+        return
+    for args, keywords in layer.calls or [((), {})] if layer.kind != MODEL else ():
+        if options := list(unsupported(known, args, layer.options | keywords)):
+            yield advice(owner or layer, f"has {', '.join(options)}")
+    policy = layer.options.get("dtype")
+    policy = policy["config"].get("name", "quantized") if isinstance(policy, dict) else policy
+    if policy in ("float16", "bfloat16", "float64", "mixed_float16", "mixed_bfloat16") and layer.kind != INPUT:
+        found.notes[f"The dtype policy {policy} becomes float32. `compile` has `precision` for the mixed ones."] = None
+    is_whole = layer.kind in ("RNN", "StackedRNNCells", "Bidirectional")
+    for child in layer.children:
+        yield from _problems(found, child, (owner or layer) if is_whole else None)
+
+
+@rule(INPUT)
+def input_layer(call: LayerCall, *, batch_shape: Any = None, batch_input_shape: Any = None) -> Symbol:
+    shape, dtype = batch_shape or batch_input_shape, str(call.layer.options.get("dtype"))
+    if shape is None:
+        raise ConversionError("it was saved before it was built, so the shape of its input is unknown.")
+    symbol = Symbol(0, shape, "int" if "int" in dtype else "bool" if dtype == "bool" else "any")
+    return symbol.but(origin=call.layer.name, sources=frozenset([call.layer.name]))
+
+
+def _parameter_name(model: KerasLayer, link: Link) -> str:
+    if isinstance(model.inputs, dict):
+        return next((key for key, one in model.inputs.items() if one is link), link.name)
+    return "x" if len(flattened(model.inputs)) == 1 and _UNNAMED_INPUT.fullmatch(link.name) else link.name
+
+
+def _write_net(found: Findings, model: KerasLayer) -> Translation:
+    writer = ClassWriter("Net", "", _RESERVED)
+    call, by_name = LayerCall(found, writer, model, "net"), {one.name: one for one in model.children}
+    inputs = {
+        link.name: writer.parameter(_parameter_name(model, link), call.part(by_name[link.name]).run())
+        for link in flattened(model.inputs)
+    }
+    results = _write_graph(call, list(inputs.values()))
+    outputs = [call.last(x) for x in flattened(results)]
+    is_dict = isinstance(results, dict) and len(results) == len(outputs)
+    names: list[str] = sorted(results) if is_dict else []
+    owners = [link.name for link in flattened(model.outputs) * len(outputs)][: len(outputs)]
+    for owner in () if is_dict else owners:
+        names.append(identifier(owner, names))
+    if writer.activities:
+        call.statement("", f"self.activity = {' + '.join(map(repr, writer.activities))}")
+    if any(x.mask for x in outputs):
+        call.statement("", f"self.output_masks = {[x.mask for x in outputs]}")
+    if is_dict:
+        result = "{" + ", ".join(f"{name!r}: {x}" for name, x in zip(names, outputs, strict=True)) + "}"
+    else:
+        result = spell("Outputs", *outputs) if outputs[1:] else repr(outputs[0])
+    _end(call, result, outputs)
+    found.classes[model] = writer
+    if not found.release and any(one.dtype == "bool" for one in writer.symbols):
+        call.note("The JSON names no version of Keras, so masks behave as in 3.15.")
+    return Translation(model, found, inputs, names, owners, [x.mask is not None for x in outputs], is_dict)
+
+
+def _end(call: LayerCall, result: str, outputs: list[Symbol]) -> None:
+    for x in outputs if outputs[1:] else ():
+        symbol = call.writer.symbols[x.number]
+        symbol.role = "named" if symbol.role == "x" and x.number not in call.writer.parameters else symbol.role
+    call.statement("", f"return {result}", "plain" if outputs[1:] else "wraps")
+
+
+def _write_graph(call: LayerCall, inputs: list[Symbol]) -> Any:
+    """Write each call after those that it needs, one branch at a time."""
+    model, by_name = call.layer, {one.name: one for one in call.layer.children}
+    results: dict[tuple[str, int], Any] = {
+        (link.name, 0): x for link, x in zip(flattened(model.inputs), inputs, strict=True)
+    }
+
+    def resolve(link: Any) -> Any:
+        if type(link) is slice:
+            return slice(*map(resolve, (link.start, link.stop, link.step)))
+        if type(link) is not Link:
+            return link
+        result = results[link.name, link.call]
+        is_whole = link.index < 0 or type(result) is tuple  # a tuple is a shape, which Keras has as one tensor
+        return result if is_whole else flattened(result)[link.index]
+
+    def needs(arguments: Any) -> list[tuple[str, int]]:
+        parts = [end for one in flattened(arguments) for end in ((one.start, one.stop) if type(one) is slice else [one])]
+        return [(link.name, link.call) for link in reversed(parts) if type(link) is Link]
+
+    ends = [(one.name, 0) for one in model.children if one.kind in ("AddLoss", "AddMetric")]
+    waiting, entered = [*ends, *needs(model.outputs)], set()
+    while waiting:
+        name, number = place = waiting[-1]
+        if place in results:
+            waiting.pop()
+        elif missing := [one for one in needs(by_name[name].calls[number]) if one not in results]:
+            if place in entered:
+                raise ConversionError(f"the layer {by_name[name]} depends on its own output.")
+            entered.add(place)
+            waiting += missing
+        else:
+            args, keywords = map_leaves(resolve, by_name[name].calls[number])
+            results[place] = _write_call(call, by_name[name], args, dict(keywords))
+    return map_leaves(resolve, model.outputs)
+
+
+def _write_call(outer: LayerCall, layer: KerasLayer, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    training = keywords.pop("training", None)
+    # From 3.0 to 3.15 Keras saves `training=False` for every Dropout, and then overrules it.
+    training = training if isinstance(training, bool) and not (3,) <= outer.version < (3, 16) else None
+    is_shared = outer.is_shared or len(layer.calls) > 1
+    call = replace(outer, layer=layer, name=layer.name, is_shared=is_shared, training=training)
+    result = call.run(*args, **keywords)
+    for index, x in enumerate(flattened(result)):
+        if type(x) is Symbol and not layer.is_operation:
+            call.statement("", f"trace({len(call.found.traced)}, {x})", "trace")
+            call.found.traced.append((layer, index, x.is_moved))
+    return result
+
+
+@rule(MODEL, "sets", casts=())
+def inner_model(call: LayerCall, inputs: Any) -> Any:
+    found, model, earlier = call.found, call.layer, call.found.classes.get(call.layer)
+    taken = {*_RESERVED, *(one.name for one in found.classes.values())}
+    name = earlier.name if earlier else identifier(re.sub(r"[\W_]", "", model.name.title()), taken)
+    attribute = call.writer.attribute((model, ""), call.name)
+    writer = found.classes[model] = ClassWriter(name, f"{call.writer.prefix}{attribute}.", _RESERVED)
+    inner, given, own = replace(call, writer=writer, training=None), [], []
+    for link, x in zip(flattened(model.inputs), flattened(inputs), strict=True):
+        x = call.last(x) if call.is_shared else x
+        own.append(writer.parameter(_parameter_name(model, link), x))
+        given += [x, x.mask] if x.mask else [x]
+        if x.mask:
+            own[-1] = own[-1].but(mask=writer.parameter("mask", x.mask))
+    results = _write_graph(inner, own)
+    returned = {one.number: one for x in flattened(results) for one in (x, x.mask) if one}
+    activities = [inner.emit(" + ".join(map(repr, writer.activities)), (), role="activity")] if writer.activities else []
+    returned |= {one.number: one for one in activities}
+    _end(inner, ", ".join(map(repr, returned.values())), list(returned.values()))
+    sides = [side for side, group in [("takes", own), ("returns", flattened(results))] if any(x.is_moved for x in group)]
+    writer.about = f"It {' and '.join(sides)} channels first." if sides else ""
+    if earlier and (earlier.forward(False), earlier.parameters) != (writer.forward(False), writer.parameters):
+        raise call.refuse("is shared between calls that need different code")
+    found.classes[model] = found.classes.pop(model) if not earlier else earlier  # it follows the classes in it
+
+    module = call.define(f"{name}({', '.join(writer.arguments)})")
+    call.writer.arguments += [one for one in writer.arguments if one not in call.writer.arguments]
+    outside = {
+        number: call.writer.variable(x.shape, x.dtype, x.is_moved, "" if x.role == "named" else x.role)
+        for number, x in returned.items()
+    }
+    call.statement(", ".join(map(repr, outside.values())), spell(module, *given))
+    call.writer.activities += [outside[one.number] for one in activities]
+    return map_leaves(
+        lambda x: outside[x.number].but(shape=x.shape, is_moved=x.is_moved, mask=x.mask and outside[x.mask.number]),
+        list(results) if type(results) is tuple else results,
+    )
+
+
+def _supplied(call: LayerCall) -> tuple[str, nn.Module]:
+    found, layer = call.found, call.layer
+    names = [*[layer.name] * bool(layer.config), layer.saved_class.rpartition(">")[2], layer.kind]
+    factory = next(found.factories[name] for name in names if name in found.factories)
+    parameters = inspect.signature(factory).parameters.values()
+    count = sum(one.default is one.empty and one.kind <= one.POSITIONAL_OR_KEYWORD for one in parameters)
+    if (weights := found.finder.take_all(layer)) and count < 2:
+        shapes = {name: tuple(tensor.shape) for name, tensor in weights.items()}
+        raise ConversionError(f"{layer} has the weights {shapes}, so its factory must take (config, weights).")
+    module = factory(*[layer.config, weights][:count])
+    if not isinstance(module, nn.Module):
+        raise ConversionError(f"the factory for {layer} must return an nn.Module, but returned {module!r:.80}.")
+    if not layer.is_trainable:
+        module.requires_grad_(False)
+    return identifier(call.name, {"self", *_RESERVED, *(name for name, _ in found.supplied.values())}), module
+
+
+@rule(CUSTOM, "sets", casts=())
+def custom_layer(call: LayerCall, *args: Any, **keywords: Any) -> Any:
+    if call.layer not in call.found.supplied:
+        call.found.supplied[call.layer] = _supplied(call)
+    name, module = call.found.supplied[call.layer]
+    call.writer.arguments += [name] * (name not in call.writer.arguments)
+    attribute, first = call.define(name), next(leaves(args))
+    keywords = {key: value for key, value in keywords.items() if value is not None}
+    if not all(key.isidentifier() and key.isascii() for key in keywords):
+        raise ValueError("the name of an argument is not a Python name")
+    if first.mask and "mask" in inspect.signature(module.forward).parameters:
+        keywords["mask"] = first.mask
+    args, keywords = map_leaves(lambda x: call.last(x) if type(x) is Symbol else x, (args, keywords))
+    args = tuple(list(one) if type(one) is tuple else one for one in args)
+
+    def described(method: str, *args: Any, **keywords: Any) -> Any:
+        """What the module's method returns, as variables."""
+        code, scope = spell("module" + method, *args, **keywords), {**NAMES, "module": module}
+        with eval_mode([module]), torch.random.fork_rng(devices=[]):
+            found = call.probe(lambda names, values: eval(filled(code, names), scope, values), code, "cpu", 32)
+        results = [call.writer.variable(*one) for one in (found if isinstance(found, list) else [found])]
+        targets = ", ".join(map(repr, results))
+        call.statement(f"[{targets}]" if isinstance(found, list) else targets, code.replace("module", attribute, 1))
+        return results
+
+    mask = first.mask if getattr(module, "supports_masking", False) else None
+    if hasattr(module, "compute_mask"):
+        [mask] = described(".compute_mask", args[0], first.mask)
+    elif first.mask and not hasattr(module, "supports_masking"):
+        call.note(f"The mask ends at {call.layer}. To pass it on, give the module `supports_masking = True`.")
+    outputs = [x.but(mask=mask) for x in described("", *args, **keywords)]
+    return outputs if outputs[1:] else outputs[0]
