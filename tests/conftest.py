@@ -14,6 +14,14 @@ def pytest_addoption(parser):
     parser.addoption(
         "--skip-missing", action="store_true", help="skip tests whose packages are not installed"
     )
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked as slow")
+    parser.addoption("--keras-files", help="a folder of Keras files, each with its predictions in NAME.npz")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 def pytest_configure(config):

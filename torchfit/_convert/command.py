@@ -33,7 +33,9 @@ def _load_in_keras(path: str, weights: str | None, saved: SavedKeras) -> Any:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m torchfit")
     about = "Write a Keras model as model.py, which defines Net, and weights.pt."
-    command = parser.add_subparsers(required=True, dest="command").add_parser("convert", help=about, description=about)
+    command = parser.add_subparsers(required=True, dest="command").add_parser(
+        "convert", help=about, description=about
+    )
     command.add_argument("model", help="a .keras or .h5 file, or a JSON architecture")
     command.add_argument("folder", help="where to write; no file is overwritten")
     command.add_argument("--weights", help="the file of weights for a JSON architecture")

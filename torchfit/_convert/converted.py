@@ -86,7 +86,12 @@ class ConvertedModel(Model):
         return logs
 
     def _masked_loss(
-        self, x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None, training: bool = True
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
     ) -> Tensor:
         """As in Keras, the mean is over the steps that the output's mask keeps."""
         names, weights = self._output_names, {}
@@ -101,7 +106,9 @@ class ConvertedModel(Model):
 def check_free(folder: Path) -> None:
     for name in _FILES:
         if os.path.lexists(folder / name):
-            raise FileExistsError(f"{str(folder / name)!r} exists, and is not overwritten. Give another folder.")
+            raise FileExistsError(
+                f"{str(folder / name)!r} exists, and is not overwritten. Give another folder."
+            )
 
 
 @contextmanager
@@ -135,7 +142,9 @@ def convert(
     factories = {getattr(key, "__name__", key): factory for key, factory in custom_layers.items()}
     for name, factory in factories.items():
         if isinstance(factory, nn.Module) or not callable(factory):
-            raise TypeError(f"`custom_layers` needs a function that makes the module for {name!r}, or its class.")
+            raise TypeError(
+                f"`custom_layers` needs a function that makes the module for {name!r}, or its class."
+            )
     if _is_live(model):
         if weights is not None:
             raise ValueError("`weights` is for a file. A live model has its own.")
@@ -157,7 +166,9 @@ def convert(
     except ConversionError as error:
         raise ConversionError(f"Cannot convert {label}: {error}") from error.__cause__
     if translation.model.saved_class not in ("Model", "Functional", "Sequential"):
-        translation.found.notes[f"The methods of {translation.model}, such as a `train_step`, are left out."] = None
+        translation.found.notes[
+            f"The methods of {translation.model}, such as a `train_step`, are left out."
+        ] = None
     return result, list(translation.found.notes)
 
 

@@ -115,7 +115,9 @@ def opened(path: Path, weights: Path | None = None, is_trusted: bool = False) ->
         yield saved
 
 
-def _open_one(path: Path, cleanup: ExitStack, is_trusted: bool) -> tuple[SavedKeras | None, WeightFile | None]:
+def _open_one(
+    path: Path, cleanup: ExitStack, is_trusted: bool
+) -> tuple[SavedKeras | None, WeightFile | None]:
     if (path / "saved_model.pb").exists() or path.suffix == ".pb":
         raise ConversionError(
             "it is a TensorFlow SavedModel, which holds a graph and no layers. If tf.keras wrote it, pass "

@@ -77,7 +77,11 @@ def _is_link(value: Any) -> bool:
 def decoded(value: Any) -> Any:
     """A setting or an argument without its JSON wrappers. Lists become tuples."""
     if isinstance(value, float):  # Keras 2 writes 0.3 as float32 has it, 0.30000001192092896
-        return float(str(np.float32(value))) if abs(value) < 1e38 and float(np.float32(value)) == value else value
+        return (
+            float(str(np.float32(value)))
+            if abs(value) < 1e38 and float(np.float32(value)) == value
+            else value
+        )
     if isinstance(value, list):
         return Link(*value[:3]) if _is_link(value) else tuple(map(decoded, value))
     if not isinstance(value, dict):
@@ -139,7 +143,9 @@ def _read_call(node: Any) -> Arguments:
         return decoded(part[2]) if part[0] == "_CONSTANT_VALUE" else Link(*part[:3])
 
     first = first_argument(node)
-    return (first[0] if isinstance(first, tuple) and len(first) == 1 and not isinstance(node[0], str) else first,), keywords
+    return (
+        first[0] if isinstance(first, tuple) and len(first) == 1 and not isinstance(node[0], str) else first,
+    ), keywords
 
 
 def _read_model(model: KerasLayer, saved: dict[str, Any], depth: int) -> None:
@@ -169,7 +175,10 @@ def _read_children(layer: KerasLayer, depth: int) -> None:
     options = layer.options
     if layer.kind in _FUSED_CELLS:
         layer.options = {key: options.pop(key) for key in _OF_THE_LOOP if key in options}
-        layer.kind, cell = "RNN", {"class_name": f"{layer.kind}Cell", "config": {"trainable": True, **options}}
+        layer.kind, cell = (
+            "RNN",
+            {"class_name": f"{layer.kind}Cell", "config": {"trainable": True, **options}},
+        )
         layer.children = [read_layer(cell, "cell", depth)]
     elif layer.kind == "RNN":
         layer.children = [read_layer(options.pop("cell"), "cell", depth)]
@@ -181,7 +190,10 @@ def _read_children(layer: KerasLayer, depth: int) -> None:
         ahead = options.pop("layer")
         turned = {**ahead["config"], "go_backwards": not ahead["config"].get("go_backwards")}
         back = options.pop("backward_layer", None) or {**ahead, "config": turned}
-        layer.children = [read_layer(ahead, "forward_layer", depth), read_layer(back, "backward_layer", depth)]
+        layer.children = [
+            read_layer(ahead, "forward_layer", depth),
+            read_layer(back, "backward_layer", depth),
+        ]
     elif layer.kind.endswith("Cell"):
         for key in options.keys() & {"activation", "recurrent_activation"}:
             options[key] = _read_activation(layer, options[key] or "linear", depth).kind
@@ -193,7 +205,10 @@ def _read_activation(owner: KerasLayer, saved: Any, depth: int) -> KerasLayer:
     if isinstance(saved, dict) and isinstance(saved["config"], dict) and "name" in saved["config"]:
         return read_layer(saved, "activation", depth)
     name, home = (saved, "keras") if isinstance(saved, str) else (saved["config"], saved.get("module") or "")
-    name, is_foreign = name if isinstance(name, str) else "<lambda>", home.partition(".")[0] not in _OWN_PACKAGES
+    name, is_foreign = (
+        name if isinstance(name, str) else "<lambda>",
+        home.partition(".")[0] not in _OWN_PACKAGES,
+    )
     return KerasLayer(
         owner.name, name, is_operation=True, is_foreign=is_foreign, saved_class=f"activation {name}"
     )

@@ -136,17 +136,15 @@ def skip_masked(rnn: nn.Module, x: Tensor, mask: Tensor) -> Tensor:
 def scan(step: Callable[..., Any], x: Tensor, state: Any, mask: Tensor | None) -> tuple[Tensor, Any]:
     """Applies `step` along axis 1. States come and go as in nn.LSTM, and a masked step leaves them alone."""
     states = [one[0] for one in (state if isinstance(state, tuple) else [state])]
-    outputs = [torch.zeros_like(states[0])]
+    outputs = []
     for time, inputs in enumerate(x.unbind(1)):
         new = step(inputs, *states)
-        output = new[0]
         if mask is not None:
-            counts = mask[:, time].view(-1, *[1] * (output.ndim - 1))
+            counts = mask[:, time].view(-1, *[1] * (inputs.ndim - 1))
             new = [torch.where(counts, *pair) for pair in zip(new, states, strict=True)]
-            output = torch.where(counts, output, outputs[-1])
         states = new
-        outputs.append(output)
-    return torch.stack(outputs[1:], 1), tuple(one[None] for one in states) if states[1:] else states[0][None]
+        outputs.append(states[0])
+    return torch.stack(outputs, 1), tuple(one[None] for one in states) if states[1:] else states[0][None]
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None, dropped: Sequence[Tensor]) -> Tensor:
@@ -294,7 +292,12 @@ class MultiHeadAttention(nn.Module):
         zero_blind: bool = False,
     ) -> None:
         super().__init__()
-        self.heads, self.key_heads, self.dropout, self.zero_blind = heads, key_heads or heads, dropout, zero_blind
+        self.heads, self.key_heads, self.dropout, self.zero_blind = (
+            heads,
+            key_heads or heads,
+            dropout,
+            zero_blind,
+        )
         self.query = nn.Linear(features[0], heads * key_size, bias)
         self.key = nn.Linear(features[1], self.key_heads * key_size, bias)
         self.value = nn.Linear(features[2], self.key_heads * (value_size or key_size), bias)
@@ -334,7 +337,11 @@ class Attention(nn.Module):
     """One head without projections. `mode` is "dot" or "concat" for Luong's scores, "additive" for Bahdanau's."""
 
     def __init__(
-        self, mode: str, scale_shape: Sequence[int] | None = None, dropout: float = 0.0, zero_blind: bool = False
+        self,
+        mode: str,
+        scale_shape: Sequence[int] | None = None,
+        dropout: float = 0.0,
+        zero_blind: bool = False,
     ) -> None:
         super().__init__()
         self.mode, self.dropout, self.zero_blind = mode, nn.Dropout(dropout), zero_blind
@@ -403,7 +410,9 @@ class RandomCrop(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         height, width = self.size
         if self.training and x.shape[2] >= height and x.shape[3] >= width:
-            top, left = (int(torch.randint(room + 1, ())) for room in (x.shape[2] - height, x.shape[3] - width))
+            top, left = (
+                int(torch.randint(room + 1, ())) for room in (x.shape[2] - height, x.shape[3] - width)
+            )
             return x[:, :, top : top + height, left : left + width]
         if self.training or self.resizes:
             return F.interpolate(crop_to_ratio(x, height, width), self.size, mode="bilinear")
@@ -427,7 +436,10 @@ class RandomColour(nn.Module):
     """Multiplies each image's contrast and adds to its brightness, by amounts from the given ranges."""
 
     def __init__(
-        self, limits: Sequence[float], contrast: Sequence[float] = (1, 1), brightness: Sequence[float] = (0, 0)
+        self,
+        limits: Sequence[float],
+        contrast: Sequence[float] = (1, 1),
+        brightness: Sequence[float] = (0, 0),
     ) -> None:
         super().__init__()
         self.limits, self.contrast, self.brightness = limits, contrast, brightness
@@ -497,7 +509,9 @@ class IntegerLookup(nn.Module):
 class StringLookup:
     """Turns an array of strings into their ids. Those of the `vocabulary` count from `first`."""
 
-    def __init__(self, first: int, unknown: int | None, special: dict[str, int], vocabulary: list[str]) -> None:
+    def __init__(
+        self, first: int, unknown: int | None, special: dict[str, int], vocabulary: list[str]
+    ) -> None:
         self.ids = {token: number for number, token in enumerate(vocabulary, first)} | special
         self.unknown = unknown
 
@@ -524,7 +538,13 @@ class TextVectorization:
         length: int | None = None,
         padding: int = 0,
     ) -> None:
-        self.lookup, self.split, self.ngrams, self.length, self.padding = lookup, split, ngrams, length, padding
+        self.lookup, self.split, self.ngrams, self.length, self.padding = (
+            lookup,
+            split,
+            ngrams,
+            length,
+            padding,
+        )
         capitals = string.ascii_uppercase if lower else ""
         self.table = str.maketrans(capitals, capitals.lower(), string.punctuation if strip else "")
 

@@ -26,7 +26,9 @@ def dense(call: LayerCall, x: Symbol, *, units: int, use_bias: bool = True) -> S
 
 
 @rule("EinsumDense")
-def einsum_dense(call: LayerCall, x: Symbol, *, equation: str, output_shape: Any, bias_axes: str | None = None) -> Symbol:
+def einsum_dense(
+    call: LayerCall, x: Symbol, *, equation: str, output_shape: Any, bias_axes: str | None = None
+) -> Symbol:
     given, kernel, result = re.split(",|->", equation)
     if "..." in given:
         hidden = "ΑΒΓΔΕΖΗΘ"[: x.rank - len(given) + 3]  # noqa: RUF001
@@ -45,7 +47,9 @@ def einsum_dense(call: LayerCall, x: Symbol, *, equation: str, output_shape: Any
 
 
 @rule("Embedding", "sets", casts=())
-def embedding(call: LayerCall, x: Symbol, *, input_dim: int, output_dim: int, mask_zero: bool = False) -> Symbol:
+def embedding(
+    call: LayerCall, x: Symbol, *, input_dim: int, output_dim: int, mask_zero: bool = False
+) -> Symbol:
     module, x = call.define(spell("nn.Embedding", input_dim, output_dim)), call.last(x)
     call.weight("embeddings", (input_dim, output_dim), f"{module}.weight")
     for name in x.sources:
@@ -83,14 +87,22 @@ def add_loss(call: LayerCall, x: Symbol, *, unconditional: bool = False) -> Symb
 
 
 @rule("AddMetric")
-def add_metric(call: LayerCall, x: Symbol, *, aggregation: str | None = None, metric_name: str = "") -> Symbol:
+def add_metric(
+    call: LayerCall, x: Symbol, *, aggregation: str | None = None, metric_name: str = ""
+) -> Symbol:
     call.note(f"The metric {metric_name!r} from `add_metric` is left out.")
     return x
 
 
 @rule("ReLU ThresholdedReLU", "keeps")
 def relu(
-    call: LayerCall, x: Symbol, *, max_value: Any = None, negative_slope: float = 0, threshold: float = 0, theta: float = 0
+    call: LayerCall,
+    x: Symbol,
+    *,
+    max_value: Any = None,
+    negative_slope: float = 0,
+    threshold: float = 0,
+    theta: float = 0,
 ) -> Symbol:
     threshold = threshold or theta
     if not (threshold or negative_slope) and max_value in (None, 6):
@@ -101,7 +113,9 @@ def relu(
 
 
 @rule("LeakyReLU", "keeps")
-def leaky_relu(call: LayerCall, x: Symbol, *, negative_slope: float = 0.3, alpha: float | None = None) -> Symbol:
+def leaky_relu(
+    call: LayerCall, x: Symbol, *, negative_slope: float = 0.3, alpha: float | None = None
+) -> Symbol:
     return operations.leaky_relu(call, x, negative_slope, alpha)
 
 
@@ -135,7 +149,9 @@ def _through(call: LayerCall, x: Symbol, constructor: str) -> Symbol:
 
 @rule("Dropout", "keeps")
 def dropout(call: LayerCall, x: Symbol, *, rate: float, noise_shape: Any = None) -> Symbol:
-    shared = [axis for axis in range(x.rank) if noise_shape and ((1,) * x.rank + noise_shape)[axis - x.rank] == 1]
+    shared = [
+        axis for axis in range(x.rank) if noise_shape and ((1,) * x.rank + noise_shape)[axis - x.rank] == 1
+    ]
     if not shared:
         return _through(call, x, spell("nn.Dropout", rate))
     x = call.last(x) if call.is_shared else x
@@ -222,27 +238,41 @@ def group_norm(
     scale: bool = True,
 ) -> Symbol:
     size = x.shape[axis]
-    module = call.define(spell("nn.GroupNorm", size if groups == -1 else groups, size, eps=epsilon, affine=scale or center))
+    module = call.define(
+        spell("nn.GroupNorm", size if groups == -1 else groups, size, eps=epsilon, affine=scale or center)
+    )
     if scale or center:
         _affine(call, module, (size,), scale, center)
     return _along_channels(call, x, range(x.rank)[axis], module)
 
 
-def _over_axes(call: LayerCall, x: Symbol, axis: Any, kind: str, **settings: Any) -> tuple[str, Shape, Symbol]:
+def _over_axes(
+    call: LayerCall, x: Symbol, axis: Any, kind: str, **settings: Any
+) -> tuple[str, Shape, Symbol]:
     """Apply a module that works on the last axes to any of Keras's."""
     x = call.last(x)
     axes = tuple(sorted(range(x.rank)[one] for one in (axis if isinstance(axis, tuple) else [axis])))
     ends, shape = tuple(range(x.rank - len(axes), x.rank)), tuple(x.shape[one] for one in axes)
     module = call.define(spell(kind, shape if shape[1:] else shape[0], **settings))
-    code = f"{module}({x})" if axes == ends else f"{module}({x}.movedim({axes}, {ends})).movedim({ends}, {axes})"
+    code = (
+        f"{module}({x})" if axes == ends else f"{module}({x}.movedim({axes}, {ends})).movedim({ends}, {axes})"
+    )
     return module, shape, call.like(x, code)
 
 
 @rule("LayerNormalization", "keeps")
 def layer_norm(
-    call: LayerCall, x: Symbol, *, axis: Any = -1, epsilon: float = 1e-3, center: bool = True, scale: bool = True
+    call: LayerCall,
+    x: Symbol,
+    *,
+    axis: Any = -1,
+    epsilon: float = 1e-3,
+    center: bool = True,
+    scale: bool = True,
 ) -> Symbol:
-    module, shape, x = _over_axes(call, x, axis, "nn.LayerNorm", eps=epsilon, elementwise_affine=scale or center)
+    module, shape, x = _over_axes(
+        call, x, axis, "nn.LayerNorm", eps=epsilon, elementwise_affine=scale or center
+    )
     if scale or center:
         _affine(call, module, shape, scale, center)
     return x
@@ -287,7 +317,9 @@ def merge(call: LayerCall, inputs: Any) -> Symbol:
     if all(masks) if is_lenient else any(masks):
         mask = _joined_masks(call, [one for one in masks if one], " | " if is_lenient else " & ")
     skips = is_lenient and any(masks) and kind in ("Multiply", "Maximum", "Minimum")
-    inputs = list(map(call.last, inputs)) if skips or any(x.rank < rank for x in inputs) else call.alike(inputs)
+    inputs = (
+        list(map(call.last, inputs)) if skips or any(x.rank < rank for x in inputs) else call.alike(inputs)
+    )
     shape = broadcast(*((x.shape[0], *[1] * (rank - x.rank), *x.shape[1:]) for x in inputs))
     terms = [f"{x}[:{', None' * (rank - x.rank)}]" if x.rank < rank else repr(x) for x in inputs]
     if skips and kind == "Multiply":
@@ -295,7 +327,9 @@ def merge(call: LayerCall, inputs: Any) -> Symbol:
         terms = [f"{x}.where({one}[..., None], 1)" if one else x for x, one in pairs]
         code = " * ".join(terms + [f"{mask}[..., None]"] * bool(mask))
     elif skips:
-        code = spell("merge_unmasked", Code(f"torch.{kind.lower()}"), *zip(map(Code, terms), masks, strict=True))
+        code = spell(
+            "merge_unmasked", Code(f"torch.{kind.lower()}"), *zip(map(Code, terms), masks, strict=True)
+        )
     elif _MERGES[kind]:
         code = _MERGES[kind].join(terms)
     else:
@@ -312,7 +346,8 @@ def concatenate(call: LayerCall, inputs: Any, *, axis: int = -1) -> Symbol:
         return result
     if place < result.rank - 1 or (is_lenient and not all(masks)):  # a tensor without a mask counts in full
         masks = [
-            x.mask or call.emit(f"torch.ones_like({call.last(x)}[..., 0], dtype=torch.bool)", x.shape[:-1], "bool")
+            x.mask
+            or call.emit(f"torch.ones_like({call.last(x)}[..., 0], dtype=torch.bool)", x.shape[:-1], "bool")
             for x in inputs
         ]
     if place < result.rank - 1:
@@ -323,12 +358,16 @@ def concatenate(call: LayerCall, inputs: Any, *, axis: int = -1) -> Symbol:
 @rule("Dot")
 def dot(call: LayerCall, inputs: Any, *, axes: Any, normalize: bool = False) -> Symbol:
     operands, letters, kept = [], [], "n"
-    for x, axis, names in zip(inputs, axes if isinstance(axes, tuple) else (axes, axes), ("abcde", "uvwxy"), strict=True):
+    for x, axis, names in zip(
+        inputs, axes if isinstance(axes, tuple) else (axes, axes), ("abcde", "uvwxy"), strict=True
+    ):
         x, place = call.last(x), range(1, x.rank)[axis - (axis > 0)] - 1
         operands.append(call.like(x, f"F.normalize({x}, dim={axis}, eps=1e-7)", "minor") if normalize else x)
         letters.append(f"n{names[:place]}k{names[place + 1 : x.rank - 1]}")
         kept += letters[-1][1:].replace("k", "")
-    return call.emit(spell("torch.einsum", f"{','.join(letters)}->{kept}", *operands) + "[:, None]" * (kept == "n"))
+    return call.emit(
+        spell("torch.einsum", f"{','.join(letters)}->{kept}", *operands) + "[:, None]" * (kept == "n")
+    )
 
 
 def _in_keras_order(call: LayerCall, x: Symbol) -> Symbol:
@@ -398,11 +437,16 @@ def multi_head_attention(
     features = (query.shape[-1], (key or value).shape[-1], value.shape[-1], math.prod(ends))
     # Keras zeroes such queries in its own softmax, which it skips where it can use the backend's attention.
     zero_blind = call.version >= (3, 10) and bool(dropout or return_attention_scores)
-    settings = {"value_size": value_size * (value_size != size) or None, "key_heads": num_key_value_heads or None}
+    settings = {
+        "value_size": value_size * (value_size != size) or None,
+        "key_heads": num_key_value_heads or None,
+    }
     settings |= {"dropout": dropout, "bias": use_bias, "zero_blind": zero_blind}  # type: ignore[dict-item]
     module = call.define(spell("MultiHeadAttention", features, heads, size, **settings))
     kernels = [(heads, size), (key_heads, size), (key_heads, value_size)]
-    for part, width, kernel in zip(("query", "key", "value", "output"), features, [*kernels, ends], strict=True):
+    for part, width, kernel in zip(
+        ("query", "key", "value", "output"), features, [*kernels, ends], strict=True
+    ):
         flat, folder = math.prod(kernel), f"{part}_dense"
         shape = (heads, value_size, *ends) if part == "output" else (width, *kernel)
         cut = len(shape) - len(kernel)
@@ -414,7 +458,9 @@ def multi_head_attention(
     query_mask, masks = query_mask or query.mask, []
     if call.version >= (2, 10):
         masks += [f"{one}[:, :, None]" for one in [query_mask] if one]
-        masks += dict.fromkeys(f"{one}[:, None]" for one in (value_mask or value.mask, key_mask or (key and key.mask)) if one)
+        masks += dict.fromkeys(
+            f"{one}[:, None]" for one in (value_mask or value.mask, key_mask or (key and key.mask)) if one
+        )
     if attention_mask is not None:
         given = operations.cast(call, call.last(call.constant(attention_mask)), "bool")
         masks = [f"({' & '.join(masks)})[:, None]"] if masks and given.rank == 4 else masks
@@ -426,12 +472,20 @@ def multi_head_attention(
             raise call.refuse("attends over several axes with masks, scores or some axes left out")
         inputs = [call.emit(f"{one}.flatten(1, -2)", style="minor") for one in inputs]
     mask = call.emit(" & ".join(masks), (), "bool", style="minor") if masks else None
-    code = spell(module, *inputs, mask=mask, causal=use_causal_mask or None, with_scores=return_attention_scores or None)
+    code = spell(
+        module,
+        *inputs,
+        mask=mask,
+        causal=use_causal_mask or None,
+        with_scores=return_attention_scores or None,
+    )
     code += f".unflatten(1, {call.last(query)}.shape[1:-1])" if query.rank > 3 else ""
     x = call.writer.variable((*query.shape[:-1], features[3]))
     scores = call.writer.variable((query.shape[0], heads, query.shape[1], value.shape[1]), role="scores")
     call.statement(f"{x}, {scores}" if return_attention_scores else repr(x), code)
-    x = (call.emit(f"{x}.unflatten(-1, {ends})", (*x.shape[:-1], *ends)) if ends[1:] else x).but(mask=query_mask)
+    x = (call.emit(f"{x}.unflatten(-1, {ends})", (*x.shape[:-1], *ends)) if ends[1:] else x).but(
+        mask=query_mask
+    )
     return [x, scores] if return_attention_scores else x
 
 
@@ -459,6 +513,9 @@ def attention(
     x = call.writer.variable((*query.shape[:-1], value.shape[-1]))
     scores = call.writer.variable((*query.shape[:-1], value.shape[-2]), role="scores")
     mask = value.mask and Code(f"{value.mask}.unsqueeze(-2)")
-    call.statement(f"{x}, {scores}", spell(module, query, value, key, mask=mask, causal=use_causal_mask or causal or None))
+    call.statement(
+        f"{x}, {scores}",
+        spell(module, query, value, key, mask=mask, causal=use_causal_mask or causal or None),
+    )
     x = call.like(x, f"{x} * {query.mask}[..., None]") if query.mask else x
     return [x, scores] if return_attention_scores else x

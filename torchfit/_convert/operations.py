@@ -63,7 +63,11 @@ def elementwise(
 ) -> Symbol:
     function = function_for(call, call.layer.kind) or ""
     if function.endswith(("_like", "_not", "identity")):
-        x = x if function == "identity" else call.emit(f"{function}({x})", x.shape, x.dtype, x.is_moved, "minor")
+        x = (
+            x
+            if function == "identity"
+            else call.emit(f"{function}({x})", x.shape, x.dtype, x.is_moved, "minor")
+        )
         return cast(call, x, dtype) if isinstance(dtype, str) and "trainable" not in call.layer.config else x
     x = call.floats(x) if x.dtype != "float" else x
     settings = {"alpha": None if alpha == 1 else alpha, "approximate": "tanh" if approximate else None}
@@ -101,7 +105,9 @@ def binary(call: LayerCall, x: Any, y: Any, data_format: Literal[None, "NHWC"] =
     dtype = next(kind for kind in ("float", "int", "bool", "size") if kind in kinds)
     dtype = "bool" if name in _COMPARISONS else "float" if " / " in _ARITHMETIC[name] else dtype
     code = (_ARITHMETIC | _COMPARISONS)[name].format(*texts)
-    return call.emit(code, broadcast(*(one.shape for one in tensors)), dtype, any(x.is_moved for x in tensors))
+    return call.emit(
+        code, broadcast(*(one.shape for one in tensors)), dtype, any(x.is_moved for x in tensors)
+    )
 
 
 @operation("where select")
@@ -113,7 +119,12 @@ def where(call: LayerCall, condition: Symbol, x: Any, y: Any) -> Symbol:
 
 @operation("clip clipbyvalue")
 def clip(
-    call: LayerCall, x: Symbol, x_min: Any = None, x_max: Any = None, clip_value_min: Any = None, clip_value_max: Any = None
+    call: LayerCall,
+    x: Symbol,
+    x_min: Any = None,
+    x_max: Any = None,
+    clip_value_min: Any = None,
+    clip_value_max: Any = None,
 ) -> Symbol:
     low, high = (clip_value_min, clip_value_max) if x_min is x_max is None else (x_min, x_max)
     return call.emit(f"{x}.clamp({low}, {high})", is_moved=x.is_moved)
@@ -124,7 +135,11 @@ def cast(call: LayerCall, x: Symbol, dtype: str, Truncate: Literal[False] = Fals
     kind = next(kind for kind in ("bool", "int", "float") if kind in dtype.replace("double", "float"))
     if x.dtype == "size":
         return x
-    return x if kind == x.dtype else call.emit(f"{x}.{kind.replace('int', 'long')}()", x.shape, kind, x.is_moved, "minor")
+    return (
+        x
+        if kind == x.dtype
+        else call.emit(f"{x}.{kind.replace('int', 'long')}()", x.shape, kind, x.is_moved, "minor")
+    )
 
 
 @operation(" ".join(_REDUCTIONS))
@@ -140,14 +155,20 @@ def reduced(call: LayerCall, x: Symbol, method: str, dims: Any, keeps: bool, **s
     gone = {dim % x.rank for dim in (dims if isinstance(dims, tuple) else [dims])}
     if x.is_moved and 0 in gone and not keeps:
         raise call.refuse("reduces the rows of a batch of images")
-    shape = [1 if x.dim(axis) in gone else size for axis, size in enumerate(x.shape) if keeps or x.dim(axis) not in gone]
+    shape = [
+        1 if x.dim(axis) in gone else size
+        for axis, size in enumerate(x.shape)
+        if keeps or x.dim(axis) not in gone
+    ]
     dtype = "bool" if method in ("all", "any") else "int" if "arg" in method or x.dtype == "bool" else x.dtype
     code = spell(f"{x}.{method}", dims, keepdim=keeps or None, **settings)
     return call.emit(code, tuple(shape), dtype, x.is_moved and (keeps or 1 not in gone))
 
 
 @operation("l2normalize normalize")
-def normalize(call: LayerCall, x: Symbol, axis: Axes = None, order: int = 2, epsilon: float | None = None) -> Symbol:
+def normalize(
+    call: LayerCall, x: Symbol, axis: Axes = None, order: int = 2, epsilon: float | None = None
+) -> Symbol:
     # TensorFlow's epsilon limits the square of the norm.
     floor = math.sqrt(epsilon or 1e-12) if "l2" in call.layer.kind.lower() else epsilon or 1e-7
     return call.like(x, f"F.normalize({x}, {order}, dim={dims_of(x, axis)}, eps={floor})")
@@ -188,7 +209,10 @@ def split(
 @operation("shape")
 def shape_of(call: LayerCall, x: Symbol, out_type: str = "") -> tuple[Any, ...]:
     sizes = enumerate(x.shape)
-    return tuple(size or call.emit(f"{x}.shape[{x.dim(n)}]", (), "size", style="minor", role="size") for n, size in sizes)
+    return tuple(
+        size or call.emit(f"{x}.shape[{x.dim(n)}]", (), "size", style="minor", role="size")
+        for n, size in sizes
+    )
 
 
 @operation("getitem")
@@ -203,7 +227,11 @@ def get_item(call: LayerCall, x: Any, slice_spec: Any = None, key: Any = None) -
             parts.append("..." if one is ... else repr(one))
         elif one == slice(None, None, -1):  # torch has no negative steps
             later = ... in keys[:place]
-            dim = -sum(k is not None for k in keys[place:]) if later else sum(k is not None for k in keys[:place])
+            dim = (
+                -sum(k is not None for k in keys[place:])
+                if later
+                else sum(k is not None for k in keys[:place])
+            )
             x, parts = call.emit(f"{x}.flip({dim})", style="minor"), [*parts, ":"]
         else:
             bounds = ["" if bound is None else repr(bound) for bound in (one.start, one.stop, one.step)]
@@ -307,5 +335,7 @@ def einsum(call: LayerCall, x: Symbol, y: Symbol | None = None, *, subscripts: s
 
 
 @operation("depthtospace")
-def depth_to_space(call: LayerCall, x: Symbol, block_size: int, data_format: Literal["NHWC"] = "NHWC") -> Symbol:
+def depth_to_space(
+    call: LayerCall, x: Symbol, block_size: int, data_format: Literal["NHWC"] = "NHWC"
+) -> Symbol:
     return call.emit(f"depth_to_space({call.first(x)}, {block_size})", is_moved=True)

@@ -27,7 +27,13 @@ def rescaling(call: LayerCall, x: Symbol, *, scale: Any, offset: Any = 0.0) -> S
 
 @rule("Normalization", "keeps")
 def normalization(
-    call: LayerCall, x: Symbol, *, axis: Any = -1, mean: Any = None, variance: Any = None, invert: bool = False
+    call: LayerCall,
+    x: Symbol,
+    *,
+    axis: Any = -1,
+    mean: Any = None,
+    variance: Any = None,
+    invert: bool = False,
 ) -> Symbol:
     axes = sorted(range(x.rank)[one] for one in flattened(axis) if one is not None)
     kept = tuple(x.shape[one] for one in axes)
@@ -63,10 +69,14 @@ def resizing(
     shrinks = not all(old and old <= new for old, new in zip(x.shape[1:3], (height, width), strict=True))
     if interpolation == "bicubic" and shrinks and not antialias:
         raise call.refuse("may shrink images with bicubic interpolation")
-    source = Code(spell("crop_to_ratio", call.first(x), height, width)) if crop_to_aspect_ratio else call.first(x)
+    source = (
+        Code(spell("crop_to_ratio", call.first(x), height, width)) if crop_to_aspect_ratio else call.first(x)
+    )
     mode = interpolation.replace("nearest", "nearest-exact")
     smooth = mode == "bicubic" or (antialias and mode == "bilinear") or None
-    return _resized(call, x, spell("F.interpolate", source, (height, width), mode=mode, antialias=smooth), height, width)
+    return _resized(
+        call, x, spell("F.interpolate", source, (height, width), mode=mode, antialias=smooth), height, width
+    )
 
 
 @rule("CenterCrop", is_spatial=True)
@@ -91,8 +101,12 @@ def _range(factor: Any) -> tuple[float, ...] | None:
 
 
 @rule("RandomFlip", is_spatial=True)
-def random_flip(call: LayerCall, x: Symbol, *, mode: Literal["horizontal", "vertical", "horizontal_and_vertical"]) -> Symbol:
-    return _augmented(call, x, spell("RandomFlip", *[2] * ("vertical" in mode), *[3] * ("horizontal" in mode)))
+def random_flip(
+    call: LayerCall, x: Symbol, *, mode: Literal["horizontal", "vertical", "horizontal_and_vertical"]
+) -> Symbol:
+    return _augmented(
+        call, x, spell("RandomFlip", *[2] * ("vertical" in mode), *[3] * ("horizontal" in mode))
+    )
 
 
 @rule("RandomRotation RandomZoom RandomTranslation", is_spatial=True)
@@ -107,7 +121,9 @@ def random_affine(
     fill_value: float = 0.0,
     interpolation: Literal["nearest", "bilinear"] = "bilinear",
 ) -> Symbol:
-    names = ("turns", "zoom", "zoom_across") if call.layer.kind == "RandomZoom" else ("turns", "down", "right")
+    names = (
+        ("turns", "zoom", "zoom_across") if call.layer.kind == "RandomZoom" else ("turns", "down", "right")
+    )
     ranges = dict(zip(names, map(_range, (factor, height_factor, width_factor)), strict=True))
     settings = {"mode": interpolation, "outside": _OUTSIDE[fill_mode], "fill": fill_value}
     return _augmented(call, x, spell("RandomAffine", **ranges, **settings))
@@ -141,14 +157,24 @@ def _encoded(call: LayerCall, ids: Symbol, mode: str, size: int) -> Symbol:
 
 
 @rule("CategoryEncoding", casts=())
-def category_encoding(call: LayerCall, x: Symbol, *, num_tokens: int, output_mode: Encoding = "multi_hot") -> Symbol:
-    call.found.examples.update({name: list(range(min(num_tokens, 1000))) for name in x.sources - call.found.examples.keys()})
+def category_encoding(
+    call: LayerCall, x: Symbol, *, num_tokens: int, output_mode: Encoding = "multi_hot"
+) -> Symbol:
+    call.found.examples.update(
+        {name: list(range(min(num_tokens, 1000))) for name in x.sources - call.found.examples.keys()}
+    )
     return _encoded(call, cast(call, call.last(x), "int"), output_mode, num_tokens)
 
 
 @rule("Discretization")
 def discretization(
-    call: LayerCall, x: Symbol, *, bin_boundaries: Any, output_mode: Encoding = "int", num_bins: Any = None, epsilon: float = 0
+    call: LayerCall,
+    x: Symbol,
+    *,
+    bin_boundaries: Any,
+    output_mode: Encoding = "int",
+    num_bins: Any = None,
+    epsilon: float = 0,
 ) -> Symbol:
     x, bounds = call.last(x), call.constant(tuple(map(float, bin_boundaries)))
     call.found.examples.update({name: [*bin_boundaries, bin_boundaries[0] - 1.0] for name in x.sources})
@@ -192,7 +218,10 @@ def lookup(
     idf_weights: Any = None,
     vocabulary_dtype: str = "",
 ) -> Symbol:
-    is_text, masks = call.layer.kind == "StringLookup", [mask_token] * (mask_token is not None and output_mode == "int")
+    is_text, masks = (
+        call.layer.kind == "StringLookup",
+        [mask_token] * (mask_token is not None and output_mode == "int"),
+    )
     if num_oov_indices > (1 if is_text else 10_000):
         raise call.refuse("hashes unknown tokens")
     tokens = _vocabulary(call, vocabulary, masks + [oov_token] * num_oov_indices, str if is_text else int)
@@ -204,10 +233,14 @@ def lookup(
         ids = _looked_up(call, x, encoder, tokens, x.shape)
     else:
         table = dict(sorted(({token: n for n, token in enumerate(tokens, first)} | special).items()))
-        module = call.define(spell("IntegerLookup", len(table), first_spare=len(masks), spare=num_oov_indices))
+        module = call.define(
+            spell("IntegerLookup", len(table), first_spare=len(masks), spare=num_oov_indices)
+        )
         for name, values in [("keys", table), ("ids", table.values())]:
             call.found.constants[call.key(f"{module}.{name}")] = torch.tensor(list(values))
-        call.found.examples.update({name: [*tokens[:1000], *[max(table) + 1] * num_oov_indices] for name in x.sources})
+        call.found.examples.update(
+            {name: [*tokens[:1000], *[max(table) + 1] * num_oov_indices] for name in x.sources}
+        )
         ids = call.emit(f"{module}({call.last(x)})", x.shape, "int")
     return _encoded(call, ids, output_mode, (pad_to_max_tokens and max_tokens) or first + len(tokens))
 

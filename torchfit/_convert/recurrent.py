@@ -73,13 +73,20 @@ def cell(
     own = _functions(call, activation, recurrent_activation)
     # In these cases Keras draws a mask for each gate.
     by_gate = dropout if kind != "RNN" and (recurrent_dropout or implementation == 1) else 0.0
-    own |= {key: rate for key, rate in [("input_dropout", by_gate), ("recurrent_dropout", recurrent_dropout)] if rate}
+    own |= {
+        key: rate
+        for key, rate in [("input_dropout", by_gate), ("recurrent_dropout", recurrent_dropout)]
+        if rate
+    }
     own |= {"reset_after": False} if kind == "GRU" and not reset_after else {}
     bias = None if use_bias else False
     if loop.takes_mask or (own and not (kind == "RNN" and own == {"activation": "F.relu"})):
         constructor = spell(f"Stepwise{kind}", features, units, bias=bias, **own)
     else:
-        settings = {"nonlinearity": "relu" if own else None, "bidirectional": loop.both_ways is not None or None}
+        settings = {
+            "nonlinearity": "relu" if own else None,
+            "bidirectional": loop.both_ways is not None or None,
+        }
         constructor = spell(f"nn.{kind}", features, units, bias=bias, batch_first=True, **settings)
     module, owner = _defined(call, constructor, loop)
     gates, end = _GATES[kind], "_l0_reverse" if loop.both_ways else "_l0"
@@ -90,7 +97,7 @@ def cell(
         call.weight("bias", (2, width), f"{owner}.bias_ih{end}", f"{owner}.bias_hh{end}", gates=gates)
     elif use_bias:
         call.weight("bias", (width,), f"{owner}.bias_ih{end}", gates=gates)
-        call.fix(f"{owner}.bias_hh{end}", 0.0, "Keras has one bias, and two would learn twice as fast")
+        call.fix(f"{owner}.bias_hh{end}", 0.0, "Keras has one bias")
     return Recurrence(module, _dropped(call, x, dropout - by_gate), (units,), 1 + (kind == "LSTM"))
 
 
@@ -119,7 +126,9 @@ def convolutional_cell(
     constructor = spell("ConvLSTM", gates, same=padding == "same", recurrent_dropout=recurrent_dropout, **own)
     module, owner = _defined(call, constructor, loop())
     for name, part, width in [("kernel", "input", channels), ("recurrent_kernel", "recurrent", filters)]:
-        call.weight(name, (*kernel, width, 4 * filters), f"{owner}.{part}.weight", **kernel_layout(rank, 1, 0))
+        call.weight(
+            name, (*kernel, width, 4 * filters), f"{owner}.{part}.weight", **kernel_layout(rank, 1, 0)
+        )
     if use_bias:
         call.weight("bias", (4 * filters,), f"{owner}.input.bias")
     shape = (*slid(x.shape[2:-1], spans(kernel, dilation), strides, padding), filters)
@@ -132,7 +141,12 @@ def stacked_cells(call: LayerCall) -> None:
 
 
 def _unrolled(
-    call: LayerCall, x: Symbol, mask: Symbol | None, initial: list[Symbol], gives_state: bool, is_stateful: bool
+    call: LayerCall,
+    x: Symbol,
+    mask: Symbol | None,
+    initial: list[Symbol],
+    gives_state: bool,
+    is_stateful: bool,
 ) -> tuple[Symbol, list[Symbol]]:
     """The outputs of all steps, and the last states. It takes its own states from the start of `initial`."""
     takes_mask = mask is not None and (bool(initial) or gives_state or is_stateful or x.rank > 3)
@@ -182,7 +196,9 @@ def rnn(
         mask = mask and call.emit(f"{mask}.flip(1)", mask.shape, "bool", style="minor")
     [own], states = call.layer.children, []
     for number, one in enumerate(cells := own.children or [own]):
-        x, last = _unrolled(call.part(one, f"_{number}" * bool(cells[1:])), x, mask, initial, return_state, stateful)
+        x, last = _unrolled(
+            call.part(one, f"_{number}" * bool(cells[1:])), x, mask, initial, return_state, stateful
+        )
         states += last
     if mask is not None and zero_output_for_mask:
         x = call.like(x, f"{x} * {mask}[:, :{', None' * (x.rank - 2)}]")
@@ -198,7 +214,10 @@ def _is_one_module(call: LayerCall, x: Symbol) -> bool:
     ahead, back = call.layer.children
     [first], [second] = ahead.children, back.children
     own = ("dropout", "recurrent_dropout", "return_state", "stateful", "activity_regularizer", "go_backwards")
-    options = [{k: v for k, v in one.options.items() if k != "name" and "initializer" not in k} for one in (first, second)]
+    options = [
+        {k: v for k, v in one.options.items() if k != "name" and "initializer" not in k}
+        for one in (first, second)
+    ]
     stock = {"activation": "tanh", "recurrent_activation": "sigmoid"}
     return (
         x.mask is None
@@ -235,7 +254,10 @@ def bidirectional(
     else:
         (a, *states), (b, *more) = (
             flattened(call.part(one, suffix).run(x, initial_state=given, zero_output_for_mask=has_steps))
-            for one, suffix, given in [(ahead, "_forward", initial[:half]), (back, "_backward", initial[half:])]
+            for one, suffix, given in [
+                (ahead, "_forward", initial[:half]),
+                (back, "_backward", initial[half:]),
+            ]
         )
         b, states = call.like(b, f"{b}.flip(1)", "minor") if has_steps else b, states + more
     if merge_mode == "concat":
@@ -251,7 +273,9 @@ def bidirectional(
 def time_distributed(call: LayerCall, x: Symbol) -> Symbol:
     [layer] = call.layer.children
     inner, mask = replace(call, layer=layer), _passed_on(call, x.mask)
-    if call.version >= (3,) and any(one.kind == "BatchNormalization" and one.is_trainable for one in layer.walk()):
+    if call.version >= (3,) and any(
+        one.kind == "BatchNormalization" and one.is_trainable for one in layer.walk()
+    ):
         call.note(f"BatchNorm in {call.layer} trains on all steps together, where Keras 3 takes each alone.")
     if layer.kind in ("Dense", "Activation") and layer.options.get("activity_regularizer") is None:
         return inner.run(x).but(mask=mask)

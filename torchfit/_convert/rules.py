@@ -32,7 +32,15 @@ CONSTRAINTS = ("MaxNorm", "MinMaxNorm", "NonNeg", "UnitNorm")
 # These decide how a layer starts or how fast it runs, or are read for every layer alike.
 _WITHOUT_EFFECT = {
     *("name", "dtype", "trainable", "seed", "batch_input_shape", "input_length", "input_shape", "input_dim"),
-    *("autocast", "dynamic", "implementation", "unroll", "unit_forget_bias", "synchronized", "virtual_device"),
+    *(
+        "autocast",
+        "dynamic",
+        "implementation",
+        "unroll",
+        "unit_forget_bias",
+        "synchronized",
+        "virtual_device",
+    ),
     *("query_shape", "key_shape", "value_shape", "renorm_momentum", "vocabulary_size", "init_values"),
     *("training", "mask", "bounding_box_format", "has_input_vocabulary", "flash_attention"),
 }
@@ -92,7 +100,9 @@ def _is_plain(value: Any) -> bool:
 
 
 def _is_accepted(value: Any, hint: Any) -> bool:
-    choices = [one for part in (hint, *get_args(hint)) if get_origin(part) is Literal for one in get_args(part)]
+    choices = [
+        one for part in (hint, *get_args(hint)) if get_origin(part) is Literal for one in get_args(part)
+    ]
     if choices and (isinstance(value, str) or get_origin(hint) is Literal):
         return value in choices
     return _is_plain(value) or str in (hint, *get_args(hint))
@@ -157,7 +167,9 @@ class Findings:
     weights: dict[KerasLayer, list[KerasWeight]] = field(default_factory=dict)
     constants: dict[str, Any] = field(default_factory=dict)  # the entries of the state dict that Keras lacks
     modules: dict[KerasLayer, dict[str, str]] = field(default_factory=dict)  # each constructor, by its path
-    supplied: dict[KerasLayer, tuple[str, nn.Module]] = field(default_factory=dict)  # with the argument's name
+    supplied: dict[KerasLayer, tuple[str, nn.Module]] = field(
+        default_factory=dict
+    )  # with the argument's name
     encoders: dict[str, str] = field(default_factory=dict)  # as code, by input
     examples: dict[str, list[Any]] = field(default_factory=dict)  # values that an input may have, if not any
     traced: list[tuple[KerasLayer, int, bool]] = field(default_factory=list)  # layer, output, `is_moved`
@@ -204,7 +216,9 @@ class LayerCall:
                 args = (x.but(shape=(x.shape[0], *x.shape[2:], x.shape[1]), is_moved=x.rank > 2), *args[1:])
             settings = {_SYNONYMS.get(key, key): value for key, value in (layer.options | keywords).items()}
             if found is not LAYERS[CUSTOM]:
-                keywords = {k: v for k, v in settings.items() if k in _signature(found.function)[0].parameters}
+                keywords = {
+                    k: v for k, v in settings.items() if k in _signature(found.function)[0].parameters
+                }
             result = found.function(self, *args, **keywords)
             if is_first:
                 result = self.first(result)
@@ -232,7 +246,10 @@ class LayerCall:
     def define(self, constructor: str, suffix: str = "") -> str:
         """Make the layer's module in `__init__`, and return the code that refers to it."""
         module = f"self.{self.writer.attribute((self.layer, suffix), self.name + suffix)}"
-        if self.found.modules.setdefault(self.layer, {}).setdefault(self.key(module), constructor) != constructor:
+        if (
+            self.found.modules.setdefault(self.layer, {}).setdefault(self.key(module), constructor)
+            != constructor
+        ):
             raise self.refuse("is shared between calls that need different modules")
         self.writer.setup[f"{module} = {constructor}"] = None
         if self.training is not None:
@@ -251,7 +268,9 @@ class LayerCall:
             is_trainable = learns and self.layer.is_trainable
             weights.append(KerasWeight(name, tuple(shape), keys, is_trainable=is_trainable, **layout))
         if learns and not self.layer.is_trainable:
-            self.writer.setup[".".join(targets[0].split(".")[:2]).split("[")[0] + ".requires_grad_(False)"] = None
+            self.writer.setup[
+                ".".join(targets[0].split(".")[:2]).split("[")[0] + ".requires_grad_(False)"
+            ] = None
 
     def fix(self, target: str, value: float, why: str) -> None:
         """A parameter of torch's that Keras lacks."""
@@ -332,7 +351,9 @@ class LayerCall:
         if x.is_moved == is_moved or x.rank <= 2:
             return x
         code = f"{x}.transpose(1, 2)" if x.rank == 3 else f"{x}.permute{order}"
-        return self.emit(code, x.shape, x.dtype, is_moved, "minor").but(mask=x.mask, shape=x.shape, is_moved=is_moved)
+        return self.emit(code, x.shape, x.dtype, is_moved, "minor").but(
+            mask=x.mask, shape=x.shape, is_moved=is_moved
+        )
 
     def alike(self, inputs: Any) -> list[Any]:
         """The tensors in one layout, which stays torch's if any has it. Numbers pass as they are."""
@@ -347,7 +368,10 @@ class LayerCall:
 def _sample(symbol: Symbol, unknown: int, device: str) -> Any:
     if symbol.dtype == "size":
         return unknown
-    shape = [size or (unknown if place or device == "meta" else unknown // 16) for place, size in enumerate(symbol.real_shape)]
+    shape = [
+        size or (unknown if place or device == "meta" else unknown // 16)
+        for place, size in enumerate(symbol.real_shape)
+    ]
     return torch.zeros(shape, dtype=_DTYPES.get(symbol.dtype), device=device)
 
 

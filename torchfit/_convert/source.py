@@ -29,7 +29,11 @@ from torchfit._convert.writer import ClassWriter
 _WIDTH = 110
 _IMPORTS = [
     {"re": "import re", "string": "import string", "namedtuple": "from collections import"}
-    | {"Callable": "from collections.abc import", "Sequence": "from collections.abc import", "Any": "from typing import"},
+    | {
+        "Callable": "from collections.abc import",
+        "Sequence": "from collections.abc import",
+        "Any": "from typing import",
+    },
     {"np": "import numpy as np", "torch": "import torch", "F": "import torch.nn.functional as F"}
     | dict.fromkeys(["Tensor", "inf", "nan", "nn"], "from torch import"),
 ]
@@ -41,7 +45,9 @@ def _helpers() -> dict[str, tuple[str, set[str]]]:
     text = inspect.getsource(helpers)
     lines = re.sub(r"  # type: .*", "", text).split("\n")
     nodes = [node for node in ast.parse(text).body if isinstance(node, (ast.FunctionDef, ast.ClassDef))]
-    return {node.name: ("\n".join(lines[node.lineno - 1 : node.end_lineno]), _names_in(node)) for node in nodes}
+    return {
+        node.name: ("\n".join(lines[node.lineno - 1 : node.end_lineno]), _names_in(node)) for node in nodes
+    }
 
 
 def _names_in(tree: ast.AST) -> set[str]:
@@ -52,7 +58,9 @@ def _as_code(key: str) -> str:
     return "self." + re.sub(r"\.(\d+)", r"[\1]", key)
 
 
-def _settings(translation: Translation, suffix: str) -> Iterator[tuple[KerasLayer, KerasWeight, dict[str, Any]]]:
+def _settings(
+    translation: Translation, suffix: str
+) -> Iterator[tuple[KerasLayer, KerasWeight, dict[str, Any]]]:
     """Each weight that has a regularizer or a constraint, with that."""
     for layer, weights in translation.found.weights.items():
         for weight in weights if layer not in translation.found.finder.twins else ():
@@ -72,7 +80,11 @@ def _penalties(translation: Translation) -> Iterator[str]:
 
 def _constraints(translation: Translation) -> Iterator[str]:
     for layer, weight, constraint in _settings(translation, "_constraint"):
-        kind, config, tensors = constraint["class_name"], constraint["config"], list(map(_as_code, weight.keys))
+        kind, config, tensors = (
+            constraint["class_name"],
+            constraint["config"],
+            list(map(_as_code, weight.keys)),
+        )
         if kind == "NonNeg":
             yield from (f"{tensor}.clamp_(min=0)" for tensor in tensors if weight.is_trainable)
             continue
@@ -120,36 +132,68 @@ def _method(head: str, lines: list[str]) -> str:
 def _class(writer: ClassWriter, trace: bool, ties: list[str], methods: list[str]) -> str:
     parts = [f'    """{writer.about}"""'] * bool(writer.about)
     if writer.setup:
-        parts.append(_method(f"def __init__({', '.join(['self', *writer.arguments])})", ["super().__init__()", *writer.setup, *ties]))
-    parts.append(_method(f"def forward({', '.join(['self', *writer.parameters.values()])})", writer.forward(trace)))
+        parts.append(
+            _method(
+                f"def __init__({', '.join(['self', *writer.arguments])})",
+                ["super().__init__()", *writer.setup, *ties],
+            )
+        )
+    parts.append(
+        _method(f"def forward({', '.join(['self', *writer.parameters.values()])})", writer.forward(trace))
+    )
     if writer.modes:
-        parts.append(_method("def train(self, mode=True)", ["super().train(mode)", *writer.modes, "return self"]))
+        parts.append(
+            _method("def train(self, mode=True)", ["super().train(mode)", *writer.modes, "return self"])
+        )
     return f"class {writer.name}(nn.Module):\n" + "\n\n".join(parts + methods)
 
 
 def _own_methods(translation: Translation, net: ClassWriter) -> list[str]:
     methods = []
     if (terms := list(_penalties(translation))) or net.activities:
-        start = ["total, self.activity = self.activity, None"] if net.activities else [f"total = {terms.pop(0)}"]
+        start = (
+            ["total, self.activity = self.activity, None"] if net.activities else [f"total = {terms.pop(0)}"]
+        )
         about = '"""Add it to the loss after each forward pass, as compile(penalty=Net.penalty) does."""'
-        methods.append(_method("def penalty(self)", [about, *start, *(f"total = total + {one}" for one in terms), "return total"]))
+        methods.append(
+            _method(
+                "def penalty(self)",
+                [about, *start, *(f"total = total + {one}" for one in terms), "return total"],
+            )
+        )
     if lines := list(_constraints(translation)):
-        methods.append(_method("@torch.no_grad()\n    def constrain(self)", ['"""Call it after each update."""', *lines]))
-    paths = [path for modules in translation.found.modules.values() for path, code in modules.items() if code.startswith("Stateful(")]
+        methods.append(
+            _method("@torch.no_grad()\n    def constrain(self)", ['"""Call it after each update."""', *lines])
+        )
+    paths = [
+        path
+        for modules in translation.found.modules.values()
+        for path, code in modules.items()
+        if code.startswith("Stateful(")
+    ]
     if paths:
-        methods.append(_method("def reset_states(self)", [f"{_as_code(path)}.state = None" for path in paths]))
+        methods.append(
+            _method("def reset_states(self)", [f"{_as_code(path)}.state = None" for path in paths])
+        )
     return methods
 
 
 def _encoders(translation: Translation, net: ClassWriter) -> list[str]:
-    names = {net.parameters[x.number]: translation.found.encoders.get(name) for name, x in translation.inputs.items()}
+    names = {
+        net.parameters[x.number]: translation.found.encoders.get(name)
+        for name, x in translation.inputs.items()
+    }
     if not any(names.values()):
         return []
     results = [f"ENCODERS[{name!r}]({name})" if code else name for name, code in names.items()]
     rows = []
     for name, code in names.items():
         # Only a comma between two tokens may end a line, and one inside a token is followed by no quote.
-        pieces = re.findall(r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^'" ])+ ?""", f"{name!r}: {code},") if code else []
+        pieces = (
+            re.findall(r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^'" ])+ ?""", f"{name!r}: {code},")
+            if code
+            else []
+        )
         for number, piece in enumerate(pieces):
             if not number or len(rows[-1] + piece) > _WIDTH:
                 rows.append(" " * (8 if number else 4))
@@ -162,12 +206,18 @@ def _encoders(translation: Translation, net: ClassWriter) -> list[str]:
 
 def source_of(translation: Translation, trace: bool = False) -> str:
     *inner, net = translation.found.classes.values()
-    shapes = [f"{net.parameters[x.number]} of shape ({', '.join(['N', *(str(int(n)) if n else '?' for n in x.shape[1:])])})" for x in translation.inputs.values()]
+    shapes = [
+        f"{net.parameters[x.number]} of shape ({', '.join(['N', *(str(int(n)) if n else '?' for n in x.shape[1:])])})"
+        for x in translation.inputs.values()
+    ]
     net.about = "\n    ".join(textwrap.wrap(f"Takes {', '.join(shapes)}.", _WIDTH - 10))
     blocks = [_class(writer, trace, [], []) for writer in inner]
     if "return Outputs(" in net.statements[-1].code:
         blocks.append(f"Outputs = namedtuple('Outputs', {translation.outputs})")
-    blocks += [_class(net, trace, list(_ties(translation)), _own_methods(translation, net)), *_encoders(translation, net)]
+    blocks += [
+        _class(net, trace, list(_ties(translation)), _own_methods(translation, net)),
+        *_encoders(translation, net),
+    ]
     used = _names_in(ast.parse("\n".join(blocks)))
     for name, (code, names) in reversed(_helpers().items()):  # a helper uses only those above it
         if name in used:
@@ -175,9 +225,19 @@ def source_of(translation: Translation, trace: bool = False) -> str:
             used |= names
     groups = []
     for table in _IMPORTS:
-        lines = {line: [name for name in table if table[name] == line and name in used] for line in table.values()}
-        groups.append("\n".join(f"{line} {', '.join(names)}" if line.startswith("from") else line for line, names in lines.items() if names))
-    about = '"""Converted from Keras. To use it: net = Net(); net.load_state_dict(torch.load("weights.pt"))."""'
+        lines = {
+            line: [name for name in table if table[name] == line and name in used] for line in table.values()
+        }
+        groups.append(
+            "\n".join(
+                f"{line} {', '.join(names)}" if line.startswith("from") else line
+                for line, names in lines.items()
+                if names
+            )
+        )
+    about = (
+        '"""Converted from Keras. To use it: net = Net(); net.load_state_dict(torch.load("weights.pt"))."""'
+    )
     return "\n\n\n".join(["\n\n".join(filter(None, [about, *groups])), *blocks]) + "\n"
 
 

@@ -28,7 +28,9 @@ def spans(kernel: Shape, dilation: Shape) -> Shape:
 def slid(sizes: Shape, window: Shape, strides: Shape, padding: str) -> Shape:
     """The number of positions along each axis."""
     rows = zip(sizes, window, strides, strict=True)
-    return tuple(size and (size - (span if padding == "valid" else 1)) // step + 1 for size, span, step in rows)
+    return tuple(
+        size and (size - (span if padding == "valid" else 1)) // step + 1 for size, span, step in rows
+    )
 
 
 def _margins(call: LayerCall, x: Symbol, window: Shape, strides: Shape, padding: str) -> list[Shape] | None:
@@ -42,7 +44,9 @@ def _margins(call: LayerCall, x: Symbol, window: Shape, strides: Shape, padding:
     return margins
 
 
-def _padded(x: Any, margins: list[Shape] | None, window: Shape, strides: Shape, value: float | None = None) -> str:
+def _padded(
+    x: Any, margins: list[Shape] | None, window: Shape, strides: Shape, value: float | None = None
+) -> str:
     if margins is None:
         return spell("pad_same", x, window, strides, value=value)
     return spell("F.pad", x, sum(reversed(margins), ()), value=value)
@@ -74,6 +78,11 @@ def convolution(
     is_even = margins is not None and all(before == after for before, after in margins)
     is_depthwise, is_separable = not kind.startswith("Conv"), kind == "SeparableConv"
     width = channels * depth_multiplier if is_depthwise else filters
+    shape = (x.shape[0], *slid(x.shape[1:-1], window, strides, padding))
+    # On the CPU, the backward pass of this convolution corrupts memory when the channels lie last.
+    if max(kernel) == 1 < max(strides) and (is_depthwise or channels // groups < 16):
+        picked = f"{x}[:, :, {', '.join(f'::{stride}' for stride in strides)}]"
+        x, strides = call.emit(picked, (*shape, channels), is_moved=True, style="minor"), kernel
     constructor = spell(
         f"nn.Conv{rank}d", channels, width, brief(kernel), stride=brief(strides),
         padding=brief([before for before, _ in margins or ()]) if is_even else 0, dilation=brief(dilation),
@@ -89,14 +98,15 @@ def convolution(
         layout = {**kernel_layout(rank, 0, 1), "form": (width, 1, *kernel)}
         call.weight("depthwise_kernel", (*kernel, channels, depth_multiplier), f"{first}.weight", **layout)
     if is_separable or not is_depthwise:
-        shape = (*[1] * rank, width, filters) if is_separable else (*kernel, channels // groups, filters)
-        call.weight("pointwise_" * is_separable + "kernel", shape, f"{last}.weight", **kernel_layout(rank, 1, 0))
+        sizes = (*[1] * rank, width, filters) if is_separable else (*kernel, channels // groups, filters)
+        call.weight(
+            "pointwise_" * is_separable + "kernel", sizes, f"{last}.weight", **kernel_layout(rank, 1, 0)
+        )
     width = filters if is_separable else width
     if use_bias:
         call.weight("bias", (width,), f"{last}.bias")
-    shape = (x.shape[0], *slid(x.shape[1:-1], window, strides, padding), width)
     code = f"{module}({x if is_even else _padded(x, margins, window, strides)})"
-    return call.activated(call.emit(code, shape, is_moved=True))
+    return call.activated(call.emit(code, (*shape, width), is_moved=True))
 
 
 @rule("Conv#DTranspose", is_spatial=True, casts=STOCK)
@@ -116,7 +126,9 @@ def transposed_convolution(
     kernel, strides, dilation = (per_axis(one, rank) for one in (kernel_size, strides, dilation_rate))
     extras = output_padding if isinstance(output_padding, tuple) else (output_padding,) * rank
     crops, sizes = [], []  # what Keras cuts from both ends of the full result, where less than 0 adds
-    for size, span, stride, extra in zip(x.shape[1:-1], spans(kernel, dilation), strides, extras, strict=True):
+    for size, span, stride, extra in zip(
+        x.shape[1:-1], spans(kernel, dilation), strides, extras, strict=True
+    ):
         if padding == "valid":
             total = -(max(stride - span, 0) if extra is None else extra)
         else:
@@ -143,11 +155,19 @@ def _slices(crops: list[Shape], start: str) -> str:
 
 @rule("MaxPooling#D AveragePooling#D", is_spatial=True)
 def pooling(
-    call: LayerCall, x: Symbol, *, pool_size: Any = 2, strides: Any = None, padding: Literal["valid", "same"] = "valid"
+    call: LayerCall,
+    x: Symbol,
+    *,
+    pool_size: Any = 2,
+    strides: Any = None,
+    padding: Literal["valid", "same"] = "valid",
 ) -> Symbol:
     x, rank, is_max = call.first(x), int(call.layer.kind[-2]), call.layer.kind.startswith("Max")
     window, strides = per_axis(pool_size, rank), per_axis(strides or pool_size, rank)
-    margins, function = _margins(call, x, window, strides, padding), f"F.{'max' if is_max else 'avg'}_pool{rank}d"
+    margins, function = (
+        _margins(call, x, window, strides, padding),
+        f"F.{'max' if is_max else 'avg'}_pool{rank}d",
+    )
     sizes = (brief(window), *[brief(strides)] * (strides != window))
     rows = list(zip(margins or (), x.shape[1:-1], window, strides, strict=False))
     uneven = [step > 1 and size >= span for (before, after), size, span, step in rows if before != after]
@@ -156,13 +176,19 @@ def pooling(
     if padding == "valid" or (margins is not None and all(uneven) and not is_small):
         width = brief([before for before, _ in margins or ()]) or None
         counts = False if width and not is_max else None
-        code = spell(function, x, *sizes, padding=width, ceil_mode=bool(uneven) or None, count_include_pad=counts)
+        code = spell(
+            function, x, *sizes, padding=width, ceil_mode=bool(uneven) or None, count_include_pad=counts
+        )
     elif is_max:
         code = spell(function, Code(_padded(x, margins, window, strides, -math.inf)), *sizes)
     else:  # padding does not count in the mean
-        padded = (_padded(one, margins, window, strides) for one in (x, Code(f"torch.ones_like({x}[:1, :1])")))
+        padded = (
+            _padded(one, margins, window, strides) for one in (x, Code(f"torch.ones_like({x}[:1, :1])"))
+        )
         code = " / ".join(spell(function, Code(one), *sizes) for one in padded)
-    return call.emit(code, (x.shape[0], *slid(x.shape[1:-1], window, strides, padding), x.shape[-1]), is_moved=True)
+    return call.emit(
+        code, (x.shape[0], *slid(x.shape[1:-1], window, strides, padding), x.shape[-1]), is_moved=True
+    )
 
 
 @rule("GlobalMaxPooling#D GlobalAveragePooling#D", is_spatial=True)
@@ -206,13 +232,26 @@ def cropping(call: LayerCall, x: Symbol, *, cropping: Any) -> Symbol:
 
 
 @rule("UpSampling#D", is_spatial=True)
-def upsampling(call: LayerCall, x: Symbol, *, size: Any = 2, interpolation: Interpolation = "nearest") -> Symbol:
+def upsampling(
+    call: LayerCall, x: Symbol, *, size: Any = 2, interpolation: Interpolation = "nearest"
+) -> Symbol:
     factors = per_axis(size, x.rank - 2)
-    shape = (x.shape[0], *(n and n * factor for n, factor in zip(x.shape[1:-1], factors, strict=True)), x.shape[-1])
+    shape = (
+        x.shape[0],
+        *(n and n * factor for n, factor in zip(x.shape[1:-1], factors, strict=True)),
+        x.shape[-1],
+    )
     if x.rank == 3:
         return call.emit(f"{x}.repeat_interleave({factors[0]}, {x.dim(1)})", shape, is_moved=x.is_moved)
     if interpolation != "nearest" and call.version < (2, 4) and "tf" not in call.found.release:
-        call.note(f"{call.layer} samples at the centres of pixels, as Keras does today. TensorFlow 1 did not.")
+        call.note(
+            f"{call.layer} samples at the centres of pixels, as Keras does today. TensorFlow 1 did not."
+        )
     # Only with antialias does torch use TensorFlow's cubic, and when enlarging it changes nothing else.
-    mode = {"mode": None if interpolation == "nearest" else interpolation, "antialias": interpolation == "bicubic" or None}
-    return call.emit(spell("F.interpolate", call.first(x), scale_factor=brief(factors), **mode), shape, is_moved=True)
+    mode = {
+        "mode": None if interpolation == "nearest" else interpolation,
+        "antialias": interpolation == "bicubic" or None,
+    }
+    return call.emit(
+        spell("F.interpolate", call.first(x), scale_factor=brief(factors), **mode), shape, is_moved=True
+    )

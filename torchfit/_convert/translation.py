@@ -16,7 +16,17 @@ from torchfit._base.tree import leaves, map_leaves
 from torchfit._convert import layers, preprocessing, recurrent, spatial  # noqa: F401  (they fill the table)
 from torchfit._convert.files import ConversionError, SavedKeras, failing_as
 from torchfit._convert.graph import INPUT, MODEL, KerasLayer, Link, flattened, read_layer
-from torchfit._convert.rules import CUSTOM, LAYERS, NAMES, Findings, LayerCall, advice, rule, spell, unsupported
+from torchfit._convert.rules import (
+    CUSTOM,
+    LAYERS,
+    NAMES,
+    Findings,
+    LayerCall,
+    advice,
+    rule,
+    spell,
+    unsupported,
+)
 from torchfit._convert.weights import WeightFinder
 from torchfit._convert.writer import ClassWriter, Symbol, filled, identifier
 
@@ -47,7 +57,9 @@ def translate(saved: SavedKeras, factories: Mapping[str, Callable[..., nn.Module
         found = Findings(saved.version, saved.release, WeightFinder(saved, model), factories)
         if problems := list(dict.fromkeys(_problems(found, model))):
             more = [f"- and {len(problems) - _MOST_LISTED} more"] * (len(problems) > _MOST_LISTED)
-            raise ConversionError("\n".join(["it has what torchfit cannot translate.", *problems[:_MOST_LISTED], *more]))
+            raise ConversionError(
+                "\n".join(["it has what torchfit cannot translate.", *problems[:_MOST_LISTED], *more])
+            )
         translation = _write_net(found, model)
         found.finder.bind(found.weights)
     return translation
@@ -68,8 +80,13 @@ def _problems(found: Findings, layer: KerasLayer, owner: KerasLayer | None = Non
             yield advice(owner or layer, f"has {', '.join(options)}")
     policy = layer.options.get("dtype")
     policy = policy["config"].get("name", "quantized") if isinstance(policy, dict) else policy
-    if policy in ("float16", "bfloat16", "float64", "mixed_float16", "mixed_bfloat16") and layer.kind != INPUT:
-        found.notes[f"The dtype policy {policy} becomes float32. `compile` has `precision` for the mixed ones."] = None
+    if (
+        policy in ("float16", "bfloat16", "float64", "mixed_float16", "mixed_bfloat16")
+        and layer.kind != INPUT
+    ):
+        found.notes[
+            f"The dtype policy {policy} becomes float32. `compile` has `precision` for the mixed ones."
+        ] = None
     is_whole = layer.kind in ("RNN", "StackedRNNCells", "Bidirectional")
     for child in layer.children:
         yield from _problems(found, child, (owner or layer) if is_whole else None)
@@ -122,7 +139,9 @@ def _write_net(found: Findings, model: KerasLayer) -> Translation:
 def _end(call: LayerCall, result: str, outputs: list[Symbol]) -> None:
     for x in outputs if outputs[1:] else ():
         symbol = call.writer.symbols[x.number]
-        symbol.role = "named" if symbol.role == "x" and x.number not in call.writer.parameters else symbol.role
+        symbol.role = (
+            "named" if symbol.role == "x" and x.number not in call.writer.parameters else symbol.role
+        )
     call.statement("", f"return {result}", "plain" if outputs[1:] else "wraps")
 
 
@@ -139,11 +158,17 @@ def _write_graph(call: LayerCall, inputs: list[Symbol]) -> Any:
         if type(link) is not Link:
             return link
         result = results[link.name, link.call]
-        is_whole = link.index < 0 or type(result) is tuple  # a tuple is a shape, which Keras has as one tensor
+        is_whole = (
+            link.index < 0 or type(result) is tuple
+        )  # a tuple is a shape, which Keras has as one tensor
         return result if is_whole else flattened(result)[link.index]
 
     def needs(arguments: Any) -> list[tuple[str, int]]:
-        parts = [end for one in flattened(arguments) for end in ((one.start, one.stop) if type(one) is slice else [one])]
+        parts = [
+            end
+            for one in flattened(arguments)
+            for end in ((one.start, one.stop) if type(one) is slice else [one])
+        ]
         return [(link.name, link.call) for link in reversed(parts) if type(link) is Link]
 
     ends = [(one.name, 0) for one in model.children if one.kind in ("AddLoss", "AddMetric")]
@@ -193,14 +218,24 @@ def inner_model(call: LayerCall, inputs: Any) -> Any:
             own[-1] = own[-1].but(mask=writer.parameter("mask", x.mask))
     results = _write_graph(inner, own)
     returned = {one.number: one for x in flattened(results) for one in (x, x.mask) if one}
-    activities = [inner.emit(" + ".join(map(repr, writer.activities)), (), role="activity")] if writer.activities else []
+    activities = (
+        [inner.emit(" + ".join(map(repr, writer.activities)), (), role="activity")]
+        if writer.activities
+        else []
+    )
     returned |= {one.number: one for one in activities}
     _end(inner, ", ".join(map(repr, returned.values())), list(returned.values()))
-    sides = [side for side, group in [("takes", own), ("returns", flattened(results))] if any(x.is_moved for x in group)]
+    sides = [
+        side
+        for side, group in [("takes", own), ("returns", flattened(results))]
+        if any(x.is_moved for x in group)
+    ]
     writer.about = f"It {' and '.join(sides)} channels first." if sides else ""
     if earlier and (earlier.forward(False), earlier.parameters) != (writer.forward(False), writer.parameters):
         raise call.refuse("is shared between calls that need different code")
-    found.classes[model] = found.classes.pop(model) if not earlier else earlier  # it follows the classes in it
+    found.classes[model] = (
+        found.classes.pop(model) if not earlier else earlier
+    )  # it follows the classes in it
 
     module = call.define(f"{name}({', '.join(writer.arguments)})")
     call.writer.arguments += [one for one in writer.arguments if one not in call.writer.arguments]
@@ -211,7 +246,9 @@ def inner_model(call: LayerCall, inputs: Any) -> Any:
     call.statement(", ".join(map(repr, outside.values())), spell(module, *given))
     call.writer.activities += [outside[one.number] for one in activities]
     return map_leaves(
-        lambda x: outside[x.number].but(shape=x.shape, is_moved=x.is_moved, mask=x.mask and outside[x.mask.number]),
+        lambda x: outside[x.number].but(
+            shape=x.shape, is_moved=x.is_moved, mask=x.mask and outside[x.mask.number]
+        ),
         list(results) if type(results) is tuple else results,
     )
 
@@ -224,10 +261,14 @@ def _supplied(call: LayerCall) -> tuple[str, nn.Module]:
     count = sum(one.default is one.empty and one.kind <= one.POSITIONAL_OR_KEYWORD for one in parameters)
     if (weights := found.finder.take_all(layer)) and count < 2:
         shapes = {name: tuple(tensor.shape) for name, tensor in weights.items()}
-        raise ConversionError(f"{layer} has the weights {shapes}, so its factory must take (config, weights).")
+        raise ConversionError(
+            f"{layer} has the weights {shapes}, so its factory must take (config, weights)."
+        )
     module = factory(*[layer.config, weights][:count])
     if not isinstance(module, nn.Module):
-        raise ConversionError(f"the factory for {layer} must return an nn.Module, but returned {module!r:.80}.")
+        raise ConversionError(
+            f"the factory for {layer} must return an nn.Module, but returned {module!r:.80}."
+        )
     if not layer.is_trainable:
         module.requires_grad_(False)
     return identifier(call.name, {"self", *_RESERVED, *(name for name, _ in found.supplied.values())}), module
@@ -252,10 +293,14 @@ def custom_layer(call: LayerCall, *args: Any, **keywords: Any) -> Any:
         """What the module's method returns, as variables."""
         code, scope = spell("module" + method, *args, **keywords), {**NAMES, "module": module}
         with eval_mode([module]), torch.random.fork_rng(devices=[]):
-            found = call.probe(lambda names, values: eval(filled(code, names), scope, values), code, "cpu", 32)
+            found = call.probe(
+                lambda names, values: eval(filled(code, names), scope, values), code, "cpu", 32
+            )
         results = [call.writer.variable(*one) for one in (found if isinstance(found, list) else [found])]
         targets = ", ".join(map(repr, results))
-        call.statement(f"[{targets}]" if isinstance(found, list) else targets, code.replace("module", attribute, 1))
+        call.statement(
+            f"[{targets}]" if isinstance(found, list) else targets, code.replace("module", attribute, 1)
+        )
         return results
 
     mask = first.mask if getattr(module, "supports_masking", False) else None

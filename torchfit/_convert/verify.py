@@ -36,7 +36,11 @@ def _examples(translation: Translation, unknown: int) -> dict[str, np.ndarray]:
         else:
             array = random.choice(np.array(choices, object), shape)
             array = array if name in translation.found.encoders else np.array(array.tolist())
-            array = array.astype({"bool": bool, "int": "int64"}.get(x.dtype, "float32")) if array.dtype != object else array
+            array = (
+                array.astype({"bool": bool, "int": "int64"}.get(x.dtype, "float32"))
+                if array.dtype != object
+                else array
+            )
         if array.dtype != object and array.ndim > 1 and (choices is None or 0 in choices):
             array[-1, (array.shape[1] + 1) // 2 :] = 0  # padding, for any mask to find
         arrays[name] = array
@@ -66,7 +70,11 @@ def _paired(layer: KerasLayer, theirs: Any) -> Iterator[tuple[KerasLayer, Any]]:
 
 
 def _first_to_differ(
-    translation: Translation, net: nn.Module, theirs: Any, runs: tuple[Callable[..., Any], ...], tolerance: float
+    translation: Translation,
+    net: nn.Module,
+    theirs: Any,
+    runs: tuple[Callable[..., Any], ...],
+    tolerance: float,
 ) -> str:
     seen: dict[KerasLayer, list[list[np.ndarray]]] = {}
 
@@ -87,7 +95,10 @@ def _first_to_differ(
     def trace(number: int, x: torch.Tensor) -> None:
         layer, index, is_moved = translation.found.traced[number]
         # Keras may make the calls of a shared layer in another order.
-        found = [_difference(x.movedim(1, -1) if is_moved else x, one[index], tolerance) for one in seen.get(layer, ())]
+        found = [
+            _difference(x.movedim(1, -1) if is_moved else x, one[index], tolerance)
+            for one in seen.get(layer, ())
+        ]
         if found and all(found):
             differences.append(f"The first layer that differs is {layer}, with {found[0]}.")
 
@@ -102,19 +113,31 @@ def _first_to_differ(
 
 def verify(translation: Translation, net: nn.Module, theirs: Any) -> None:
     found = translation.found
-    if hasattr(net, "reset_states") or any(".train()" in line for one in found.classes.values() for line in one.modes):
-        found.notes["Its predictions were not compared with Keras's, since they vary from call to call."] = None
+    if hasattr(net, "reset_states") or any(
+        ".train()" in line for one in found.classes.values() for line in one.modes
+    ):
+        found.notes["Its predictions were not compared with Keras's, since they vary from call to call."] = (
+            None
+        )
         return
     is_coarse = any("16" in note for note in found.notes if "dtype policy" in note)
-    tolerance, encoders = 5e-2 if is_coarse else 1e-3, getattr(sys.modules[type(net).__module__], "encode", None)
+    tolerance, encoders = (
+        5e-2 if is_coarse else 1e-3,
+        getattr(sys.modules[type(net).__module__], "encode", None),
+    )
 
     def run_keras() -> list[Any]:
         tensorflow = sys.modules.get("tensorflow")
-        given = {name: tensorflow.constant(x) if tensorflow and x.dtype == object else x for name, x in arrays.items()}
+        given = {
+            name: tensorflow.constant(x) if tensorflow and x.dtype == object else x
+            for name, x in arrays.items()
+        }
         with ignored_warnings(), torch.no_grad():
             inputs = map_leaves(lambda link: given[link.name], translation.model.inputs)
             inputs = list(inputs) if type(inputs) is tuple else inputs
-            return flattened(theirs(inputs[0] if type(inputs) is list and not inputs[1:] else inputs, training=False))
+            return flattened(
+                theirs(inputs[0] if type(inputs) is list and not inputs[1:] else inputs, training=False)
+            )
 
     def run_torch(module: nn.Module) -> list[Any]:
         inputs = flattened(encoders(*arrays.values())) if encoders else arrays.values()

@@ -118,7 +118,10 @@ class WeightFinder:
             paths.sort(key=lambda path: (path.count("/"), path.rpartition("/")[0], len(path), path))
             names = ["/".join(re.split(r"[/\\]", path)[start.count("/") :]) for path in paths]
             names = [name.replace("vars/", "") for name in names]
-        return {name: torch.from_numpy(self._saved.weights.read(path)) for name, path in zip(names, paths, strict=True)}
+        return {
+            name: torch.from_numpy(self._saved.weights.read(path))
+            for name, path in zip(names, paths, strict=True)
+        }
 
     def bind(self, declared: Declared) -> None:
         """Give each weight its path. Every weight needs an array of its shape, and every array a weight."""
@@ -131,14 +134,19 @@ class WeightFinder:
                 )
             for weight, path in zip(weights, paths, strict=True):
                 # Theano's convolution turns its kernel round.
-                weight.saved, weight.is_flipped = path, self._saved.weights.groups[""].get("backend") == "theano"
+                weight.saved, weight.is_flipped = (
+                    path,
+                    self._saved.weights.groups[""].get("backend") == "theano",
+                )
 
     def _fits(self, weights: list[KerasWeight], paths: list[str]) -> bool:
         if [one.shape for one in weights] != [self._saved.weights.shapes.get(path) for path in paths]:
             return False
         # Shapes cannot tell the weights of a BatchNorm apart, but the names of an .h5 file can.
         names = [re.sub(r".*/|:0$", "", path) for path in paths]
-        return all(name == one.name for name, one in zip(names, weights, strict=True) if name in _NORM_WEIGHTS)
+        return all(
+            name == one.name for name, one in zip(names, weights, strict=True) if name in _NORM_WEIGHTS
+        )
 
     def _by_list(self, declared: Declared) -> Iterator[tuple[KerasLayer, list[list[KerasWeight]], list[str]]]:
         lists = {name: paths for name, paths in self._lists.items() if paths}
@@ -160,6 +168,8 @@ class WeightFinder:
         for path in sorted(self._arrays, key=lambda path: (len(path), path)):
             folders.setdefault(path.rpartition("/vars/")[0], []).append(self._arrays[path])
         for layer, weights in declared.items():
-            for folder in dict.fromkeys(["", *(one.folder for one in weights)]) if layer in self._paths else ():
+            for folder in (
+                dict.fromkeys(["", *(one.folder for one in weights)]) if layer in self._paths else ()
+            ):
                 path = _plain(f"{self._paths[layer]}/{folder}".rstrip("/"))
                 yield layer, [[one for one in weights if one.folder == folder]], folders.get(path, [])

@@ -19,7 +19,9 @@ Style = Literal["plain", "minor", "wraps", "trace"]
 _VARIABLE = re.compile("\0(\\d+)\0")  # `repr` escapes this character, so no text can pass for a variable
 _LONGEST_EXPRESSION = 84
 _FAR_AHEAD = 16  # a tensor that waits for so many lines is named after its layer
-_OF_THE_CLASS = frozenset({*dir(nn.Module()), "activity", "constrain", "output_masks", "penalty", "reset_states"})
+_OF_THE_CLASS = frozenset(
+    {*dir(nn.Module()), "activity", "constrain", "output_masks", "penalty", "reset_states"}
+)
 
 
 class Symbol:
@@ -137,8 +139,12 @@ class ClassWriter:
                     taken.add(names[number])
                 else:
                     spent = [names[used] for used in numbers_in(one.code) if self.symbols[used].role == role]
-                    choices = itertools.chain(sorted(set(spent) & set(holders), key=_rank_of), _names_for(role))
-                    free = (n for n in choices if n not in taken and last_use.get(holders.get(n, -1), 0) <= place)
+                    choices = itertools.chain(
+                        sorted(set(spent) & set(holders), key=_rank_of), _names_for(role)
+                    )
+                    free = (
+                        n for n in choices if n not in taken and last_use.get(holders.get(n, -1), 0) <= place
+                    )
                     names[number] = next(free)
                     holders[names[number]] = number
             lines.append(f"{filled(one.targets, names)} = {code}" if one.targets else code)
