@@ -28,8 +28,8 @@ LAYERS = [
     "_plugins",
     "_calls",
     "model",
-    "reports model_selection tuning",
-    "sklearn",
+    "reports model_selection tuning _convert",
+    "sklearn __main__",
 ]
 DEPTH = {part: depth for depth, line in enumerate(LAYERS) for part in line.split()}
 TREES = {path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_bytes()) for path in SOURCES}
@@ -64,6 +64,11 @@ def test_one_file_loads_the_fast_paths_and_the_processes():
     for plugged in ("_fast", "_distributed"):
         users = {part_of(file) for file, tree in TREES.items() if plugged in imported_parts(tree)}
         assert users == {plugged, "_plugins"}
+
+
+def test_only_the_command_line_imports_the_converter():
+    users = {part_of(file) for file, tree in TREES.items() if "_convert" in imported_parts(tree)}
+    assert users == {"_convert", "__main__"}
 
 
 def test_the_private_members_of_model_stay_in_its_file():
@@ -125,7 +130,7 @@ np.testing.assert_allclose(model.train_on_batch(x, y), scores, rtol=1e-5)
 
 
 def test_the_core_runs_without_the_fast_paths_and_the_processes(tmp_path):
-    left_out = shutil.ignore_patterns("_fast", "_distributed", "__pycache__")
+    left_out = shutil.ignore_patterns("_fast", "_distributed", "_convert", "__pycache__")
     shutil.copytree(PACKAGE, tmp_path / "torchfit", ignore=left_out)
     # An editable install would find the missing folders in the checkout.
     script = "import sys; sys.modules['torchfit._fast'] = sys.modules['torchfit._distributed'] = None"
@@ -160,8 +165,8 @@ def test_private_torch_names_stay_in_their_files():
     [
         (
             torchfit,
-            "Callback History Model NonFiniteError callbacks compare cross_validate losses metrics "
-            "optimizers set_random_seed split",
+            "Callback History Model NonFiniteError callbacks compare cross_validate from_keras losses "
+            "metrics optimizers set_random_seed split",
         ),
         (
             torchfit.callbacks,

@@ -77,7 +77,7 @@ class Model:
         if any(base.__module__.partition(".")[0] in ("keras", "tf_keras") for base in type(module).__mro__):
             raise TypeError(
                 f"`module` is a Keras {type(module).__name__}, which ignores torch's train and eval modes, "
-                "so its dropout and normalisation would not train. Write its layers as a torch.nn.Module."
+                "so its dropout and normalisation would not train. Convert it: torchfit.from_keras(model)."
             )
         if not isinstance(module, nn.Module):
             raise TypeError(

@@ -263,8 +263,9 @@ def recurrent(m, x):
 def states(m, x):
     first = m.recurrent(return_sequences=m.flag(), return_state=True)
     _, *carried = first(x)
+    mask = {"mask": x[..., 0] > 0} if m.random.random() < 0.3 else {}
     second = type(first)(3, return_sequences=True, return_state=True, go_backwards=m.flag())
-    steps, *last = second(x, initial_state=carried)
+    steps, *last = second(x, initial_state=carried, **mask)
     return m.layers.Concatenate()([m.layers.GlobalMaxPooling1D()(steps), *last])
 
 
@@ -291,7 +292,10 @@ def convolutional_lstm(m, x):
     rank = len(x.shape) - 3
     options = {"strides": m.pick(1, 2), "padding": m.pick("same", "valid"), "return_sequences": m.flag()}
     options |= {"go_backwards": m.flag(), "use_bias": m.flag(), **m.learning("kernel", "recurrent")}
-    return getattr(m.layers, f"ConvLSTM{rank}D")(2, m.sizes(rank, 1, 2, 3), **options)(x)
+    options["data_format"] = m.order()
+    layer = getattr(m.layers, f"ConvLSTM{rank}D")(2, m.sizes(rank, 1, 2, 3), **options)
+    layer.trainable = options["trainable"]  # the argument does not reach its cell
+    return layer(x)
 
 
 @step("sequence masked image volume")
@@ -305,13 +309,15 @@ def time_distributed(m, x):
 
 @step("sequence masked image")
 def multi_head_attention(m, x):
-    options = {"value_dim": m.pick(None, 2), "use_bias": m.flag(), "output_shape": m.pick(None, 5, (2, 3))}
+    options = {"value_dim": m.pick(None, 2), "use_bias": m.flag(), "output_shape": m.pick(None, 5)}
     layer = m.layers.MultiHeadAttention(2, 3, dropout=m.rate(), **options, **m.learning("kernel", "bias"))
     value, key = m.pick(x, m.layers.Dense(4)(x)), m.pick(None, m.layers.Dense(2)(x))
     if len(x.shape) > 3:
-        return layer(x, value, key)
+        return m.pick(layer, m.layers.MultiHeadAttention(1, 2, output_shape=(2, 3)))(x, value, key)
     if m.flag():
-        return layer(x, value, key, use_causal_mask=m.flag())
+        y = layer(x, value, key, use_causal_mask=m.flag())
+        # The backends disagree about the gradient at a masked query, so Multiply makes it zero.
+        return m.layers.Multiply()([y, y])
     allowed = m.layers.Dot(-1)([x, x]) > -0.2
     return layer(x, value, key, attention_mask=allowed, return_attention_scores=True)[m.pick(0, 1)]
 
@@ -435,7 +441,12 @@ def _attempt(m, name):
             fan_in = np.prod(weight.shape[:-1]) if len(weight.shape) > 1 else 4
             values = random.normal(size=weight.shape) / np.sqrt(fan_in)
             weight.assign(np.abs(values) + 0.5 if "variance" in weight.name else values)
+    for layer in model.layers:
+        getattr(layer, "finalize_state", str)()
+    model(rows, training=True)  # Keras can predict with some models that it cannot train
     expected = model.predict_on_batch(rows)
+    model.compile(m.keras.optimizers.SGD(0.01), "mse")
+    model.test_on_batch(rows, expected)
     is_sound = 0 < expected.size < 50_000 and np.abs(expected).max() < 1e3
     return (model, rows, expected) if is_sound else None
 

@@ -36,7 +36,6 @@ def as_module(theirs, values):
 @pytest.mark.parametrize("name", STEPS)
 def test_outputs_gradients_and_losses(name, seed):
     theirs, x, expected, is_random = random_model(keras, name, seed)
-    theirs.compile(keras.optimizers.SGD(0.01), "mse")
     ours = convert(theirs)
     assert_close(ours.predict(x, verbose=0), expected, ours.source)
 

@@ -15,5 +15,5 @@ def test_a_keras_file_is_named_as_such_whatever_it_is_called(tmp_path, name, met
     (theirs.save_weights if "weights" in name else theirs.save)(tmp_path / name)
     model = torchfit.Model(nn.Linear(3, 1))
     model.compile(loss="mse")
-    with pytest.raises(ValueError, match=r"Load it in Keras.*set_weights"):
+    with pytest.raises(ValueError, match=r"torchfit.from_keras"):
         getattr(model, method)((tmp_path / name).rename(tmp_path / "file"))

@@ -117,8 +117,8 @@ def _refuse_keras(path: FilePath, file: BinaryIO) -> None:
     if kind is not None:
         raise unreadable(
             path,
-            f"it is {kind}, and torchfit reads torch's files and safetensors. Load it in Keras, and pass the "
-            "arrays of its `get_weights()` to `set_weights`, in torch's order and with kernels transposed.",
+            f"it is {kind}, and this method reads torch's files and safetensors. Convert the model with "
+            "torchfit.from_keras(path), or from_keras(architecture, weights=path) for weights alone.",
         )
     file.seek(0)
 

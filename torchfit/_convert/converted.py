@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +15,12 @@ from torch import Tensor, nn
 from torchfit._base.output_format import spread_weight
 from torchfit._checkpoint import as_path
 from torchfit._convert.files import ConversionError, SavedKeras, failing_as, opened
-from torchfit._convert.graph import flattened
 from torchfit._convert.source import built, run_source, source_of
 from torchfit._convert.training import CompileReader
 from torchfit._convert.translation import translate
 from torchfit._convert.verify import verify as compare_with_keras
 from torchfit._reading.outputs import pick_target
-from torchfit.errors import checks_keywords, ignored_warnings, unknown_name, warn
+from torchfit.errors import checks_keywords, ignored_warnings, warn
 from torchfit.model import FilePath, Model
 
 _FILES = ("model.py", "weights.pt")
@@ -119,7 +117,7 @@ def _opened_live(model: Any) -> Iterator[SavedKeras]:
         with failing_as("Keras cannot save it, which a layer of your own may need `get_config` for"):
             try:
                 model.save(str(path))
-            except Exception:  # tf.keras can write some of its operations only in the older format
+            except TypeError:  # tf.keras can write some of its operations only in the older format
                 model.save(str(path := path.with_suffix(".h5")))
         with opened(path, is_trusted=True) as saved:
             yield saved
@@ -149,6 +147,8 @@ def convert(
         if weights is not None:
             raise ValueError("`weights` is for a file. A live model has its own.")
         label, reading = f"the Keras model {model.name!r}", _opened_live(model)
+    elif not isinstance(model, (str, os.PathLike)):
+        raise TypeError(f"`model` must be a path or a Keras model, but is a {type(model).__name__}.")
     else:
         label = repr(path := as_path(model, "model"))
         reading = opened(Path(path), None if weights is None else Path(as_path(weights, "weights")))

@@ -19,7 +19,7 @@ _TENSORFLOW_OPERATIONS = ("TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer")
 _FUSED_CELLS = ("SimpleRNN", "GRU", "LSTM", "ConvLSTM1D", "ConvLSTM2D", "ConvLSTM3D")
 _OF_THE_LOOP = (
     *("return_sequences", "return_state", "go_backwards", "stateful", "unroll", "time_major"),
-    *("zero_output_for_mask", "activity_regularizer"),
+    *("zero_output_for_mask", "activity_regularizer", "data_format"),
 )
 
 
@@ -49,13 +49,10 @@ class KerasLayer:
     inputs: Any = None  # a model's links, in its own structure
     outputs: Any = None
     saved_class: str = ""
+    is_trainable: bool = True
 
     def __str__(self) -> str:
         return f"{self.name!r:.80} ({self.saved_class or self.kind!s:.80})"
-
-    @property
-    def is_trainable(self) -> bool:
-        return bool(self.config.get("trainable", True))
 
     def walk(self) -> Iterator[KerasLayer]:
         yield self
@@ -111,6 +108,7 @@ def read_layer(saved: dict[str, Any], folder: str = "", depth: int = 0) -> Keras
     if not (isinstance(kind, str) and isinstance(name, str)):
         raise TypeError("a layer's name or class is not text")
     layer = KerasLayer(name, kind, config, folder=folder, saved_class=kind)
+    layer.is_trainable = bool(config.get("trainable", True))
     layer.is_foreign = not (saved.get("module") or "keras").partition(".")[0] in _OWN_PACKAGES
     layer.calls = [_read_call(node) for node in saved.get("inbound_nodes", ())]
     if "layers" in config and (kind == "Sequential" or "input_layers" in config):

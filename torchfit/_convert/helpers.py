@@ -136,15 +136,17 @@ def skip_masked(rnn: nn.Module, x: Tensor, mask: Tensor) -> Tensor:
 def scan(step: Callable[..., Any], x: Tensor, state: Any, mask: Tensor | None) -> tuple[Tensor, Any]:
     """Applies `step` along axis 1. States come and go as in nn.LSTM, and a masked step leaves them alone."""
     states = [one[0] for one in (state if isinstance(state, tuple) else [state])]
-    outputs = []
+    outputs = [torch.zeros_like(states[0])]
     for time, inputs in enumerate(x.unbind(1)):
         new = step(inputs, *states)
+        output = new[0]
         if mask is not None:
             counts = mask[:, time].view(-1, *[1] * (inputs.ndim - 1))
             new = [torch.where(counts, *pair) for pair in zip(new, states, strict=True)]
+            output = torch.where(counts, output, outputs[-1])
         states = new
-        outputs.append(states[0])
-    return torch.stack(outputs, 1), tuple(one[None] for one in states) if states[1:] else states[0][None]
+        outputs.append(output)
+    return torch.stack(outputs[1:], 1), tuple(one[None] for one in states) if states[1:] else states[0][None]
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None, dropped: Sequence[Tensor]) -> Tensor:
@@ -251,7 +253,7 @@ class ConvLSTM(nn.Module):
         return scan(step, x, state or (zeros, zeros), mask)
 
 
-class Stateful(nn.Module):
+class StatefulRNN(nn.Module):
     """Starts each batch from the state in which the last one ended, until `state` is set to None."""
 
     def __init__(self, rnn: nn.Module) -> None:

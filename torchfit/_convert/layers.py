@@ -63,7 +63,7 @@ def embedding(
 @rule("Masking", "sets")
 def masking(call: LayerCall, x: Symbol, *, mask_value: float = 0.0) -> Symbol:
     x = call.last(x)
-    differs = call.emit(f"{x} != {mask_value}", x.shape, "bool")
+    differs = call.emit(f"{x}.ne({mask_value})", x.shape, "bool", style="minor")
     mask = operations.reduced(call, differs, "any", -1, False)
     return (x if mask_value == 0 else call.like(x, f"{x} * {mask}[..., None]")).but(mask=mask)
 
@@ -517,5 +517,5 @@ def attention(
         f"{x}, {scores}",
         spell(module, query, value, key, mask=mask, causal=use_causal_mask or causal or None),
     )
-    x = call.like(x, f"{x} * {query.mask}[..., None]") if query.mask else x
+    x = call.like(x, f"{x} * {query.mask}[..., None]").but(mask=query.mask) if query.mask else x
     return [x, scores] if return_attention_scores else x

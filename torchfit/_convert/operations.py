@@ -33,7 +33,7 @@ _ARITHMETIC = {
     **{"maximum": "{}.clamp(min={})", "minimum": "{}.clamp(max={})"},
 }
 _COMPARISONS = {
-    **{"equal": "{} == {}", "eq": "{} == {}", "notequal": "{} != {}", "ne": "{} != {}"},
+    **{"equal": "{} == {}", "eq": "{} == {}", "notequal": "{}.ne({})", "ne": "{}.ne({})"},
     **{"greater": "{} > {}", "greaterequal": "{} >= {}", "less": "{} < {}", "lessequal": "{} <= {}"},
     **{"logicaland": "torch.logical_and({}, {})", "logicalor": "torch.logical_or({}, {})"},
 }
@@ -96,7 +96,7 @@ def glu(call: LayerCall, x: Symbol, axis: int = -1) -> Symbol:
 def binary(call: LayerCall, x: Any, y: Any, data_format: Literal[None, "NHWC"] = None) -> Any:
     name, operands = operation_name(call.layer.kind), call.alike([call.constant(x), call.constant(y)])
     tensors = [one for one in operands if type(one) is Symbol]
-    if name in ("maximum", "minimum") and type(operands[0]) is not Symbol:
+    if name in ("maximum", "minimum", "notequal", "ne") and type(operands[0]) is not Symbol:
         operands.reverse()
     texts = [f"({one})" if name.startswith("pow") and repr(one)[0] == "-" else repr(one) for one in operands]
     if not tensors:  # arithmetic on known sizes
@@ -105,9 +105,8 @@ def binary(call: LayerCall, x: Any, y: Any, data_format: Literal[None, "NHWC"] =
     dtype = next(kind for kind in ("float", "int", "bool", "size") if kind in kinds)
     dtype = "bool" if name in _COMPARISONS else "float" if " / " in _ARITHMETIC[name] else dtype
     code = (_ARITHMETIC | _COMPARISONS)[name].format(*texts)
-    return call.emit(
-        code, broadcast(*(one.shape for one in tensors)), dtype, any(x.is_moved for x in tensors)
-    )
+    shape, is_moved = broadcast(*(one.shape for one in tensors)), any(x.is_moved for x in tensors)
+    return call.emit(code, shape, dtype, is_moved, "minor" if dtype == "bool" else "plain")
 
 
 @operation("where select")

@@ -17,15 +17,21 @@ Encoding = Literal["int", "one_hot", "multi_hot", "binary", "count", "tf_idf"]
 _OUTSIDE = {"reflect": "reflection", "nearest": "border", "constant": "zeros", "wrap": "wrap"}
 
 
-@rule("Rescaling", "keeps")
+def _keeping_mask(call: LayerCall, x: Symbol, code: str) -> Symbol:
+    return call.like(x, code).but(mask=x.mask if call.version >= (3,) else None)
+
+
+@rule("Rescaling", "sets")
 def rescaling(call: LayerCall, x: Symbol, *, scale: Any, offset: Any = 0.0) -> Symbol:
     x = call.last(x) if tuple in (type(scale), type(offset)) else x
     is_fraction = isinstance(scale, float) and 0 < scale < 1 and math.isclose(1 / scale * 2, round(2 / scale))
     code = f"{x} / {1 / scale:g}" if is_fraction and scale > 1e-5 else f"{x} * {call.constant(scale)}"
-    return call.like(x, f"{code} + {call.constant(offset)}".replace("+ -", "- ") if offset else code)
+    return _keeping_mask(
+        call, x, f"{code} + {call.constant(offset)}".replace("+ -", "- ") if offset else code
+    )
 
 
-@rule("Normalization", "keeps")
+@rule("Normalization", "sets")
 def normalization(
     call: LayerCall,
     x: Symbol,
@@ -48,7 +54,8 @@ def normalization(
             given = torch.tensor(values)
             given = given if given.numel() == math.prod(kept) else given.expand(kept)
             call.found.constants[call.key(f"{module}.{name}")] = given.reshape(shape)
-    return call.emit(f"{module}({call.last(x)})", x.shape)
+    x = call.last(x)
+    return _keeping_mask(call, x, f"{module}({x})")
 
 
 def _resized(call: LayerCall, x: Symbol, code: str, height: int | None, width: int | None) -> Symbol:

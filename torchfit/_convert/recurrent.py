@@ -18,7 +18,7 @@ from torchfit._convert.writer import Shape, Symbol
 _GATES = {"RNN": (0,), "GRU": (1, 0, 2), "LSTM": (0, 1, 2, 3)}  # Keras's gates in torch's order
 
 
-class Recurrence(NamedTuple):
+class CellModule(NamedTuple):
     module: str
     x: Symbol  # the input, after any dropout
     shape: Shape  # of a state, without the rows
@@ -36,15 +36,13 @@ class Loop(NamedTuple):
 def _functions(call: LayerCall, activation: str, gate: str) -> dict[str, Any]:
     """Those that differ from torch's."""
     functions = {"activation": function_for(call, activation), "gate": function_for(call, gate)}
-    if None in functions.values():
-        raise call.refuse(f"has the activations {activation!r:.40} and {gate!r:.40}")
     stock = {"activation": "torch.tanh", "gate": "torch.sigmoid"}
     return {key: Code(code) for key, code in functions.items() if code != stock[key]}
 
 
 def _defined(call: LayerCall, constructor: str, loop: Loop) -> tuple[str, str]:
     """The code for the module to call, and for the one with the weights."""
-    module = loop.both_ways or call.define(f"Stateful({constructor})" if loop.is_stateful else constructor)
+    module = loop.both_ways or call.define(f"StatefulRNN({constructor})" if loop.is_stateful else constructor)
     return module, module + ".rnn" * loop.is_stateful
 
 
@@ -98,7 +96,7 @@ def cell(
     elif use_bias:
         call.weight("bias", (width,), f"{owner}.bias_ih{end}", gates=gates)
         call.fix(f"{owner}.bias_hh{end}", 0.0, "Keras has one bias")
-    return Recurrence(module, _dropped(call, x, dropout - by_gate), (units,), 1 + (kind == "LSTM"))
+    return CellModule(module, _dropped(call, x, dropout - by_gate), (units,), 1 + (kind == "LSTM"))
 
 
 @rule("ConvLSTM#DCell", "sets", casts=())
@@ -132,7 +130,7 @@ def convolutional_cell(
     if use_bias:
         call.weight("bias", (4 * filters,), f"{owner}.input.bias")
     shape = (*slid(x.shape[2:-1], spans(kernel, dilation), strides, padding), filters)
-    return Recurrence(module, _dropped(call, x, dropout), shape, 2)
+    return CellModule(module, _dropped(call, x, dropout), shape, 2)
 
 
 @rule("StackedRNNCells")
@@ -153,7 +151,8 @@ def _unrolled(
     module, x, shape, count = call.run(x, lambda: Loop(takes_mask, is_stateful))
     if mask is not None and not takes_mask:
         return call.emit(f"skip_masked({module}, {x}, {mask})", (*x.shape[:2], *shape)), []
-    given = [Code(f"{call.last(initial.pop(0))}[None]") for _ in range(count if initial else 0)]
+    firsts = [call.last(initial.pop(0)) for _ in range(count if initial else 0)]
+    given = [call.emit(f"{one}[None]", (1, *one.shape), style="minor") for one in firsts]
     steps = call.writer.variable((*x.shape[:2], *shape))
     states = [call.writer.variable((1, x.shape[0], *shape), role=role) for role in "hc"[:count]]
     code = spell(module, x, *([tuple(given)] if given[1:] else given), mask=mask)
@@ -161,13 +160,19 @@ def _unrolled(
         call.statement(f"{steps}, {tuple(states) if states[1:] else states[0]}", code)
     else:
         call.statement(f"{steps}, _", code)
-    return steps, [call.emit(f"{one}[0]", one.shape[1:], style="minor", role=one.role) for one in states]
+    lasts = [call.emit(f"{one}[0]", one.shape[1:], style="minor", role=one.role) for one in states]
+    call.writer.known |= {f"{last}[None]": one for last, one in zip(lasts, states, strict=True)}
+    return steps, lasts
 
 
 def _split_state(call: LayerCall, inputs: Any, initial_state: Any) -> tuple[Symbol, list[Symbol]]:
     """Keras 2 lists the initial states among the inputs."""
     x, *states = flattened(inputs)
     return call.last(x), states or [one for one in flattened(initial_state) if one is not None]
+
+
+def _channels(call: LayerCall, x: Symbol, source: int, target: int) -> Symbol:
+    return call.emit(f"{call.last(x)}.movedim({source}, {target})", style="minor").but(mask=x.mask)
 
 
 def _passed_on(call: LayerCall, mask: Symbol | None) -> Symbol | None:
@@ -186,11 +191,15 @@ def rnn(
     go_backwards: bool = False,
     stateful: bool = False,
     zero_output_for_mask: bool = False,
+    data_format: Literal["channels_last", "channels_first"] = "channels_last",
 ) -> Any:
     x, initial = _split_state(call, inputs, initial_state)
-    given_mask = mask = x.mask
+    # Keras 3 does not hand the input's mask to a call that has other tensors.
+    given_mask, mask = x.mask, None if initial and call.version >= (3,) and not call.names_mask else x.mask
     if mask is not None and mask.rank > 2:
         mask = call.emit(f"{mask}.flatten(2).any(2)", mask.shape[:2], "bool")
+    if data_format == "channels_first":
+        x, *initial = (_channels(call, one, 2 if one is x else 1, -1) for one in [x, *initial])
     if go_backwards:
         x = call.like(x, f"{x}.flip(1)", "minor")
         mask = mask and call.emit(f"{mask}.flip(1)", mask.shape, "bool", style="minor")
@@ -206,6 +215,11 @@ def rnn(
         x = x.but(mask=_passed_on(call, given_mask))
     else:
         x = call.emit(f"{x}[:, -1]", (x.shape[0], *x.shape[2:]), style="minor")
+    if data_format == "channels_first":
+        x, states = (
+            _channels(call, x, -1, 1 + return_sequences),
+            [_channels(call, one, -1, 1) for one in states],
+        )
     return [x, *states] if return_state else x
 
 

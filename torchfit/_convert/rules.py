@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -42,7 +43,7 @@ _WITHOUT_EFFECT = {
         "virtual_device",
     ),
     *("query_shape", "key_shape", "value_shape", "renorm_momentum", "vocabulary_size", "init_values"),
-    *("training", "mask", "bounding_box_format", "has_input_vocabulary", "flash_attention"),
+    *("training", "mask", "bounding_box_format", "has_input_vocabulary", "flash_attention", "rng_type"),
 }
 _DEFAULTS = {
     **dict.fromkeys(("time_major", "renorm", "sparse", "ragged", "optional", "use_gate", "invert"), False),
@@ -133,7 +134,12 @@ def spell(function: str, *args: Any, **keywords: Any) -> str:
     target = getattr(nn, function[3:]) if function.startswith("nn.") else NAMES.get(function)
     known = inspect.signature(target).parameters if isinstance(target, type) else {}
     shown = {k: v for k, v in keywords.items() if v is not None and (k not in known or known[k].default != v)}
-    return f"{function}({', '.join([*map(repr, args), *(f'{k}={v!r}' for k, v in shown.items())])})"
+    parts = [*map(_literal, args), *(f"{key}={_literal(value)}" for key, value in shown.items())]
+    return f"{function}({', '.join(parts)})"
+
+
+def _literal(value: Any) -> str:
+    return json.dumps(value) if type(value) is str and value.isascii() else repr(value)
 
 
 class Code(str):
@@ -192,6 +198,7 @@ class LayerCall:
     name: str  # of its attribute
     is_shared: bool = False  # then its code must fit inputs of any size
     training: bool | None = None  # the mode that the call is fixed to
+    names_mask: bool = False
 
     @property
     def version(self) -> tuple[int, ...]:
@@ -225,7 +232,7 @@ class LayerCall:
                 result = result.but(shape=result.real_shape, is_moved=False)
             if found.mask != "sets":
                 mask = getattr(next(leaves(args)), "mask", None) if found.mask == "keeps" else None
-                result = map_leaves(lambda x: x.but(mask=mask) if type(x) is Symbol else x, result)
+                result = result.but(mask=mask) if type(result) is Symbol else result
             for output in leaves(result) if layer.options.get("activity_regularizer") else ():
                 self.penalise(output, layer.options["activity_regularizer"]["config"])
         return result
@@ -362,7 +369,11 @@ class LayerCall:
         return [(self.first if is_moved else self.last)(x) if type(x) is Symbol else x for x in inputs]
 
     def activated(self, x: Symbol) -> Symbol:
-        return self.part(self.layer.children[0], "_activation").run(x) if self.layer.children else x
+        for one in self.layer.children:
+            x = self.part(
+                one, "" if one.is_operation and one.kind not in self.found.factories else "_activation"
+            ).run(x)
+        return x
 
 
 def _sample(symbol: Symbol, unknown: int, device: str) -> Any:
@@ -381,9 +392,10 @@ def _with_masks(args: tuple[Any, ...], masks: Any) -> tuple[Any, ...]:
     return map_leaves(lambda x: x.but(mask=mask) if (mask := next(given, None)) else x, args)
 
 
-def penalty_terms(tensor: str, factors: dict[str, Any]) -> str:
+def penalty_terms(tensor: str, factors: dict[str, Any], is_transposed: bool = False) -> str:
     if "factor" in factors:
-        return f"{float(factors['factor'])} * orthogonality({tensor}{'.T' * (factors['mode'] != 'rows')})"
+        rows = f"{tensor}.T" if (factors["mode"] == "rows") == is_transposed else tensor
+        return f"{float(factors['factor'])} * orthogonality({rows})"
     sums = {"l1": f"{tensor}.abs().sum()", "l2": f"{tensor}.square().sum()"}
     return " + ".join(f"{float(factors[key])} * {total}" for key, total in sums.items() if factors.get(key))
 

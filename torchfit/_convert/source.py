@@ -7,6 +7,7 @@ import copyreg
 import functools
 import hashlib
 import inspect
+import json
 import linecache
 import re
 import sys
@@ -71,8 +72,7 @@ def _settings(
 def _penalties(translation: Translation) -> Iterator[str]:
     for _, weight, regularizer in _settings(translation, "_regularizer"):
         for tensor in map(_as_code, weight.keys):
-            is_turned = "factor" in regularizer["config"] and weight.axes == (1, 0)
-            terms = penalty_terms(tensor + ".T" * is_turned, regularizer["config"])
+            terms = penalty_terms(tensor, regularizer["config"], is_transposed=weight.axes == (1, 0))
             # Keras 3 leaves a weight out for as long as it is frozen.
             is_left_out = translation.found.version >= (3,) and not weight.is_trainable
             yield from [f"{tensor}.requires_grad * ({terms})" if is_left_out else terms] * bool(terms)
@@ -151,15 +151,14 @@ def _class(writer: ClassWriter, trace: bool, ties: list[str], methods: list[str]
 def _own_methods(translation: Translation, net: ClassWriter) -> list[str]:
     methods = []
     if (terms := list(_penalties(translation))) or net.activities:
-        start = (
-            ["total, self.activity = self.activity, None"] if net.activities else [f"total = {terms.pop(0)}"]
-        )
-        about = '"""Add it to the loss after each forward pass, as compile(penalty=Net.penalty) does."""'
+        lines = ['"""Add it to the loss after each forward pass, as compile(penalty=Net.penalty) does."""']
+        if net.activities:
+            lines.append("activity, self.activity = self.activity, None")
+            terms.append("activity")
+        if terms[1:]:
+            lines += ["terms = [", *(f"    {term}," for term in terms), "]"]
         methods.append(
-            _method(
-                "def penalty(self)",
-                [about, *start, *(f"total = total + {one}" for one in terms), "return total"],
-            )
+            _method("def penalty(self)", [*lines, "return sum(terms)" if terms[1:] else f"return {terms[0]}"])
         )
     if lines := list(_constraints(translation)):
         methods.append(
@@ -169,7 +168,7 @@ def _own_methods(translation: Translation, net: ClassWriter) -> list[str]:
         path
         for modules in translation.found.modules.values()
         for path, code in modules.items()
-        if code.startswith("Stateful(")
+        if code.startswith("StatefulRNN(")
     ]
     if paths:
         methods.append(
@@ -213,7 +212,7 @@ def source_of(translation: Translation, trace: bool = False) -> str:
     net.about = "\n    ".join(textwrap.wrap(f"Takes {', '.join(shapes)}.", _WIDTH - 10))
     blocks = [_class(writer, trace, [], []) for writer in inner]
     if "return Outputs(" in net.statements[-1].code:
-        blocks.append(f"Outputs = namedtuple('Outputs', {translation.outputs})")
+        blocks.append(f'Outputs = namedtuple("Outputs", {json.dumps(translation.outputs)})')
     blocks += [
         _class(net, trace, list(_ties(translation)), _own_methods(translation, net)),
         *_encoders(translation, net),

@@ -205,7 +205,8 @@ class CompileReader:
         return self._by_output(value, self._metrics)
 
     def _optimizer(self) -> tuple[optimizers.Optimizer, Callable[[int], float] | None]:
-        saved = self.config.get("optimizer_config") or self.config["optimizer"]
+        if not (saved := self.config.get("optimizer_config") or self.config.get("optimizer")):
+            raise ValueError("the file names none")
         saved = saved["config"].get("inner_optimizer", saved) if isinstance(saved, dict) else saved
         self.settings = config = dict(saved["config"]) if isinstance(saved, dict) else {"use_ema": False}
         default = optimizers.get(_name_of(saved))

@@ -16,6 +16,7 @@ from torchfit._base.tree import leaves, map_leaves
 from torchfit._convert import layers, preprocessing, recurrent, spatial  # noqa: F401  (they fill the table)
 from torchfit._convert.files import ConversionError, SavedKeras, failing_as
 from torchfit._convert.graph import INPUT, MODEL, KerasLayer, Link, flattened, read_layer
+from torchfit._convert.operations import FUNCTIONS
 from torchfit._convert.rules import (
     CUSTOM,
     LAYERS,
@@ -23,6 +24,7 @@ from torchfit._convert.rules import (
     Findings,
     LayerCall,
     advice,
+    operation_name,
     rule,
     spell,
     unsupported,
@@ -54,6 +56,9 @@ def translate(saved: SavedKeras, factories: Mapping[str, Callable[..., nn.Module
                 f"{model} is a subclass of keras.Model, whose `call` is Python that no file holds. Convert its "
                 "Sequential or functional parts one by one, or call its layers on a keras.Input and convert that."
             )
+        for layer in model.walk() if saved.version < (3,) else ():  # Keras 3 asks each layer alone
+            for child in layer.children:
+                child.is_trainable &= layer.is_trainable
         found = Findings(saved.version, saved.release, WeightFinder(saved, model), factories)
         if problems := list(dict.fromkeys(_problems(found, model))):
             more = [f"- and {len(problems) - _MOST_LISTED} more"] * (len(problems) > _MOST_LISTED)
@@ -75,6 +80,9 @@ def _problems(found: Findings, layer: KerasLayer, owner: KerasLayer | None = Non
         what = "holds Python code, which is never run" if is_code else "is not a layer that torchfit knows"
         yield advice(owner, f"has the cell {layer}") if owner else advice(layer, what)
         return
+    for key in ("activation", "recurrent_activation") if layer.kind.endswith("Cell") else ():
+        if operation_name(name := layer.options.get(key, "tanh")) not in FUNCTIONS:
+            yield advice(owner or layer, f"has {key}={name!r:.60}")
     for args, keywords in layer.calls or [((), {})] if layer.kind != MODEL else ():
         if options := list(unsupported(known, args, layer.options | keywords)):
             yield advice(owner or layer, f"has {', '.join(options)}")
@@ -193,7 +201,9 @@ def _write_call(outer: LayerCall, layer: KerasLayer, args: tuple[Any, ...], keyw
     # From 3.0 to 3.15 Keras saves `training=False` for every Dropout, and then overrules it.
     training = training if isinstance(training, bool) and not (3,) <= outer.version < (3, 16) else None
     is_shared = outer.is_shared or len(layer.calls) > 1
-    call = replace(outer, layer=layer, name=layer.name, is_shared=is_shared, training=training)
+    call = LayerCall(
+        outer.found, outer.writer, layer, layer.name, is_shared, training, bool(keywords.get("mask"))
+    )
     result = call.run(*args, **keywords)
     for index, x in enumerate(flattened(result)):
         if type(x) is Symbol and not layer.is_operation:
@@ -209,42 +219,38 @@ def inner_model(call: LayerCall, inputs: Any) -> Any:
     name = earlier.name if earlier else identifier(re.sub(r"[\W_]", "", model.name.title()), taken)
     attribute = call.writer.attribute((model, ""), call.name)
     writer = found.classes[model] = ClassWriter(name, f"{call.writer.prefix}{attribute}.", _RESERVED)
-    inner, given, own = replace(call, writer=writer, training=None), [], []
+    inner, own = replace(call, writer=writer, training=None), []
+    outside: dict[int, Symbol] = {}  # the caller's variable for each of the inner model's
     for link, x in zip(flattened(model.inputs), flattened(inputs), strict=True):
-        x = call.last(x) if call.is_shared else x
-        own.append(writer.parameter(_parameter_name(model, link), x))
-        given += [x, x.mask] if x.mask else [x]
-        if x.mask:
-            own[-1] = own[-1].but(mask=writer.parameter("mask", x.mask))
-    results = _write_graph(inner, own)
-    returned = {one.number: one for x in flattened(results) for one in (x, x.mask) if one}
-    activities = (
-        [inner.emit(" + ".join(map(repr, writer.activities)), (), role="activity")]
-        if writer.activities
-        else []
-    )
-    returned |= {one.number: one for one in activities}
-    _end(inner, ", ".join(map(repr, returned.values())), list(returned.values()))
-    sides = [
-        side
-        for side, group in [("takes", own), ("returns", flattened(results))]
-        if any(x.is_moved for x in group)
-    ]
+        x = call.last(x).but(dtype="any") if call.is_shared else x
+        parameter = writer.parameter(_parameter_name(model, link), x)
+        own.append(parameter.but(mask=x.mask and writer.parameter("mask", x.mask)))
+        outside |= {
+            ours.number: theirs
+            for ours, theirs in [(parameter, x), (own[-1].mask, x.mask)]
+            if ours and theirs
+        }
+    given, results = list(outside.values()), _write_graph(inner, own)
+    outputs, activity = flattened(results), _activity(inner)
+    returned = {x.number: x for x in outputs}
+    returned |= {x.mask.number: x.mask for x in outputs if x.mask and x.mask.number not in outside}
+    returned |= {activity.number: activity} if activity else {}
+    _end(inner, ", ".join(map(repr, returned.values())), outputs)
+    sides = [side for side, group in [("takes", own), ("returns", outputs)] if any(x.is_moved for x in group)]
     writer.about = f"It {' and '.join(sides)} channels first." if sides else ""
-    if earlier and (earlier.forward(False), earlier.parameters) != (writer.forward(False), writer.parameters):
+    if earlier and earlier.forward(False) != writer.forward(False):
         raise call.refuse("is shared between calls that need different code")
-    found.classes[model] = (
-        found.classes.pop(model) if not earlier else earlier
-    )  # it follows the classes in it
+    del found.classes[model]  # a class follows those inside it
+    found.classes[model] = earlier or writer
 
     module = call.define(f"{name}({', '.join(writer.arguments)})")
     call.writer.arguments += [one for one in writer.arguments if one not in call.writer.arguments]
-    outside = {
-        number: call.writer.variable(x.shape, x.dtype, x.is_moved, "" if x.role == "named" else x.role)
-        for number, x in returned.items()
-    }
-    call.statement(", ".join(map(repr, outside.values())), spell(module, *given))
-    call.writer.activities += [outside[one.number] for one in activities]
+    for number, x in returned.items():
+        outside[number] = call.writer.variable(
+            x.shape, x.dtype, x.is_moved, "activity" if x is activity else ""
+        )
+    call.statement(", ".join(repr(outside[number]) for number in returned), spell(module, *given))
+    call.writer.activities += [outside[activity.number]] if activity else []
     return map_leaves(
         lambda x: outside[x.number].but(
             shape=x.shape, is_moved=x.is_moved, mask=x.mask and outside[x.mask.number]
@@ -253,13 +259,21 @@ def inner_model(call: LayerCall, inputs: Any) -> Any:
     )
 
 
+def _activity(call: LayerCall) -> Symbol | None:
+    """The sum of the penalties on this model's activations."""
+    terms = call.writer.activities
+    if len(terms) < 2:
+        return terms[0] if terms else None
+    return call.emit(" + ".join(map(repr, terms)), (), role="activity")
+
+
 def _supplied(call: LayerCall) -> tuple[str, nn.Module]:
     found, layer = call.found, call.layer
     names = [*[layer.name] * bool(layer.config), layer.saved_class.rpartition(">")[2], layer.kind]
     factory = next(found.factories[name] for name in names if name in found.factories)
     parameters = inspect.signature(factory).parameters.values()
     count = sum(one.default is one.empty and one.kind <= one.POSITIONAL_OR_KEYWORD for one in parameters)
-    if (weights := found.finder.take_all(layer)) and count < 2:
+    if (weights := found.finder.take_all(layer) if layer.config else {}) and count < 2:
         shapes = {name: tuple(tensor.shape) for name, tensor in weights.items()}
         raise ConversionError(
             f"{layer} has the weights {shapes}, so its factory must take (config, weights)."

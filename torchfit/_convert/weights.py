@@ -57,7 +57,7 @@ def in_order(layer: KerasLayer, declared: Declared) -> list[KerasWeight]:
 def _plain(path: str) -> str:
     """Releases differ in the underscores that they put into names, and Windows wrote backslashes."""
     path = path.replace("\\", "/").replace("_layer_checkpoint_dependencies", "layers")
-    return re.sub(r"_(?!\d+(/|$))", "", path.lower())
+    return re.sub(r"_(?!\d+(/|$))", "", path.lower()).replace("groupedquery", "groupquery")
 
 
 class WeightFinder:
@@ -68,6 +68,8 @@ class WeightFinder:
         self._lists: dict[str, list[str]] = {}
         self._arrays = {_plain(path): path for path in file.shapes}
         self._groups = {_plain(path).removesuffix("/vars") for path in file.groups}
+        # Keras 2.13 comes across each layer twice, and so leaves out every other number.
+        self._gap = 2 if any(path.startswith("/_layer_checkpoint") for path in file.groups) else 1
         self._paths: dict[KerasLayer, str] = {}
         self.twins: dict[KerasLayer, KerasLayer] = {}  # layers that are an earlier one of another inner model
         start = "/model_weights" if "/model_weights" in file.groups else ""
@@ -85,12 +87,12 @@ class WeightFinder:
         stems = {one: _plain(f"{path}/{one.folder}/{one.saved_class}") for one in children}
         counts, seen = Counter(stems.values()), Counter[str]()
         for child, stem in stems.items():
-            numbered = [stem, *(f"{stem}_{number}" for number in range(1, counts[stem]))]
+            numbered = [stem, *(f"{stem}_{number * self._gap}" for number in range(1, counts[stem]))]
             own = numbered[seen[stem]] if child.folder in ("layers", "cells") else stem.rpartition("/")[0]
             # A layer that two inner models share is saved once. Keras 2 does not even count it again.
             is_counted = self._saved.version >= (3,)
             if layer.kind == MODEL and (own if is_counted else numbered[-1]) not in self._groups:
-                same = (one for one in self._paths if (one.name, one.config) == (child.name, child.config))
+                same = (one for one in self._paths if str(one) == str(child))
                 if twin := next(same, None):
                     self.twins.update(zip(child.walk(), twin.walk(), strict=True))
                     self._locate(child, self._paths[twin])

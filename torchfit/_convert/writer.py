@@ -186,7 +186,8 @@ def _joined(statements: list[Statement]) -> list[Statement]:
                 one.code, lines[places[number]] = code, None
                 one.style = "plain" if one.style == "minor" and earlier.style != "minor" else one.style
         target = _VARIABLE.fullmatch(one.targets)
-        if target and uses[int(target[1])] == 1 and is_operand(one.code):
+        is_returned = bool(target) and statements[-1].code == f"return {one.targets}"
+        if target and uses[int(target[1])] == 1 and (is_returned or is_operand(one.code)):
             places[int(target[1])] = len(lines)
         lines.append(one)
     return [one for one in lines if one is not None]
