@@ -3,6 +3,7 @@
 import sys
 from importlib.resources import files
 from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 from torch import nn
@@ -64,6 +65,8 @@ def round_trip(path):
 
 check_asks_for("matplotlib", history.plot)
 check_asks_for("matplotlib", model.find_learning_rate(train).plot)
+Path("model.h5").write_bytes(b"\x89HDF")
+check_asks_for("h5py", lambda: torchfit.from_keras("model.h5"))
 check_asks_for("pandas", history.to_dataframe)
 check_asks_for("safetensors", lambda: round_trip("weights.safetensors"))
 check_asks_for("tensorboard", lambda: model.fit(train, callbacks=[callbacks.TensorBoard("logs")]))

@@ -1,5 +1,6 @@
 """The Python blocks of each page run, in order, as one script."""
 
+import importlib
 import re
 import runpy
 from pathlib import Path
@@ -32,6 +33,25 @@ def readme_names():
     }
 
 
+def write_keras_files():
+    """What the guide from Keras takes the reader to have."""
+    importlib.import_module("tests.parity.conftest")
+    keras = pytest.importorskip("keras")
+
+    class Gain(keras.layers.Layer):
+        def build(self, shape):
+            self.gain = self.add_weight(shape[-1:], "ones")
+
+        def call(self, x):
+            return x * self.gain
+
+    model = keras.Sequential([keras.Input((20,)), keras.layers.Dense(3, "softmax")])
+    model.compile("adam", "sparse_categorical_crossentropy")
+    model.save("model.keras")
+    squash = keras.layers.Lambda(keras.ops.tanh, name="squash")
+    keras.Sequential([keras.Input((20,)), Gain(), squash]).save("custom.keras")
+
+
 PAGES = [page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))] if script_of(page)]
 
 
@@ -42,6 +62,8 @@ def test_page_runs(page, tmp_path, monkeypatch):
     folder.mkdir()
     monkeypatch.chdir(folder)
     monkeypatch.setenv("MPLBACKEND", "agg")
+    if page.name == "from-keras.md":
+        write_keras_files()
     runpy.run_path(str(script), readme_names() if page.name == "README.md" else {}, run_name="__main__")
 
 

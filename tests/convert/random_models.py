@@ -10,7 +10,7 @@ ANY, SPATIAL, STEPWISE = " ".join(RANKS), "sequence image volume", "sequence mas
 ACTIVATIONS = (
     "celu elu exponential gelu hard_shrink hard_sigmoid hard_silu hard_tanh leaky_relu linear log_sigmoid "
     "log_softmax mish relu relu6 selu sigmoid silu soft_shrink softmax softplus softsign tanh tanh_shrink"
-).split()
+)
 
 
 def step(kinds):
@@ -112,7 +112,9 @@ def einsum_dense(m, x):
 
 @step(ANY)
 def activation(m, x):
-    return m.layers.Activation(m.pick(*(one for one in ACTIVATIONS if hasattr(m.keras.activations, one))))(x)
+    return m.layers.Activation(
+        m.pick(*(one for one in ACTIVATIONS.split() if hasattr(m.keras.activations, one)))
+    )(x)
 
 
 @step(ANY)

@@ -21,7 +21,7 @@ from tests.convert.support import (
     normal,
     sequential,
     write_h5,
-)  # fmt: skip
+)
 
 pytestmark = pytest.mark.usefixtures("listed_in_process")
 
@@ -107,9 +107,17 @@ def test_keras_2_passes_a_mask_through_a_recurrent_layer_and_needs_every_mask_in
         layer("Masking", "zero", [["in", 0, 0, {}]], mask_value=0.0),
         layer("Masking", "two", [["in", 0, 0, {}]], mask_value=2.0),
         layer("Add", "sum", [["zero", 0, 0, {}], ["two", 0, 0, {}]]),
-        layer("SimpleRNN", "rnn", [["sum", 0, 0, {}]], units=1, activation="linear", use_bias=False, return_sequences=True),
+        layer(
+            "SimpleRNN",
+            "rnn",
+            [["sum", 0, 0, {}]],
+            units=1,
+            activation="linear",
+            use_bias=False,
+            return_sequences=True,
+        ),
         layer("GlobalAveragePooling1D", "mean", [["rnn", 0, 0, {}]]),
-    )  # fmt: skip
+    )
     weights = {"rnn": {"kernel": np.ones((1, 1)), "recurrent_kernel": np.ones((1, 1))}}
     x = np.array([[1, 0, 3], [2, 5, 0]], "float32")[..., None]
     found = convert(write_h5(tmp_path / "m.h5", config, weights)).predict(x, verbose=0)
@@ -134,14 +142,33 @@ def test_the_operations_of_tensorflow(tmp_path):
     everything = {"start": None, "stop": None, "step": None}
     config = functional(
         (2, 3, 8),
-        layer("TensorFlowOpLayer", "up", [["in", 0, 0, {}]], node_def={"op": "DepthToSpace", "attr": form}, constants={}),
-        layer("TensorFlowOpLayer", "less", [["up", 0, 0, {}]], node_def={"op": "Sub"}, constants={"0": [1.0, 2.0]}),
+        layer(
+            "TensorFlowOpLayer",
+            "up",
+            [["in", 0, 0, {}]],
+            node_def={"op": "DepthToSpace", "attr": form},
+            constants={},
+        ),
+        layer(
+            "TensorFlowOpLayer",
+            "less",
+            [["up", 0, 0, {}]],
+            node_def={"op": "Sub"},
+            constants={"0": [1.0, 2.0]},
+        ),
         call("twice", "math.multiply", "_CONSTANT_VALUE", -1, 2.0, {"y": ["less", 0, 0], "name": None}),
-        call("turned", "__operators__.getitem", "twice", 0, 0, {"slice_spec": [everything, everything | {"step": -1}]}),
+        call(
+            "turned",
+            "__operators__.getitem",
+            "twice",
+            0,
+            0,
+            {"slice_spec": [everything, everything | {"step": -1}]},
+        ),
         call("shape", "compat.v1.shape", "turned", 0, 0, {"out_type": "int32"}),
         call("rows", "__operators__.getitem", "shape", 0, 0, {"slice_spec": 0}),
         call("flat", "reshape", "turned", 0, 0, {"shape": [["rows", 0, 0], -1]}),
-    )  # fmt: skip
+    )
     x = normal(5, 2, 3, 8)
     up = x.reshape(5, 2, 3, 2, 2, 2).transpose(0, 1, 3, 2, 4, 5).reshape(5, 4, 6, 2)
     found = convert(write_h5(tmp_path / "m.h5", config, version="2.4.0")).predict(x, verbose=0)

@@ -105,7 +105,7 @@ def test_strings_get_an_encoder_and_stay_text(tmp_path):
 def test_text_is_split_and_looked_up(options, tokens, expected, tmp_path):
     options = {"standardize": "lower_and_strip_punctuation", "split": "whitespace", **options}
     with h5py.File(tmp_path / "weights.h5", "w") as file:
-        group = file.create_group("layers/text_vectorization/_lookup_layer/vars")
+        group = file.create_group("layers/text_vectorization/vars")
         group.update({"idf_weights": [0.5, 2, 3]} if options.get("output_mode") == "tf_idf" else {})
     with zipfile.ZipFile(tmp_path / "m.keras", "w") as archive:
         archive.writestr(

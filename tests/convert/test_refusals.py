@@ -120,6 +120,22 @@ def test_text_is_refused_where_a_number_belongs(kind, option, value, tmp_path):
         convert(write_h5(tmp_path / "m.h5", sequential((2,), layer(kind, "a", **{option: value}))))
 
 
+@pytest.mark.usefixtures("listed_in_process")
+def test_text_is_refused_as_a_mask_and_behind_a_harmless_argument(tmp_path):
+    masked = layer("GlobalAveragePooling1D", "a", [["in", 0, 0, {"mask": "boom()"}]])
+    hidden = layer("RepeatVector", "b", [["in", 0, 0, {"n": 1}]], n="boom()")
+    config = functional((2, 2), masked, layer("TimeDistributed", "c", [["in", 0, 0, {}]], layer=hidden))
+    with pytest.raises(ConversionError, match=r"(?s)has mask='boom.*has n='boom"):
+        convert(write_h5(tmp_path / "m.h5", config))
+
+
+@pytest.mark.usefixtures("listed_in_process")
+def test_a_setting_cannot_ask_for_gigabytes(tmp_path):
+    config = sequential((10**9,), layer("Normalization", "a", mean=0, variance=1))
+    with pytest.raises(ConversionError, match="values that it does not hold"):
+        convert(write_h5(tmp_path / "m.h5", config))
+
+
 def _link(file, other):
     file["model_weights/d/kernel"] = h5py.ExternalLink(other, "model_weights/d/kernel")
 
@@ -175,7 +191,7 @@ def nest(depth, calls):
     ("config", "message"),
     [
         (nest(21, 1), "nested more than 20 deep"),
-        (nest(12, 9), "more than 20,000 times"),
+        (nest(12, 9), "more than 10,000 times"),
         (functional((2,), layer("ReLU", "a", [["a", 0, 0, {}]])), "its own output"),
         (sequential((2,), dense(units=10**9)), r"needs weights of the shapes \[\(2, 1000000000\)\]"),
         (

@@ -60,7 +60,7 @@ def test_losses_weights_and_metrics_of_several_outputs():
         {"flag": 0.3, "kind": 2.0},
         {
             "kind": ["accuracy", keras.metrics.SparseTopKCategoricalAccuracy(2, "top")],
-            "flag": [keras.metrics.AUC(name="auc")],
+            "flag": [keras.metrics.Precision(name="precision")],
         },
     )
     y = {"kind": np.arange(12) % 3, "flag": np.arange(12)[:, None] % 2}

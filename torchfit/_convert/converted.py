@@ -14,10 +14,12 @@ from torch import Tensor, nn
 
 from torchfit._base.output_format import spread_weight
 from torchfit._checkpoint import as_path
+from torchfit._convert.building import built, run_source
 from torchfit._convert.files import ConversionError, SavedKeras, failing_as, opened
-from torchfit._convert.source import built, run_source, source_of
-from torchfit._convert.training import CompileReader
-from torchfit._convert.translation import translate
+from torchfit._convert.graph import is_keras
+from torchfit._convert.source import source_of
+from torchfit._convert.training import compile_as_saved
+from torchfit._convert.translation import Translation, translate
 from torchfit._convert.verify import verify as compare_with_keras
 from torchfit._reading.outputs import pick_target
 from torchfit.errors import checks_keywords, ignored_warnings, warn
@@ -37,18 +39,18 @@ class ConvertedModel(Model):
         source: The Python code that defines the module.
     """
 
-    def __init__(self, module: nn.Module, source: str, outputs: list[str], device: Any = None) -> None:
+    def __init__(self, module: nn.Module, source: str, translation: Translation, device: Any) -> None:
         super().__init__(module, device)
-        self.source, self._output_names = source, outputs
+        self.source, self._output_names = source, translation.outputs
         # An override turns fast paths off, so only a model that needs one gets it.
         if hasattr(module, "constrain"):
             self.train_step = self._constrained_step  # type: ignore[method-assign]
-        if "\n        self.output_masks = " in source:
+        if any(translation.masked_outputs):
             self.compute_loss = self._masked_loss  # type: ignore[method-assign]
 
     def compile(self, *positional: Any, **settings: Any) -> None:
         """As Model's. The `penalty` is that of Keras's regularizers, unless you give another or None."""
-        own = {"penalty": keras_penalty} if hasattr(self.module, "penalty") else {}
+        own: dict[str, Any] = {"penalty": keras_penalty} if hasattr(self.module, "penalty") else {}
         super().compile(*positional, **own | settings)
 
     def encode(self, x: Any) -> Any:
@@ -124,8 +126,7 @@ def _opened_live(model: Any) -> Iterator[SavedKeras]:
 
 
 def _is_live(model: Any) -> bool:
-    packages = {base.__module__.partition(".")[0] for base in type(model).__mro__}
-    return hasattr(model, "layers") and bool(packages & {"keras", "tf_keras", "tensorflow"})
+    return hasattr(model, "layers") and any(is_keras(base.__module__) for base in type(model).__mro__)
 
 
 def convert(
@@ -160,15 +161,13 @@ def convert(
                 net = built(source, translation, saved.weights)
             if reference is not None:
                 compare_with_keras(translation, net, reference(saved))
-            result = ConvertedModel(net, source, translation.outputs, device)
+            result = ConvertedModel(net, source, translation, device)
             if saved.compiled and compiles:
-                CompileReader(saved, translation).compile(result)
+                compile_as_saved(result, saved, translation)
     except ConversionError as error:
         raise ConversionError(f"Cannot convert {label}: {error}") from error.__cause__
     if translation.model.saved_class not in ("Model", "Functional", "Sequential"):
-        translation.found.notes[
-            f"The methods of {translation.model}, such as a `train_step`, are left out."
-        ] = None
+        translation.found.note(f"The methods of {translation.model}, such as a `train_step`, are left out.")
     return result, list(translation.found.notes)
 
 

@@ -35,7 +35,7 @@ def failing_as(reason: str) -> Iterator[None]:
     """Damaged bytes and made-up settings can raise nearly anything."""
     try:
         yield
-    except ConversionError:
+    except (ConversionError, ModuleNotFoundError):
         raise
     except Exception as error:
         raise ConversionError(f"{reason} ({type(error).__name__}: {error!s:.300}).") from error

@@ -12,9 +12,8 @@ import numpy as np
 from torchfit._base.tree import leaves
 from torchfit._convert.files import ConversionError
 
-MOST_NESTING = 20
+MOST_NESTING, MOST_LAYERS = 20, 10_000
 MODEL, INPUT = "Model", "InputLayer"
-_OWN_PACKAGES = ("keras", "tf_keras", "tensorflow")
 _TENSORFLOW_OPERATIONS = ("TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer")
 _FUSED_CELLS = ("SimpleRNN", "GRU", "LSTM", "ConvLSTM1D", "ConvLSTM2D", "ConvLSTM3D")
 _OF_THE_LOOP = (
@@ -67,6 +66,17 @@ def flattened(tree: Any) -> list[Any]:
     return [leaf for item in tree for leaf in flattened(item)] if isinstance(tree, (list, tuple)) else [tree]
 
 
+def is_keras(module: str) -> bool:
+    return module.partition(".")[0] in ("keras", "tf_keras", "tensorflow")
+
+
+def name_of(saved: Any) -> str:
+    """The name of a function or a class, in any of the forms in which Keras saves one."""
+    if not isinstance(saved, dict):
+        return str(saved)
+    return saved["config"] if isinstance(saved["config"], str) else saved["class_name"].rpartition(">")[2]
+
+
 def _is_link(value: Any) -> bool:
     return isinstance(value, list) and [type(item) for item in value[:3]] == [str, int, int]
 
@@ -74,11 +84,8 @@ def _is_link(value: Any) -> bool:
 def decoded(value: Any) -> Any:
     """A setting or an argument without its JSON wrappers. Lists become tuples."""
     if isinstance(value, float):  # Keras 2 writes 0.3 as float32 has it, 0.30000001192092896
-        return (
-            float(str(np.float32(value)))
-            if abs(value) < 1e38 and float(np.float32(value)) == value
-            else value
-        )
+        is_single = abs(value) < 1e38 and float(np.float32(value)) == value
+        return float(str(np.float32(value))) if is_single and not value.is_integer() else value
     if isinstance(value, list):
         return Link(*value[:3]) if _is_link(value) else tuple(map(decoded, value))
     if not isinstance(value, dict):
@@ -109,7 +116,7 @@ def read_layer(saved: dict[str, Any], folder: str = "", depth: int = 0) -> Keras
         raise TypeError("a layer's name or class is not text")
     layer = KerasLayer(name, kind, config, folder=folder, saved_class=kind)
     layer.is_trainable = bool(config.get("trainable", True))
-    layer.is_foreign = not (saved.get("module") or "keras").partition(".")[0] in _OWN_PACKAGES
+    layer.is_foreign = not is_keras(saved.get("module") or "keras")
     layer.calls = [_read_call(node) for node in saved.get("inbound_nodes", ())]
     if "layers" in config and (kind == "Sequential" or "input_layers" in config):
         _read_model(layer, saved, depth + 1)
@@ -141,9 +148,8 @@ def _read_call(node: Any) -> Arguments:
         return decoded(part[2]) if part[0] == "_CONSTANT_VALUE" else Link(*part[:3])
 
     first = first_argument(node)
-    return (
-        first[0] if isinstance(first, tuple) and len(first) == 1 and not isinstance(node[0], str) else first,
-    ), keywords
+    is_lone = isinstance(node, list) and len(node) == 1
+    return (first[0] if is_lone else first,), keywords
 
 
 def _read_model(model: KerasLayer, saved: dict[str, Any], depth: int) -> None:
@@ -185,7 +191,8 @@ def _read_children(layer: KerasLayer, depth: int) -> None:
     elif layer.kind == "TimeDistributed":
         layer.children = [read_layer(options.pop("layer"), "layer", depth)]
     elif layer.kind == "Bidirectional":
-        ahead = options.pop("layer")
+        # Each one doubles what is inside it, so they must not nest far.
+        ahead, depth = options.pop("layer"), max(depth, MOST_NESTING - 3)
         turned = {**ahead["config"], "go_backwards": not ahead["config"].get("go_backwards")}
         back = options.pop("backward_layer", None) or {**ahead, "config": turned}
         layer.children = [
@@ -203,13 +210,10 @@ def _read_activation(owner: KerasLayer, saved: Any, depth: int) -> KerasLayer:
     if isinstance(saved, dict) and isinstance(saved["config"], dict) and "name" in saved["config"]:
         return read_layer(saved, "activation", depth)
     name, home = (saved, "keras") if isinstance(saved, str) else (saved["config"], saved.get("module") or "")
-    name, is_foreign = (
-        name if isinstance(name, str) else "<lambda>",
-        home.partition(".")[0] not in _OWN_PACKAGES,
-    )
-    return KerasLayer(
-        owner.name, name, is_operation=True, is_foreign=is_foreign, saved_class=f"activation {name}"
-    )
+    kind = name if isinstance(name, str) else "<lambda>"
+    layer = KerasLayer(owner.name, kind, is_operation=True, saved_class=f"activation {kind}")
+    layer.is_foreign = not is_keras(home)
+    return layer
 
 
 def _read_tensorflow_operation(layer: KerasLayer) -> None:

@@ -336,7 +336,7 @@ class MultiHeadAttention(nn.Module):
 
 
 class Attention(nn.Module):
-    """One head without projections. `mode` is "dot" or "concat" for Luong's scores, "additive" for Bahdanau's."""
+    """One head without projections, with Luong's "dot" or "concat" scores or Bahdanau's "additive" ones."""
 
     def __init__(
         self,

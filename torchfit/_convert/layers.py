@@ -7,9 +7,10 @@ import re
 from typing import Any, Literal
 
 from torchfit._convert import operations
+from torchfit._convert.calls import LayerCall
 from torchfit._convert.operations import Axes, dims_of
-from torchfit._convert.rules import Code, LayerCall, broadcast, rule, spell
-from torchfit._convert.writer import Shape, Symbol
+from torchfit._convert.rules import rule
+from torchfit._convert.writer import Code, Shape, Symbol, broadcast, spell
 
 # torchfit casts the integers that reach torch's own layers, so these need no cast in the code.
 STOCK = ("int", "bool")
@@ -31,7 +32,7 @@ def einsum_dense(
 ) -> Symbol:
     given, kernel, result = re.split(",|->", equation)
     if "..." in given:
-        hidden = "ΑΒΓΔΕΖΗΘ"[: x.rank - len(given) + 3]  # noqa: RUF001
+        hidden = "ΑΒΓΔΕΖΗΘ"[: x.rank - len(given) + 3]
         given, result = given.replace("...", hidden), result.replace("...", hidden)
     stated = output_shape if isinstance(output_shape, tuple) else (output_shape,)
     named = [letter for letter in result if letter.isascii()]
@@ -90,7 +91,7 @@ def add_loss(call: LayerCall, x: Symbol, *, unconditional: bool = False) -> Symb
 def add_metric(
     call: LayerCall, x: Symbol, *, aggregation: str | None = None, metric_name: str = ""
 ) -> Symbol:
-    call.note(f"The metric {metric_name!r} from `add_metric` is left out.")
+    call.found.note(f"The metric {metric_name!r} from `add_metric` is left out.")
     return x
 
 
@@ -384,7 +385,8 @@ def flatten(call: LayerCall, x: Symbol) -> Symbol:
 
 @rule("Reshape", casts=())
 def reshape(call: LayerCall, x: Symbol, *, target_shape: Any) -> Symbol:
-    x, shape = _in_keras_order(call, x), [None if size == -1 else size for size in target_shape]
+    x = _in_keras_order(call, x)
+    shape: list[Any] = [None if size == -1 else size for size in target_shape]
     if None in shape and None not in x.shape[1:] and not call.is_shared:
         shape[shape.index(None)] = math.prod(x.shape[1:]) // math.prod(filter(None, shape))
     if None not in (*shape, *x.shape[1:]) and math.prod(shape) != math.prod(x.shape[1:]):
@@ -450,7 +452,7 @@ def multi_head_attention(
         flat, folder = math.prod(kernel), f"{part}_dense"
         shape = (heads, value_size, *ends) if part == "output" else (width, *kernel)
         cut = len(shape) - len(kernel)
-        layout = {"axes": (*range(cut, len(shape)), *range(cut)), "form": (flat, -1), "folder": folder}
+        layout: Any = {"axes": (*range(cut, len(shape)), *range(cut)), "form": (flat, -1), "folder": folder}
         call.weight("kernel", shape, f"{module}.{part}.weight", **layout)
         if use_bias:
             call.weight("bias", kernel, f"{module}.{part}.bias", form=(flat,), folder=folder)

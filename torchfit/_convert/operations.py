@@ -4,24 +4,32 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from typing import Any, Literal
 
-from torchfit._convert.rules import OPERATIONS, LayerCall, broadcast, operation_name, rule, spell
-from torchfit._convert.writer import Style, Symbol
+from torchfit._convert.calls import LayerCall
+from torchfit._convert.rules import OPERATIONS, operation_name, rule
+from torchfit._convert.writer import Style, Symbol, broadcast, check_shape, spell
 
 operation = functools.partial(rule, table=OPERATIONS, casts=("any",))
 Axes = int | tuple[int, ...] | None
 
-FUNCTIONS = {
-    **{name: f"torch.{name}" for name in "abs ceil cos erf exp expm1 floor log log1p negative".split()},
-    **{name: f"torch.{name}" for name in "reciprocal round rsqrt sigmoid sign sin sqrt square tanh".split()},
-    **{name: f"F.{name}" for name in "celu elu gelu hardshrink hardsigmoid hardswish hardtanh mish".split()},
-    **{name: f"F.{name}" for name in "logsigmoid relu relu6 selu silu softplus softshrink softsign".split()},
-    **{"absolute": "torch.abs", "exponential": "torch.exp", "neg": "torch.neg", "swish": "F.silu"},
-    **{"hardsilu": "F.hardswish", "tanhshrink": "F.tanhshrink", "linear": "identity", "identity": "identity"},
-    **{"stopgradient": "torch.detach", "converttotensor": "identity", "logicalnot": "torch.logical_not"},
-    **{"zeroslike": "torch.zeros_like", "oneslike": "torch.ones_like"},
+_IN_TORCH = (
+    "abs ceil cos erf exp expm1 floor log log1p neg reciprocal round rsqrt sigmoid sign sin sqrt square tanh"
+)
+_IN_FUNCTIONAL = (
+    "celu elu gelu hardshrink hardsigmoid hardswish hardtanh logsigmoid mish relu relu6 selu silu"
+)
+FUNCTIONS = {name: f"torch.{name}" for name in _IN_TORCH.split()}
+FUNCTIONS |= {
+    name: f"F.{name}" for name in f"{_IN_FUNCTIONAL} softplus softshrink softsign tanhshrink".split()
 }
+FUNCTIONS |= {
+    "absolute": "torch.abs", "converttotensor": "identity", "exponential": "torch.exp",
+    "hardsilu": "F.hardswish", "identity": "identity", "linear": "identity",
+    "logicalnot": "torch.logical_not", "negative": "torch.neg", "oneslike": "torch.ones_like",
+    "stopgradient": "torch.detach", "swish": "F.silu", "zeroslike": "torch.zeros_like",
+}  # fmt: skip
 _ARITHMETIC = {
     **dict.fromkeys(["add", "biasadd"], "{} + {}"),
     **dict.fromkeys(["subtract", "sub"], "{} - {}"),
@@ -32,12 +40,15 @@ _ARITHMETIC = {
     **{"mod": "{} % {}", "squareddifference": "({} - {}).square()"},
     **{"maximum": "{}.clamp(min={})", "minimum": "{}.clamp(max={})"},
 }
+_ON_SIZES = {"+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv}
 _COMPARISONS = {
     **{"equal": "{} == {}", "eq": "{} == {}", "notequal": "{}.ne({})", "ne": "{}.ne({})"},
     **{"greater": "{} > {}", "greaterequal": "{} >= {}", "less": "{} < {}", "lessequal": "{} <= {}"},
     **{"logicaland": "torch.logical_and({}, {})", "logicalor": "torch.logical_or({}, {})"},
 }
-_REDUCTIONS = {name: name for name in "all any argmax argmin logsumexp mean std sum var".split()}
+_REDUCTIONS = {
+    one: one for one in ("all", "any", "argmax", "argmin", "logsumexp", "mean", "std", "sum", "var")
+}
 _REDUCTIONS |= {"max": "amax", "min": "amin", "amax": "amax", "amin": "amin", "variance": "var"}
 
 
@@ -53,13 +64,7 @@ def dims_of(x: Symbol, axis: Axes) -> Any:
 
 @operation(" ".join(FUNCTIONS), casts=())
 def elementwise(
-    call: LayerCall,
-    x: Symbol,
-    alpha: float = 1.0,
-    approximate: bool = False,
-    threshold: Literal[0.5] = 0.5,  # type: ignore[valid-type]
-    decimals: Literal[0] = 0,
-    dtype: Any | str = None,
+    call: LayerCall, x: Symbol, alpha: float = 1.0, approximate: bool = False, dtype: Any | str = None
 ) -> Symbol:
     function = function_for(call, call.layer.kind) or ""
     if function.endswith(("_like", "_not", "identity")):
@@ -99,8 +104,10 @@ def binary(call: LayerCall, x: Any, y: Any, data_format: Literal[None, "NHWC"] =
     if name in ("maximum", "minimum", "notequal", "ne") and type(operands[0]) is not Symbol:
         operands.reverse()
     texts = [f"({one})" if name.startswith("pow") and repr(one)[0] == "-" else repr(one) for one in operands]
-    if not tensors:  # arithmetic on known sizes
-        return eval(_ARITHMETIC[name].replace("**", "?").format(*texts), {})
+    if not tensors:  # arithmetic on known sizes, which is done now
+        size = _ON_SIZES[_ARITHMETIC[name][3:-3]](*operands)
+        check_shape((size,))
+        return size
     kinds = {getattr(one, "dtype", "float" if isinstance(one, float) else "size") for one in operands}
     dtype = next(kind for kind in ("float", "int", "bool", "size") if kind in kinds)
     dtype = "bool" if name in _COMPARISONS else "float" if " / " in _ARITHMETIC[name] else dtype
@@ -117,20 +124,12 @@ def where(call: LayerCall, condition: Symbol, x: Any, y: Any) -> Symbol:
 
 
 @operation("clip clipbyvalue")
-def clip(
-    call: LayerCall,
-    x: Symbol,
-    x_min: Any = None,
-    x_max: Any = None,
-    clip_value_min: Any = None,
-    clip_value_max: Any = None,
-) -> Symbol:
-    low, high = (clip_value_min, clip_value_max) if x_min is x_max is None else (x_min, x_max)
-    return call.emit(f"{x}.clamp({low}, {high})", is_moved=x.is_moved)
+def clip(call: LayerCall, x: Symbol, x_min: Any, x_max: Any) -> Symbol:
+    return call.emit(f"{x}.clamp({x_min}, {x_max})", is_moved=x.is_moved)
 
 
 @operation("cast", casts=())
-def cast(call: LayerCall, x: Symbol, dtype: str, Truncate: Literal[False] = False) -> Symbol:
+def cast(call: LayerCall, x: Symbol, dtype: str) -> Symbol:
     kind = next(kind for kind in ("bool", "int", "float") if kind in dtype.replace("double", "float"))
     if x.dtype == "size":
         return x
@@ -142,9 +141,7 @@ def cast(call: LayerCall, x: Symbol, dtype: str, Truncate: Literal[False] = Fals
 
 
 @operation(" ".join(_REDUCTIONS))
-def reduction(
-    call: LayerCall, x: Symbol, axis: Axes = None, keepdims: bool = False, initial: Literal[None] = None
-) -> Symbol:
+def reduction(call: LayerCall, x: Symbol, axis: Axes = None, keepdims: bool = False) -> Symbol:
     method, dims = _REDUCTIONS[operation_name(call.layer.kind)], dims_of(x, axis)
     return reduced(call, x, method, dims, keepdims, correction=0 if method in ("std", "var") else None)
 
@@ -200,8 +197,7 @@ def split(
     how = indices_or_sections or num_or_size_splits
     method = "split" if isinstance(num_or_size_splits, tuple) else "tensor_split"
     count = how if isinstance(how, int) else len(how) + (method != "split")
-    if count > (x.shape[axis] or 1000) + 1 or count > 1000:
-        raise call.refuse(f"splits into {count} parts")
+    call.found.count(count)
     return [call.emit(f"{x}.{method}({how}, {x.dim(axis)})[{n}]", is_moved=x.is_moved) for n in range(count)]
 
 
@@ -215,8 +211,7 @@ def shape_of(call: LayerCall, x: Symbol, out_type: str = "") -> tuple[Any, ...]:
 
 
 @operation("getitem")
-def get_item(call: LayerCall, x: Any, slice_spec: Any = None, key: Any = None) -> Any:
-    key = slice_spec if key is None else key
+def get_item(call: LayerCall, x: Any, key: Any) -> Any:
     if isinstance(x, tuple):
         return x[key]
     x, parts = call.last(x), []
@@ -290,8 +285,8 @@ def squeeze(call: LayerCall, x: Symbol, axis: Axes = None) -> Symbol:
 
 
 @operation("tile")
-def tile(call: LayerCall, x: Symbol, repeats: Any = None, multiples: Any = None) -> Symbol:
-    return _method(call, x, "tile", repeats or multiples)
+def tile(call: LayerCall, x: Symbol, repeats: Any) -> Symbol:
+    return _method(call, x, "tile", repeats)
 
 
 @operation("repeat")
@@ -308,12 +303,11 @@ def broadcast_to(call: LayerCall, x: Symbol, shape: Any) -> Symbol:
 def pad(
     call: LayerCall,
     x: Symbol,
-    paddings: Any = None,
+    paddings: Any,
     mode: Literal["constant", "CONSTANT", "reflect", "REFLECT"] = "constant",
     constant_values: float | None = None,
-    pad_width: Any = None,
 ) -> Symbol:
-    widths = dict(enumerate(map(tuple, paddings or pad_width)))
+    widths = dict(enumerate(map(tuple, paddings)))
     x = call.first(x) if mode.lower() == "reflect" and widths[x.rank - 1] == (0, 0) else x
     sizes = [size for axis in sorted(widths, key=x.dim, reverse=True) for size in widths[axis]]
     while len(sizes) > 2 * (x.rank - 2) and sizes[-2:] == [0, 0]:

@@ -7,11 +7,12 @@ from typing import Any, Literal
 
 import torch
 
+from torchfit._convert.calls import LayerCall
 from torchfit._convert.graph import flattened
 from torchfit._convert.operations import cast
-from torchfit._convert.rules import Code, LayerCall, rule, spell
+from torchfit._convert.rules import rule
 from torchfit._convert.spatial import Interpolation
-from torchfit._convert.writer import Symbol
+from torchfit._convert.writer import Code, Symbol, spell
 
 Encoding = Literal["int", "one_hot", "multi_hot", "binary", "count", "tf_idf"]
 _OUTSIDE = {"reflect": "reflection", "nearest": "border", "constant": "zeros", "wrap": "wrap"}
@@ -157,8 +158,7 @@ def _encoded(call: LayerCall, ids: Symbol, mode: str, size: int) -> Symbol:
     code = f"count_ids({ids}, {size})" + ".clamp(max=1)" * (mode in ("multi_hot", "binary"))
     if mode == "tf_idf":
         module = call.define(spell("Scale", size) + ".requires_grad_(False)", "_idf")
-        folder = "_lookup_layer" * (call.layer.kind == "TextVectorization")
-        call.weight("idf_weights", (size,), f"{module}.weight", learns=False, folder=folder)
+        call.weight("idf_weights", (size,), f"{module}.weight", learns=False)
         code = f"{module}({code})"
     return call.emit(code, (ids.shape[0], size))
 
@@ -201,6 +201,10 @@ def _vocabulary(call: LayerCall, given: Any, special: list[Any], kind: type) -> 
     return tokens[len(special) :] if tokens[: len(special)] == special else tokens
 
 
+def _string_lookup(first: int, unknown: int | None, special: dict[str, int], tokens: list[str]) -> str:
+    return f"StringLookup({first}, unknown={unknown}, special={special}, vocabulary={tokens})"
+
+
 def _looked_up(call: LayerCall, x: Symbol, encoder: str, tokens: list[str], shape: tuple[Any, ...]) -> Symbol:
     """Put `encoder` in front of the input, which then holds ids."""
     if x.origin is None or call.found.encoders.setdefault(x.origin, encoder) != encoder:
@@ -235,8 +239,7 @@ def lookup(
     first = len(masks) + num_oov_indices
     special: dict[Any, int] = {} if mask_token is None else {mask_token: 0 if masks else -1}
     if is_text:
-        unknown = len(masks) if num_oov_indices else None
-        encoder = f"StringLookup({first}, unknown={unknown}, special={special}, vocabulary={tokens})"
+        encoder = _string_lookup(first, len(masks) if num_oov_indices else None, special, tokens)
         ids = _looked_up(call, x, encoder, tokens, x.shape)
     else:
         table = dict(sorted(({token: n for n, token in enumerate(tokens, first)} | special).items()))
@@ -269,11 +272,11 @@ def text_vectorization(
 ) -> Symbol:
     special = ["", "[UNK]"] if output_mode == "int" else ["[UNK]"]
     tokens, blank = _vocabulary(call, vocabulary, special, str), len(special) - 2
-    table = f"StringLookup({len(special)}, unknown={len(special) - 1}, special={{'': {blank}}}, vocabulary={tokens})"
+    table = _string_lookup(len(special), len(special) - 1, {"": blank}, tokens)
+    steps, widths = standardize or "", tuple(range(1, ngrams + 1)) if ngrams in range(100) else ngrams
     encoder = spell(
-        "TextVectorization", lower="lower" in (standardize or ""), strip="strip" in (standardize or ""),
-        split=Code(repr(split)) if split != "whitespace" else None, length=output_sequence_length, padding=blank,
-        ngrams=tuple(range(1, ngrams + 1)) if ngrams in range(100) else ngrams, lookup=Code(table),
+        "TextVectorization", lower="lower" in steps, strip="strip" in steps, split=split or Code("None"),
+        ngrams=widths, length=output_sequence_length, padding=blank, lookup=Code(table),
     )  # fmt: skip
     ids = _looked_up(call, x, encoder, tokens, (x.shape[0], output_sequence_length))
     return _encoded(call, ids, output_mode, (pad_to_max_tokens and max_tokens) or len(special) + len(tokens))

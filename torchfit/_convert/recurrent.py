@@ -8,12 +8,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
+from torchfit._convert.calls import LayerCall
 from torchfit._convert.graph import flattened
 from torchfit._convert.layers import STOCK
 from torchfit._convert.operations import function_for
-from torchfit._convert.rules import Code, LayerCall, brief, rule, spell
+from torchfit._convert.rules import rule
 from torchfit._convert.spatial import kernel_layout, per_axis, slid, spans
-from torchfit._convert.writer import Shape, Symbol
+from torchfit._convert.writer import Code, Shape, Symbol, brief, spell
 
 _GATES = {"RNN": (0,), "GRU": (1, 0, 2), "LSTM": (0, 1, 2, 3)}  # Keras's gates in torch's order
 
@@ -290,7 +291,9 @@ def time_distributed(call: LayerCall, x: Symbol) -> Symbol:
     if call.version >= (3,) and any(
         one.kind == "BatchNormalization" and one.is_trainable for one in layer.walk()
     ):
-        call.note(f"BatchNorm in {call.layer} trains on all steps together, where Keras 3 takes each alone.")
+        call.found.note(
+            f"BatchNorm in {call.layer} trains on all steps together, where Keras 3 takes each alone."
+        )
     if layer.kind in ("Dense", "Activation") and layer.options.get("activity_regularizer") is None:
         return inner.run(x).but(mask=mask)
     x = call.last(x)

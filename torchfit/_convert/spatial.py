@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any, Literal
 
+from torchfit._convert.calls import LayerCall
 from torchfit._convert.layers import STOCK
 from torchfit._convert.operations import dims_of, reduced
-from torchfit._convert.rules import Code, LayerCall, brief, rule, spell
-from torchfit._convert.writer import Shape, Symbol
+from torchfit._convert.rules import rule
+from torchfit._convert.writer import Code, Shape, Symbol, brief, spell
 
 Padding = Literal["valid", "same", "causal"]
 Interpolation = Literal["nearest", "bilinear", "bicubic"]
@@ -244,7 +245,7 @@ def upsampling(
     if x.rank == 3:
         return call.emit(f"{x}.repeat_interleave({factors[0]}, {x.dim(1)})", shape, is_moved=x.is_moved)
     if interpolation != "nearest" and call.version < (2, 4) and "tf" not in call.found.release:
-        call.note(
+        call.found.note(
             f"{call.layer} samples at the centres of pixels, as Keras does today. TensorFlow 1 did not."
         )
     # Only with antialias does torch use TensorFlow's cubic, and when enlarging it changes nothing else.

@@ -2,39 +2,32 @@
 
 from __future__ import annotations
 
-import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import nn
 
-from torchfit._base.modes import eval_mode
-from torchfit._base.tree import leaves, map_leaves
-from torchfit._convert import layers, preprocessing, recurrent, spatial  # noqa: F401  (they fill the table)
+from torchfit._base.tree import map_leaves
+from torchfit._convert import layers, preprocessing, recurrent, spatial, supplied  # noqa: F401  (rules)
+from torchfit._convert.calls import CUSTOM, Findings, LayerCall
 from torchfit._convert.files import ConversionError, SavedKeras, failing_as
-from torchfit._convert.graph import INPUT, MODEL, KerasLayer, Link, flattened, read_layer
+from torchfit._convert.graph import INPUT, MODEL, MOST_LAYERS, KerasLayer, Link, flattened, read_layer
 from torchfit._convert.operations import FUNCTIONS
-from torchfit._convert.rules import (
-    CUSTOM,
-    LAYERS,
-    NAMES,
-    Findings,
-    LayerCall,
-    advice,
-    operation_name,
-    rule,
-    spell,
-    unsupported,
-)
+from torchfit._convert.rules import LAYERS, advice, operation_name, rule, unsupported
 from torchfit._convert.weights import WeightFinder
-from torchfit._convert.writer import ClassWriter, Symbol, filled, identifier
+from torchfit._convert.writer import (
+    RESERVED,
+    ClassWriter,
+    Symbol,
+    check_shape,
+    identifier,
+    spell,
+)
 
-_RESERVED = frozenset({*NAMES, "Net", "Outputs", "ENCODERS", "encode", "namedtuple", "trace"})
 _UNNAMED_INPUT = re.compile(r"(input(_layer)?(_\d+)?|.*_input(_\d+)?|)")
-_MOST_LISTED = 50
+_OTHER_POLICIES = ("float16", "bfloat16", "float64", "mixed_float16", "mixed_bfloat16")
 
 
 @dataclass
@@ -53,18 +46,17 @@ def translate(saved: SavedKeras, factories: Mapping[str, Callable[..., nn.Module
         model = read_layer(saved.config)
         if model.kind != MODEL:
             raise ConversionError(
-                f"{model} is a subclass of keras.Model, whose `call` is Python that no file holds. Convert its "
-                "Sequential or functional parts one by one, or call its layers on a keras.Input and convert that."
+                f"{model} is a subclass of keras.Model, whose `call` is Python that no file holds. Convert "
+                "its Sequential or functional parts, or call its layers on a keras.Input and convert that."
             )
+        if sum(1 for _ in model.walk()) > MOST_LAYERS:
+            raise ConversionError(f"it has more than {MOST_LAYERS:,} layers.")
         for layer in model.walk() if saved.version < (3,) else ():  # Keras 3 asks each layer alone
             for child in layer.children:
                 child.is_trainable &= layer.is_trainable
         found = Findings(saved.version, saved.release, WeightFinder(saved, model), factories)
         if problems := list(dict.fromkeys(_problems(found, model))):
-            more = [f"- and {len(problems) - _MOST_LISTED} more"] * (len(problems) > _MOST_LISTED)
-            raise ConversionError(
-                "\n".join(["it has what torchfit cannot translate.", *problems[:_MOST_LISTED], *more])
-            )
+            raise ConversionError("\n".join(["it has what torchfit cannot translate.", *problems]))
         translation = _write_net(found, model)
         found.finder.bind(found.weights)
     return translation
@@ -83,18 +75,13 @@ def _problems(found: Findings, layer: KerasLayer, owner: KerasLayer | None = Non
     for key in ("activation", "recurrent_activation") if layer.kind.endswith("Cell") else ():
         if operation_name(name := layer.options.get(key, "tanh")) not in FUNCTIONS:
             yield advice(owner or layer, f"has {key}={name!r:.60}")
-    for args, keywords in layer.calls or [((), {})] if layer.kind != MODEL else ():
-        if options := list(unsupported(known, args, layer.options | keywords)):
-            yield advice(owner or layer, f"has {', '.join(options)}")
+    calls = [((), layer.options), *layer.calls]
+    if options := [one for args, settings in calls for one in unsupported(known, args, settings)]:
+        yield advice(owner or layer, f"has {', '.join(dict.fromkeys(options))}")
     policy = layer.options.get("dtype")
-    policy = policy["config"].get("name", "quantized") if isinstance(policy, dict) else policy
-    if (
-        policy in ("float16", "bfloat16", "float64", "mixed_float16", "mixed_bfloat16")
-        and layer.kind != INPUT
-    ):
-        found.notes[
-            f"The dtype policy {policy} becomes float32. `compile` has `precision` for the mixed ones."
-        ] = None
+    policy = policy["config"].get("name") if isinstance(policy, dict) else policy
+    if policy in _OTHER_POLICIES and layer.kind != INPUT and not layer.is_operation:
+        found.note(f"The dtype policy {policy} becomes float32. `compile` has a mixed `precision`.")
     is_whole = layer.kind in ("RNN", "StackedRNNCells", "Bidirectional")
     for child in layer.children:
         yield from _problems(found, child, (owner or layer) if is_whole else None)
@@ -105,6 +92,7 @@ def input_layer(call: LayerCall, *, batch_shape: Any = None, batch_input_shape: 
     shape, dtype = batch_shape or batch_input_shape, str(call.layer.options.get("dtype"))
     if shape is None:
         raise ConversionError("it was saved before it was built, so the shape of its input is unknown.")
+    check_shape(shape)
     symbol = Symbol(0, shape, "int" if "int" in dtype else "bool" if dtype == "bool" else "any")
     return symbol.but(origin=call.layer.name, sources=frozenset([call.layer.name]))
 
@@ -116,7 +104,7 @@ def _parameter_name(model: KerasLayer, link: Link) -> str:
 
 
 def _write_net(found: Findings, model: KerasLayer) -> Translation:
-    writer = ClassWriter("Net", "", _RESERVED)
+    writer = ClassWriter("Net", "")
     call, by_name = LayerCall(found, writer, model, "net"), {one.name: one for one in model.children}
     inputs = {
         link.name: writer.parameter(_parameter_name(model, link), call.part(by_name[link.name]).run())
@@ -129,8 +117,8 @@ def _write_net(found: Findings, model: KerasLayer) -> Translation:
     owners = [link.name for link in flattened(model.outputs) * len(outputs)][: len(outputs)]
     for owner in () if is_dict else owners:
         names.append(identifier(owner, names))
-    if writer.activities:
-        call.statement("", f"self.activity = {' + '.join(map(repr, writer.activities))}")
+    if activity := _activity(call):
+        call.statement("", f"self.activity = {activity}")
     if any(x.mask for x in outputs):
         call.statement("", f"self.output_masks = {[x.mask for x in outputs]}")
     if is_dict:
@@ -140,16 +128,15 @@ def _write_net(found: Findings, model: KerasLayer) -> Translation:
     _end(call, result, outputs)
     found.classes[model] = writer
     if not found.release and any(one.dtype == "bool" for one in writer.symbols):
-        call.note("The JSON names no version of Keras, so masks behave as in 3.15.")
+        call.found.note("The JSON names no version of Keras, so masks behave as in 3.15.")
     return Translation(model, found, inputs, names, owners, [x.mask is not None for x in outputs], is_dict)
 
 
 def _end(call: LayerCall, result: str, outputs: list[Symbol]) -> None:
     for x in outputs if outputs[1:] else ():
         symbol = call.writer.symbols[x.number]
-        symbol.role = (
-            "named" if symbol.role == "x" and x.number not in call.writer.parameters else symbol.role
-        )
+        if symbol.role == "x" and x.number not in call.writer.parameters:
+            symbol.role = "named"
     call.statement("", f"return {result}", "plain" if outputs[1:] else "wraps")
 
 
@@ -166,17 +153,14 @@ def _write_graph(call: LayerCall, inputs: list[Symbol]) -> Any:
         if type(link) is not Link:
             return link
         result = results[link.name, link.call]
-        is_whole = (
-            link.index < 0 or type(result) is tuple
-        )  # a tuple is a shape, which Keras has as one tensor
+        # A tuple is a shape, which is one tensor for Keras.
+        is_whole = link.index < 0 or type(result) is tuple
         return result if is_whole else flattened(result)[link.index]
 
     def needs(arguments: Any) -> list[tuple[str, int]]:
-        parts = [
-            end
-            for one in flattened(arguments)
-            for end in ((one.start, one.stop) if type(one) is slice else [one])
-        ]
+        parts = flattened(
+            [(one.start, one.stop) if type(one) is slice else one for one in flattened(arguments)]
+        )
         return [(link.name, link.call) for link in reversed(parts) if type(link) is Link]
 
     ends = [(one.name, 0) for one in model.children if one.kind in ("AddLoss", "AddMetric")]
@@ -215,21 +199,19 @@ def _write_call(outer: LayerCall, layer: KerasLayer, args: tuple[Any, ...], keyw
 @rule(MODEL, "sets", casts=())
 def inner_model(call: LayerCall, inputs: Any) -> Any:
     found, model, earlier = call.found, call.layer, call.found.classes.get(call.layer)
-    taken = {*_RESERVED, *(one.name for one in found.classes.values())}
+    taken = {*RESERVED, *(one.name for one in found.classes.values())}
     name = earlier.name if earlier else identifier(re.sub(r"[\W_]", "", model.name.title()), taken)
     attribute = call.writer.attribute((model, ""), call.name)
-    writer = found.classes[model] = ClassWriter(name, f"{call.writer.prefix}{attribute}.", _RESERVED)
+    writer = found.classes[model] = ClassWriter(name, f"{call.writer.prefix}{attribute}.")
     inner, own = replace(call, writer=writer, training=None), []
     outside: dict[int, Symbol] = {}  # the caller's variable for each of the inner model's
     for link, x in zip(flattened(model.inputs), flattened(inputs), strict=True):
         x = call.last(x).but(dtype="any") if call.is_shared else x
         parameter = writer.parameter(_parameter_name(model, link), x)
         own.append(parameter.but(mask=x.mask and writer.parameter("mask", x.mask)))
-        outside |= {
-            ours.number: theirs
-            for ours, theirs in [(parameter, x), (own[-1].mask, x.mask)]
-            if ours and theirs
-        }
+        outside[parameter.number] = x
+        if own[-1].mask and x.mask:
+            outside[own[-1].mask.number] = x.mask
     given, results = list(outside.values()), _write_graph(inner, own)
     outputs, activity = flattened(results), _activity(inner)
     returned = {x.number: x for x in outputs}
@@ -264,63 +246,4 @@ def _activity(call: LayerCall) -> Symbol | None:
     terms = call.writer.activities
     if len(terms) < 2:
         return terms[0] if terms else None
-    return call.emit(" + ".join(map(repr, terms)), (), role="activity")
-
-
-def _supplied(call: LayerCall) -> tuple[str, nn.Module]:
-    found, layer = call.found, call.layer
-    names = [*[layer.name] * bool(layer.config), layer.saved_class.rpartition(">")[2], layer.kind]
-    factory = next(found.factories[name] for name in names if name in found.factories)
-    parameters = inspect.signature(factory).parameters.values()
-    count = sum(one.default is one.empty and one.kind <= one.POSITIONAL_OR_KEYWORD for one in parameters)
-    if (weights := found.finder.take_all(layer) if layer.config else {}) and count < 2:
-        shapes = {name: tuple(tensor.shape) for name, tensor in weights.items()}
-        raise ConversionError(
-            f"{layer} has the weights {shapes}, so its factory must take (config, weights)."
-        )
-    module = factory(*[layer.config, weights][:count])
-    if not isinstance(module, nn.Module):
-        raise ConversionError(
-            f"the factory for {layer} must return an nn.Module, but returned {module!r:.80}."
-        )
-    if not layer.is_trainable:
-        module.requires_grad_(False)
-    return identifier(call.name, {"self", *_RESERVED, *(name for name, _ in found.supplied.values())}), module
-
-
-@rule(CUSTOM, "sets", casts=())
-def custom_layer(call: LayerCall, *args: Any, **keywords: Any) -> Any:
-    if call.layer not in call.found.supplied:
-        call.found.supplied[call.layer] = _supplied(call)
-    name, module = call.found.supplied[call.layer]
-    call.writer.arguments += [name] * (name not in call.writer.arguments)
-    attribute, first = call.define(name), next(leaves(args))
-    keywords = {key: value for key, value in keywords.items() if value is not None}
-    if not all(key.isidentifier() and key.isascii() for key in keywords):
-        raise ValueError("the name of an argument is not a Python name")
-    if first.mask and "mask" in inspect.signature(module.forward).parameters:
-        keywords["mask"] = first.mask
-    args, keywords = map_leaves(lambda x: call.last(x) if type(x) is Symbol else x, (args, keywords))
-    args = tuple(list(one) if type(one) is tuple else one for one in args)
-
-    def described(method: str, *args: Any, **keywords: Any) -> Any:
-        """What the module's method returns, as variables."""
-        code, scope = spell("module" + method, *args, **keywords), {**NAMES, "module": module}
-        with eval_mode([module]), torch.random.fork_rng(devices=[]):
-            found = call.probe(
-                lambda names, values: eval(filled(code, names), scope, values), code, "cpu", 32
-            )
-        results = [call.writer.variable(*one) for one in (found if isinstance(found, list) else [found])]
-        targets = ", ".join(map(repr, results))
-        call.statement(
-            f"[{targets}]" if isinstance(found, list) else targets, code.replace("module", attribute, 1)
-        )
-        return results
-
-    mask = first.mask if getattr(module, "supports_masking", False) else None
-    if hasattr(module, "compute_mask"):
-        [mask] = described(".compute_mask", args[0], first.mask)
-    elif first.mask and not hasattr(module, "supports_masking"):
-        call.note(f"The mask ends at {call.layer}. To pass it on, give the module `supports_masking = True`.")
-    outputs = [x.but(mask=mask) for x in described("", *args, **keywords)]
-    return outputs if outputs[1:] else outputs[0]
+    return call.emit(" + ".join(map(repr, terms)), (), style="minor", role="activity")

@@ -13,38 +13,32 @@ import torch
 from torch import nn
 
 from torchfit._base.tree import map_leaves, to_numpy
+from torchfit._convert.building import run_source
+from torchfit._convert.calls import Findings
 from torchfit._convert.files import ConversionError, failing_as
 from torchfit._convert.graph import MODEL, KerasLayer, flattened
-from torchfit._convert.source import run_source, source_of
+from torchfit._convert.source import source_of
 from torchfit._convert.translation import Translation
+from torchfit._convert.writer import Symbol
 from torchfit.errors import ignored_warnings
 
 _ROWS = 3
 _UNKNOWN_SIZES = (32, 64, 224)  # a network may need a least size, or one that it can halve several times
 
 
-def _examples(translation: Translation, unknown: int) -> dict[str, np.ndarray]:
-    random, arrays = np.random.default_rng(0), {}
-    for name, x in translation.inputs.items():
-        shape = [size or (unknown if axis else _ROWS) for axis, size in enumerate(x.shape)]
-        choices = translation.found.examples.get(name) or ([0, 1] if x.dtype != "any" else None)
-        if choices is None:
-            array = random.normal(size=shape).astype("float32")
-        elif translation.found.encoders.get(name, "").startswith("Text"):
-            texts = [" ".join(random.choice(choices, 6)) + ", And So on." for _ in range(shape[0])]
-            array = np.array(texts, object).reshape(-1, *[1] * (len(shape) - 1))
-        else:
-            array = random.choice(np.array(choices, object), shape)
-            array = array if name in translation.found.encoders else np.array(array.tolist())
-            array = (
-                array.astype({"bool": bool, "int": "int64"}.get(x.dtype, "float32"))
-                if array.dtype != object
-                else array
-            )
-        if array.dtype != object and array.ndim > 1 and (choices is None or 0 in choices):
-            array[-1, (array.shape[1] + 1) // 2 :] = 0  # padding, for any mask to find
-        arrays[name] = array
-    return arrays
+def _example(found: Findings, name: str, x: Symbol, unknown: int) -> np.ndarray:
+    random = np.random.default_rng(list(name.encode()))
+    shape = [size or (unknown if axis else _ROWS) for axis, size in enumerate(x.shape)]
+    choices = found.examples.get(name) or ([0, 1] if x.dtype != "any" else [])
+    if found.encoders.get(name, "").startswith("Text"):
+        texts = [" ".join(random.choice(choices, 6)) + ", And So on." for _ in range(shape[0])]
+        return np.array(texts, object).reshape(-1, *[1] * (len(shape) - 1))
+    if name in found.encoders:
+        return random.choice(np.array(choices, object), shape)
+    array = random.choice(choices, shape) if choices else random.normal(size=shape)
+    if array.ndim > 1 and (not choices or 0 in choices):
+        array[-1, (shape[1] + 1) // 2 :] = 0  # padding, for any mask to find
+    return array.astype({"bool": "bool", "int": "int64"}.get(x.dtype, "float32"))
 
 
 def _as_array(value: Any) -> np.ndarray:
@@ -113,25 +107,16 @@ def _first_to_differ(
 
 def verify(translation: Translation, net: nn.Module, theirs: Any) -> None:
     found = translation.found
-    if hasattr(net, "reset_states") or any(
-        ".train()" in line for one in found.classes.values() for line in one.modes
-    ):
-        found.notes["Its predictions were not compared with Keras's, since they vary from call to call."] = (
-            None
-        )
+    is_random = any(".train()" in line for one in found.classes.values() for line in one.modes)
+    if is_random or hasattr(net, "reset_states"):
+        found.note("Its predictions were not compared with Keras's, since they vary from call to call.")
         return
-    is_coarse = any("16" in note for note in found.notes if "dtype policy" in note)
-    tolerance, encoders = (
-        5e-2 if is_coarse else 1e-3,
-        getattr(sys.modules[type(net).__module__], "encode", None),
-    )
+    tolerance = 5e-2 if any("float16 becomes" in note for note in found.notes) else 1e-3
+    encoders = getattr(sys.modules[type(net).__module__], "encode", None)
 
     def run_keras() -> list[Any]:
         tensorflow = sys.modules.get("tensorflow")
-        given = {
-            name: tensorflow.constant(x) if tensorflow and x.dtype == object else x
-            for name, x in arrays.items()
-        }
+        given = {name: tensorflow.constant(x) if tensorflow and encoders else x for name, x in arrays.items()}
         with ignored_warnings(), torch.no_grad():
             inputs = map_leaves(lambda link: given[link.name], translation.model.inputs)
             inputs = list(inputs) if type(inputs) is tuple else inputs
@@ -145,7 +130,7 @@ def verify(translation: Translation, net: nn.Module, theirs: Any) -> None:
             return flattened(module(*map(torch.as_tensor, inputs)))
 
     for unknown in _UNKNOWN_SIZES:
-        arrays = _examples(translation, unknown)
+        arrays = {name: _example(found, name, x, unknown) for name, x in translation.inputs.items()}
         try:
             with failing_as("Keras cannot run it on random inputs, so pass verify=False"):
                 expected = run_keras()

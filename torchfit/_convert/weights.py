@@ -71,6 +71,7 @@ class WeightFinder:
         # Keras 2.13 comes across each layer twice, and so leaves out every other number.
         self._gap = 2 if any(path.startswith("/_layer_checkpoint") for path in file.groups) else 1
         self._paths: dict[KerasLayer, str] = {}
+        self._by_name: dict[tuple[str, str], KerasLayer] = {}
         self.twins: dict[KerasLayer, KerasLayer] = {}  # layers that are an earlier one of another inner model
         start = "/model_weights" if "/model_weights" in file.groups else ""
         self._is_listed = any(key.startswith("layer_names") for key in file.groups[start])
@@ -82,25 +83,25 @@ class WeightFinder:
 
     def _locate(self, layer: KerasLayer, path: str) -> None:
         self._paths[layer] = path
+        if layer.folder == "layers":
+            self._by_name.setdefault((layer.name, layer.saved_class), layer)
         # Keras 2 takes its operations for layers, but numbers them apart from any real layer.
         children = [child for child in layer.children if not child.is_operation and child.kind != INPUT]
         stems = {one: _plain(f"{path}/{one.folder}/{one.saved_class}") for one in children}
         counts, seen = Counter(stems.values()), Counter[str]()
         for child, stem in stems.items():
-            numbered = [stem, *(f"{stem}_{number * self._gap}" for number in range(1, counts[stem]))]
-            own = numbered[seen[stem]] if child.folder in ("layers", "cells") else stem.rpartition("/")[0]
+            own, last = (f"{stem}_{n * self._gap}" if n else stem for n in (seen[stem], counts[stem] - 1))
+            own = own if child.folder in ("layers", "cells") else stem.rpartition("/")[0]
             # A layer that two inner models share is saved once. Keras 2 does not even count it again.
             is_counted = self._saved.version >= (3,)
-            if layer.kind == MODEL and (own if is_counted else numbered[-1]) not in self._groups:
-                same = (one for one in self._paths if str(one) == str(child))
-                if twin := next(same, None):
-                    self.twins.update(zip(child.walk(), twin.walk(), strict=True))
-                    self._locate(child, self._paths[twin])
-                    counts[stem] -= not is_counted
-                    seen[stem] += is_counted
-                    continue
-            seen[stem] += 1
-            self._locate(child, own)
+            is_missing = layer.kind == MODEL and (own if is_counted else last) not in self._groups
+            if twin := self._by_name.get((child.name, child.saved_class)) if is_missing else None:
+                self.twins.update(zip(child.walk(), twin.walk(), strict=True))
+            if twin and not is_counted:
+                counts[stem] -= 1
+            else:
+                seen[stem] += 1
+            self._locate(child, self._paths[twin] if twin else own)
 
     def vocabulary(self, layer: KerasLayer) -> bytes | None:
         found = {_plain(path): text for path, text in self._saved.vocabularies.items()}
@@ -130,9 +131,11 @@ class WeightFinder:
         for layer, orders, paths in self._by_list(declared) if self._is_listed else self._by_path(declared):
             weights = next((order for order in orders if self._fits(order, paths)), None)
             if weights is None:
+                wanted = [one.shape for one in orders[0]]
+                given = [self._saved.weights.shapes.get(path) for path in paths]
                 raise ConversionError(
-                    f"the layer {layer} needs weights of the shapes {[one.shape for one in orders[0]]!s:.300}, "
-                    f"but the file has {[self._saved.weights.shapes.get(path) for path in paths]!s:.300}."
+                    f"the layer {layer} needs weights of the shapes {wanted!s:.300}, but the file has "
+                    f"{given!s:.300}."
                 )
             for weight, path in zip(weights, paths, strict=True):
                 # Theano's convolution turns its kernel round.

@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import itertools
+import json
 import keyword
+import math
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from torch import nn
 
+from torchfit._convert import helpers
+
 Shape = tuple[Any, ...]  # None for a size that varies
 Style = Literal["plain", "minor", "wraps", "trace"]
 
+NAMES = {**vars(helpers), "inf": math.inf, "nan": math.nan}  # what generated code can refer to
+# No class, argument or variable may hide one of these.
+RESERVED = {*NAMES, "ENCODERS", "Net", "Outputs", "encode", "len", "self", "super", "trace", "training"}
 _VARIABLE = re.compile("\0(\\d+)\0")  # `repr` escapes this character, so no text can pass for a variable
 _LONGEST_EXPRESSION = 84
 _FAR_AHEAD = 16  # a tensor that waits for so many lines is named after its layer
@@ -61,6 +69,11 @@ class Symbol:
         return [0, *range(2, self.rank), 1][place] if self.is_moved else axis
 
 
+def check_shape(shape: Shape) -> None:
+    if len(shape) > 8 or not all(size is None or (type(size) is int and 0 < size < 2**31) for size in shape):
+        raise ValueError(f"its output would have the shape {shape}")
+
+
 def identifier(text: str, taken: Collection[str]) -> str:
     """A new Python name that resembles `text`. Nothing else of a layer's name reaches the code."""
     stem = re.sub(r"[^0-9A-Za-z]+", "_", text).strip("_")[:60]
@@ -77,6 +90,38 @@ def filled(code: str, names: Mapping[int, str]) -> str:
     return _VARIABLE.sub(lambda found: names.get(int(found[1]), found[0]), code)
 
 
+def spell(function: str, *args: Any, **keywords: Any) -> str:
+    """A call as code, without the keywords that are None or a class's own default."""
+    target = getattr(nn, function[3:]) if function.startswith("nn.") else NAMES.get(function)
+    known = inspect.signature(target).parameters if isinstance(target, type) else {}
+    shown = {k: v for k, v in keywords.items() if v is not None and (k not in known or known[k].default != v)}
+    parts = [*map(_literal, args), *(f"{key}={_literal(value)}" for key, value in shown.items())]
+    return f"{function}({', '.join(parts)})"
+
+
+def _literal(value: Any) -> str:
+    return json.dumps(value) if type(value) is str and value.isascii() else repr(value)
+
+
+class Code(str):
+    """Text that `spell` writes as it is."""
+
+    __repr__ = str.__str__
+
+
+def brief(sizes: Sequence[Any]) -> Any:
+    """3 for (3, 3)."""
+    return sizes[0] if len(set(sizes)) == 1 else tuple(sizes)
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    columns = zip(*((1,) * (max(map(len, shapes)) - len(shape)) + shape for shape in shapes), strict=True)
+    sizes = [(set(column) - {1, None}) or ({None} if None in column else {1}) for column in columns]
+    if any(len(options) > 1 for options in sizes):
+        raise ValueError(f"the shapes {shapes} do not fit together")
+    return tuple(options.pop() for options in sizes)
+
+
 @dataclass
 class Statement:
     """`targets = code`. A "minor" one joins the line that uses it, and one that "wraps" takes the last in."""
@@ -91,7 +136,6 @@ class Statement:
 class ClassWriter:
     name: str
     prefix: str  # of its keys in the state dict
-    reserved: frozenset[str]  # the names of the file, which no variable may hide
     about: str = ""
     arguments: list[str] = field(default_factory=list)  # of `__init__`: the modules that the user supplies
     attributes: dict[Any, str] = field(default_factory=dict)  # by layer and part
@@ -115,19 +159,16 @@ class ClassWriter:
 
     def parameter(self, name: str, like: Symbol) -> Symbol:
         self.symbols.append(symbol := like.but(number=len(self.symbols), mask=None, role="x"))
-        self.parameters[symbol.number] = identifier(name, {*self._hidden(), *self.parameters.values()})
+        self.parameters[symbol.number] = identifier(name, {*RESERVED, *self.parameters.values()})
         return symbol
-
-    def _hidden(self) -> set[str]:
-        return {"len", "self", "sum", "training", *self.reserved}
 
     def forward(self, trace: bool) -> list[str]:
         """The body of `forward`. With `trace`, the calls of that function stay in it."""
         statements = _joined(_needed([one for one in self.statements if trace or one.style != "trace"]))
         last_use = {number: place for place, one in enumerate(statements) for number in numbers_in(one.code)}
         names, lines = dict(self.parameters), []
-        taken = {*self._hidden(), *names.values()} - {"x"}
-        holders = {"x": number for number, name in names.items() if name == "x"}
+        taken = {*RESERVED, *names.values()} - {"x"}
+        holders = {name: number for number, name in names.items() if name == "x"}
         for place, one in enumerate(statements):
             code = filled(one.code, names)
             for number in numbers_in(one.targets):
