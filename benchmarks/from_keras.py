@@ -166,9 +166,7 @@ def main():
         command = [python, __file__, "--job", job.__name__, folder, name]
         return json.loads(subprocess.check_output(command, env=os.environ | {"KERAS_BACKEND": "jax"}))
 
-    print(
-        "| Model | Loop | Loop, by hand | `predict` | `predict`, by hand | Keras on JAX |"
-    )
+    print("| Model | Loop | Loop, by hand | `predict` | `predict`, by hand | Keras on JAX |")
     with tempfile.TemporaryDirectory() as folder:
         for name in given.models:
             jax = run(given.keras, time_keras, name)
@@ -176,9 +174,7 @@ def main():
             print(f"| {name} | {' | '.join(f'{1000 * one:.0f} ms' for one in times)} |", flush=True)
         if "resnet50" in given.models:
             seconds, growth = run(sys.executable, time_conversion, "resnet50")
-            print(
-                f"ResNet-50 converts in {seconds:.2f} s and {growth:.2f} times its size in memory."
-            )
+            print(f"ResNet-50 converts in {seconds:.2f} s and {growth:.2f} times its size in memory.")
 
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ class WeightFile:
 
 def _index_apart(path: Path) -> dict[str, Any]:
     command = [sys.executable, hdf5.__file__, os.path.abspath(path)]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
     seconds = _SECONDS_TO_INDEX + path.stat().st_size / 5e6
     try:
         done = subprocess.run(command, capture_output=True, env=environment, timeout=seconds)

@@ -58,4 +58,10 @@ def index(path: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    if sys.platform == "linux":  # a damaged length would have the library ask for gigabytes
+        import resource
+
+        _, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        wanted = (300 << 20) + most_bytes(sys.argv[1])
+        resource.setrlimit(resource.RLIMIT_DATA, (wanted if hard < 0 else min(wanted, hard), hard))
     json.dump(index(sys.argv[1]), sys.stdout)

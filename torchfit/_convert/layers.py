@@ -254,6 +254,8 @@ def _over_axes(
     x = call.last(x)
     axes = tuple(sorted(range(x.rank)[one] for one in (axis if isinstance(axis, tuple) else [axis])))
     ends, shape = tuple(range(x.rank - len(axes), x.rank)), tuple(x.shape[one] for one in axes)
+    if None in shape:
+        raise call.refuse("normalises over an axis whose size varies")
     module = call.define(spell(kind, shape if shape[1:] else shape[0], **settings))
     code = (
         f"{module}({x})" if axes == ends else f"{module}({x}.movedim({axes}, {ends})).movedim({ends}, {axes})"

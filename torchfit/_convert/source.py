@@ -7,7 +7,6 @@ import functools
 import inspect
 import json
 import re
-import textwrap
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -185,7 +184,7 @@ def source_of(translation: Translation, trace: bool = False) -> str:
     inputs = [
         _described(net.parameters[x.number], net.symbols[x.number]) for x in translation.inputs.values()
     ]
-    net.about = "\n    ".join(textwrap.wrap(f"Takes {', '.join(inputs)}.", _WIDTH - 10))
+    net.about = "\n    ".join(["Takes:", *inputs, ""]) if inputs[1:] else f"Takes {inputs[0]}."
     blocks = [_class(writer, trace, [], []) for writer in inner]
     if translation.outputs[1:] and not translation.gives_dict:
         blocks.append(f'Outputs = namedtuple("Outputs", {json.dumps(translation.outputs)})')
