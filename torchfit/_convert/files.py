@@ -51,7 +51,8 @@ class WeightFile:
             raise ConversionError(listing["refusal"])
         self.groups: dict[str, dict[str, Any]] = listing["groups"]
         self.shapes = {name: tuple(shape) for name, shape in listing["shapes"].items()}
-        self._file = cleanup.enter_context(h5py.File(path, "r", locking=False))
+        # Through a Python file HDF5 takes no lock, which would clash with Keras's on the same file.
+        self._file = cleanup.enter_context(h5py.File(cleanup.enter_context(path.open("rb"))))
 
     def read(self, name: str) -> np.ndarray:
         with failing_as("the file is damaged"):
