@@ -45,7 +45,7 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         check_free(Path(given.folder))
         model, notes = convert(given.model, given.weights, {}, reference, "cpu", compiles=False)
-        model.export(given.folder)
+        model.save_code(given.folder)
     except (ValueError, OSError, ImportError) as error:
         sys.exit(str(error))
     for note in notes:

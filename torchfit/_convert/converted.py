@@ -62,7 +62,7 @@ class ConvertedModel(Model):
         encoded = encode(**x) if isinstance(x, Mapping) else encode(*x) if names[1:] else encode(x)
         return list(encoded) if names[1:] else encoded
 
-    def export(self, folder: FilePath) -> None:
+    def save_code(self, folder: FilePath) -> None:
         """Write the code as model.py and the present weights as weights.pt. No file is overwritten."""
         folder = Path(as_path(folder, "folder"))
         check_free(folder)
