@@ -123,6 +123,8 @@ def hidden_bytes(step: TracedStep, device: torch.device) -> int:
         elements = _unfolded(arguments, result)
     elif name in ("transformer_encoder_layer_fwd", "native_multi_head_attention"):
         elements = _widest_of_attention(arguments, result)
+    elif name.startswith("scaled_dot_product"):
+        elements = 3 * prod(result.shape)  # The queries, keys and values are all held at once.
     elif name in ("mkldnn_rnn_layer", "cudnn_rnn"):
         elements = 4 * prod(result.shape)  # An LSTM has four gates for each unit and time step.
     elif name.startswith("upsample_") and name.endswith("_aa"):
