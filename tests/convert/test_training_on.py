@@ -107,6 +107,41 @@ def test_regularizers_and_constraints_outlast_a_new_compile():
     )
 
 
+def test_a_frozen_layer_is_constrained_once_it_is_unfrozen():
+    frozen = layers.Dense(3, kernel_constraint="non_neg", trainable=False)
+    theirs = chain((4, 3), layers.Flatten(), frozen, layers.Dense(2))
+    theirs.compile("sgd", "mse")
+    ours = convert(theirs)
+    assert_trains_alike(ours, theirs)
+    frozen.trainable = True
+    ours.module.requires_grad_(True)
+    theirs.compile("sgd", "mse")
+    assert_trains_alike(ours, theirs)
+
+
+def attend(layer, x):
+    return layer(x, x[:, 1:], 2 * x[:, 1:], return_attention_scores=True)[0]
+
+
+ACTIVE = {
+    "steps": lambda x, **own: layers.TimeDistributed(layers.Dense(3, **own))(x),
+    "wrapper": lambda x, **own: layers.TimeDistributed(layers.Dense(3), **own)(x),
+    "steps_of_a_model": lambda x, **own: layers.TimeDistributed(chain((3,), layers.Dense(3, **own)))(x),
+    "attention": lambda x, **own: attend(layers.MultiHeadAttention(2, 2, **own), x),
+    "grouped": lambda x, **own: layers.GroupQueryAttention(2, 4, 2, **own)(x, x[:, 1:]),
+}
+
+
+@pytest.mark.parametrize("name", ACTIVE)
+def test_an_activity_regularizer_counts_where_keras_applies_it(name):
+    keras.utils.set_random_seed(0)
+    start = keras.Input((4, 3))
+    x = ACTIVE[name](start, activity_regularizer="l2")
+    theirs = keras.Model(start, layers.Dense(2)(layers.Flatten()(x)))
+    theirs.compile("sgd", "mse")
+    assert_trains_alike(convert(theirs), theirs)
+
+
 def test_a_base_that_was_called_with_training_false_stays_in_that_mode_when_it_is_unfrozen():
     base = chain((4, 3), layers.Dense(3), layers.BatchNormalization(), layers.Dropout(0.5), layers.Flatten())
     base.trainable, start = False, keras.Input((4, 3))

@@ -80,13 +80,20 @@ class LayerCall:
     is_shared: bool = False  # then its code must fit inputs of any size
     training: bool | None = None  # the mode that the call is fixed to
     names_mask: bool = False  # whether the model passes it a mask in so many words
+    is_stepwise: bool = False  # whether TimeDistributed makes it, on all steps as one batch
 
     @property
     def version(self) -> tuple[int, ...]:
         return self.found.version
 
+    @property
+    def penalises_output(self) -> bool:
+        # Keras 3 skips the regularizer of what TimeDistributed holds, and attention hands its own on.
+        is_skipped = self.version >= (3,) and (self.is_stepwise or self.layer.kind == "MultiHeadAttention")
+        return bool(self.layer.options.get("activity_regularizer")) and not is_skipped
+
     def part(self, layer: KerasLayer, suffix: str = "") -> LayerCall:
-        return replace(self, layer=layer, name=self.name + suffix)
+        return replace(self, layer=layer, name=self.name + suffix, is_stepwise=False)
 
     def run(self, *args: Any, **keywords: Any) -> Any:
         """Write this call, with what all rules share: casts, masks, channel order and activity penalties."""
@@ -109,7 +116,7 @@ class LayerCall:
             if found.mask != "sets":
                 mask = getattr(next(leaves(args)), "mask", None) if found.mask == "keeps" else None
                 result = result.but(mask=mask) if type(result) is Symbol else result
-            for output in leaves(result) if layer.options.get("activity_regularizer") else ():
+            for output in leaves(result) if self.penalises_output else ():
                 self.penalise(output, layer.options["activity_regularizer"]["config"])
         return result
 

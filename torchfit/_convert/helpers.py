@@ -572,3 +572,8 @@ def limit_norm(weight: Tensor, dims: Sequence[int], low: float, high: float, rat
     if weight.requires_grad:
         norms = weight.square().sum(tuple(dims), keepdim=True).sqrt()
         weight.mul_(norms.lerp(norms.clamp(low, high), rate) / (norms + 1e-7))
+
+
+def clamp_if_trainable(weight: Tensor) -> None:
+    if weight.requires_grad:
+        weight.clamp_(min=0)

@@ -287,19 +287,23 @@ def bidirectional(
 @rule("TimeDistributed", "sets", casts=())
 def time_distributed(call: LayerCall, x: Symbol) -> Symbol:
     [layer] = call.layer.children
-    inner, mask = replace(call, layer=layer), _passed_on(call, x.mask)
+    inner, mask = replace(call, layer=layer, is_stepwise=True), _passed_on(call, x.mask)
     if call.version >= (3,) and any(
         one.kind == "BatchNormalization" and one.is_trainable for one in layer.walk()
     ):
         call.found.note(
             f"BatchNorm in {call.layer} trains on all steps together, where Keras 3 takes each alone."
         )
-    if layer.kind in ("Dense", "Activation") and layer.options.get("activity_regularizer") is None:
+    if layer.kind in ("Dense", "Activation") and not inner.penalises_output:
         return inner.run(x).but(mask=mask)
     x = call.last(x)
     rows = call.emit(f"{x}.shape[:2]", (), "size", role="steps")
     flat = call.emit(f"{x}.flatten(0, 1)", (None, *x.shape[2:]), x.dtype, style="minor")
     if x.mask is not None and x.mask.rank > 2:
         flat = flat.but(mask=call.emit(f"{x.mask}.flatten(0, 1)", (None, *x.mask.shape[2:]), "bool"))
-    y = call.last(inner.run(flat))
+    earlier, y = len(call.writer.activities), call.last(inner.run(flat))
+    if call.version >= (3, 14):  # each step adds its own mean over the rows
+        call.writer.activities[earlier:] = [
+            call.emit(f"{one} * {rows}[1]", (), role="activity") for one in call.writer.activities[earlier:]
+        ]
     return call.emit(f"{y}.unflatten(0, {rows})", (*x.shape[:2], *y.shape[1:]), y.dtype).but(mask=mask)

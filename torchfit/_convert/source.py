@@ -83,7 +83,8 @@ def _constraints(translation: Translation) -> Iterator[str]:
         kind, config = constraint["class_name"], constraint["config"]
         tensors = list(map(_as_code, weight.keys))
         if kind == "NonNeg":
-            yield from (f"{tensor}.clamp_(min=0)" for tensor in tensors if weight.is_trainable)
+            for tensor in tensors:  # a frozen weight is left alone until it is unfrozen
+                yield f"{tensor}.clamp_(min=0)" if weight.is_trainable else f"clamp_if_trainable({tensor})"
             continue
         if tensors[1:]:
             raise ConversionError(f"{layer} has {kind} on the two biases of a GRU. Remove that constraint.")
