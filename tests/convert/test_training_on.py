@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import torchfit
-from tests.convert.support import chain, convert, keras, layers, normal
+from tests.convert.support import assert_predicts_alike, chain, convert, keras, layers, normal
 
 pytestmark = pytest.mark.usefixtures("listed_in_process")
 X, Y = normal(12, 4, 3), normal(12, 2, seed=1)
@@ -85,6 +85,61 @@ def test_masked_steps_count_in_neither_the_loss_nor_the_metrics():
     weights = random.random((12, 5))
     found, expected = (one.evaluate(x, y, sample_weight=weights, verbose=0)[0] for one in (ours, theirs))
     assert found == pytest.approx(expected, rel=1e-4)
+
+
+def padded_rows():
+    """Ids of which the later rows have more, and a label for each."""
+    random = np.random.default_rng(0)
+    x = random.integers(1, 7, (12, 5)) * (np.arange(5) <= np.arange(12)[:, None] // 3)
+    return x, random.integers(1, 4, (12, 5)) * (x > 0)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"ignore_class": 0},
+        {"ignore_class": 1},
+        {"reduction": "sum"},
+        {"reduction": "mean_with_sample_weight"},
+    ],
+    ids=str,
+)
+def test_a_masked_loss_has_the_scale_of_keras(setting):
+    theirs = chain((5,), layers.Embedding(7, 3, mask_zero=True), layers.Dense(4, "softmax"))
+    theirs.compile(optimizers.SGD(0.1), keras.losses.SparseCategoricalCrossentropy(**setting))
+    ours, (x, y) = convert(theirs), padded_rows()
+    for model in (ours, theirs):
+        model.fit(x, y, batch_size=6, epochs=2, shuffle=False, verbose=0)
+    assert_predicts_alike(ours, theirs, x)
+
+
+def test_several_outputs_keep_their_names_and_masks_in_a_new_compile():
+    keras.utils.set_random_seed(0)
+    start = keras.Input((5,))
+    steps = layers.Embedding(7, 3, mask_zero=True)(start)
+    kind = layers.Dense(4, "softmax", name="kind")(layers.GlobalAveragePooling1D()(steps))
+    theirs = keras.Model(start, [layers.Dense(4, "softmax", name="tag")(steps), kind])
+    ours, (x, y), loss = convert(theirs), padded_rows(), "sparse_categorical_crossentropy"
+    theirs.compile("sgd", [loss, loss], metrics=[["accuracy"], ["accuracy"]])
+    expected = theirs.evaluate(x, [y, y[:, 0]], verbose=0, return_dict=True)
+    for given in ([loss, loss], loss):
+        ours.compile("sgd", given, [["accuracy"], ["accuracy"]])
+        assert ours.evaluate(x, [y, y[:, 0]], verbose=0, return_dict=True) == pytest.approx(expected, 1e-5)
+    ours.compile("sgd", torchfit.losses.SparseCategoricalCrossentropy())
+    assert ours.evaluate(x, [y, y[:, 0]], verbose=0)[0] == pytest.approx(expected["loss"], 1e-5)
+
+
+def test_masked_metrics_outlast_a_new_compile_and_do_not_depend_on_the_batches():
+    theirs = chain((5,), layers.Embedding(7, 3, mask_zero=True), layers.Dense(4, "softmax"))
+    theirs.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    x, y = padded_rows()
+    ours, again = convert(theirs), convert(theirs)
+    again.compile("adam", "sparse_categorical_crossentropy", ["accuracy"])
+    for size in (3, 12):
+        expected = theirs.evaluate(x, y, batch_size=size, verbose=0)
+        for model in (ours, again):
+            assert model.evaluate(x, y, batch_size=size, verbose=0) == pytest.approx(expected, rel=1e-5)
+    assert_trains_alike(again, theirs, x, y)
 
 
 def regularised():

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchfit._base.output_format import spread_weight
+from torchfit._base.output_format import is_counted, spread_weight
 from torchfit._checkpoint import as_path
 from torchfit._convert.building import built, run_source
 from torchfit._convert.files import ConversionError, SavedKeras, failing_as, opened
@@ -21,8 +21,10 @@ from torchfit._convert.source import source_of
 from torchfit._convert.training import compile_as_saved
 from torchfit._convert.translation import Translation, translate
 from torchfit._convert.verify import verify as compare_with_keras
+from torchfit._engine.objectives import name_positionals
 from torchfit._reading.outputs import pick_target
 from torchfit.errors import checks_keywords, ignored_warnings, warn
+from torchfit.losses._criterion import Criterion
 from torchfit.model import FilePath, Model
 
 _FILES = ("model.py", "weights.pt")
@@ -45,13 +47,22 @@ class ConvertedModel(Model):
         # An override turns fast paths off, so only a model that needs one gets it.
         if hasattr(module, "constrain"):
             self.train_step = self._constrained_step  # type: ignore[method-assign]
-        if any(translation.masked_outputs):
+        self._is_masked = any(translation.masked_outputs)
+        if self._is_masked:
             self.compute_loss = self._masked_loss  # type: ignore[method-assign]
 
     def compile(self, *positional: Any, **settings: Any) -> None:
         """As Model's. The `penalty` is that of Keras's regularizers, unless you give another or None."""
         own: dict[str, Any] = {"penalty": keras_penalty} if hasattr(self.module, "penalty") else {}
-        super().compile(*positional, **own | settings)
+        keywords = {key: settings.get(key) for key in ("optimizer", "loss", "metrics")}
+        settings = own | settings | name_positionals(self.module, positional, **keywords)
+        names, loss = self._output_names, settings["loss"]
+        losses = [loss] * len(names) if isinstance(loss, str) else loss
+        if names[1:] and isinstance(losses, (list, tuple)) and len(losses) == len(names):
+            settings["loss"] = dict(zip(names, losses, strict=True))  # so the logs keep Keras's names
+        if self._is_masked and settings.get("weighted_metrics") is None:  # a mask reaches metrics as weights
+            settings["weighted_metrics"] = settings.pop("metrics")
+        super().compile(**settings)
 
     def encode(self, x: Any) -> Any:
         """`x` with its text turned into ids, as the lookup and text layers of the Keras model did."""
@@ -94,13 +105,34 @@ class ConvertedModel(Model):
         training: bool = True,
     ) -> Tensor:
         """As in Keras, the mean is over the steps that the output's mask keeps."""
-        names, weights = self._output_names, {}
-        for name, mask in zip(names, self.module.output_masks, strict=True):  # type: ignore[arg-type]
-            given = pick_target(sample_weight, name, names)
-            weights[name] = given if mask is None else mask * (mask.numel() / mask.sum().clamp(min=1))
-            if mask is not None and given is not None:
-                weights[name] = weights[name] * spread_weight(given, mask.shape)
-        return super().compute_loss(x, y, y_pred, weights if names[1:] else weights[names[0]], training)
+        names, kept, scaled = self._output_names, [], []
+        criteria = self._model_state.require_compiled().objectives.criteria
+        for place, mask in enumerate(self.module.output_masks):  # type: ignore[arg-type]
+            name = names[place]
+            weight = pick_target(sample_weight, name, names)
+            if mask is not None:
+                weight = mask.float() if weight is None else mask * spread_weight(weight, mask.shape)
+            kept.append(weight)
+            criterion = criteria.get(name) or criteria.get(f"output_{place + 1}") or criteria.get("")
+            if mask is not None and criterion is not None:
+                weight = weight * _mean_factor(criterion, mask, pick_target(y, name, names))
+            scaled.append(weight)
+        loss = super().compute_loss(x, y, y_pred, scaled if names[1:] else scaled[0], training)
+        # For the metrics a step counts the same in every batch, however much of that batch is padding.
+        if (running := self._model_state.running) is not None:
+            running.task.record(x, y, y_pred, kept if names[1:] else kept[0])
+        return loss
+
+
+def _mean_factor(criterion: Criterion, mask: Tensor, target: Any) -> Tensor | float:
+    """What turns the loss's own mean into that over the steps that `mask` keeps."""
+    if criterion.reduction in ("sum", "mean_with_sample_weight"):
+        return 1.0
+    counted = torch.ones_like(mask)
+    # The loss's mean leaves out the labels that it ignores already.
+    if criterion.format.encoding in ("sparse", "classes") and target.numel() == mask.numel():
+        counted = is_counted(criterion.format, target).reshape(mask.shape)
+    return counted.sum() / (counted & mask).sum().clamp(min=1)
 
 
 def check_free(folder: Path) -> None:
