@@ -490,8 +490,9 @@ def multi_head_attention(
     x = (call.emit(f"{x}.unflatten(-1, {ends})", (*x.shape[:-1], *ends)) if ends[1:] else x).but(
         mask=query_mask
     )
-    # Each of the four projections has the activity regularizer. Keras 3.7 skipped them all.
-    if (regularizer := call.layer.options.get("activity_regularizer")) and call.version[:2] != (3, 7):
+    # Keras 3 gives the activity regularizer to each of the four projections. Release 3.7 skipped them all.
+    regularizer = call.layer.options.get("activity_regularizer")
+    if regularizer and call.version >= (3,) and call.version[:2] != (3, 7):
         for part, given in [("query", inputs[0]), ("key", inputs[-1]), ("value", inputs[1])]:
             call.penalise(call.emit(f"{module}.{part}({given})", (), role=part), regularizer["config"])
         call.penalise(x, regularizer["config"])
