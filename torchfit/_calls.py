@@ -10,6 +10,7 @@ import torch
 
 from torchfit._base.contracts import Columns, Logs, Observer
 from torchfit._base.modes import eval_mode, train_mode
+from torchfit._base.replicas import replicas
 from torchfit._base.rng import apart_from_training
 from torchfit._base.turns import Turn
 from torchfit._base.weights import non_finite_weights
@@ -131,10 +132,11 @@ def train_on_batch(setup: Setup, data: Columns, class_weight: Any, return_dict: 
         steps_per_epoch=None,
         epochs=None,
         fuse=planner.fused_update,
-        updater_class=planner.spread.updater_class(setup, is_sharded=False),
+        updater_class=planner.spread.updater_class(is_divided=False),
         held=setup.subclass_state().parts.values() if scored.custom else (),
     )
-    with Turn.at(setup.modules()), updating as updater, train_mode(setup.training_modules()):
+    together = replicas().together("train_on_batch")
+    with together, Turn.at(setup.modules()), updating as updater, train_mode(setup.training_modules()):
         optimization.check_unfrozen(setup.optimized)
         scored.train_with(updater)
         return _score_batch(scored, batch, return_dict)

@@ -27,7 +27,7 @@ from torchfit._engine.plan import Plan
 from torchfit._engine.setup import Compiled, ModelState, Overrides, Setup
 from torchfit._engine.training_run import FitRequest, Validation
 from torchfit._lightning import Lightning, has_lightning_steps
-from torchfit._plugins import device_for
+from torchfit._plugins import check_compiled, device_for, follow_sharding
 from torchfit._steps.batches import BatchReader
 from torchfit._steps.custom import CustomStep
 from torchfit._steps.forward import move_arguments
@@ -67,13 +67,17 @@ class Model:
         module: Your network. It stays your own object, as `model.module`.
         device: Where to run. By default a module that is on an accelerator stays there, and any other moves
             to the machine's accelerator, if it has one that can hold the module's dtypes.
+        shard: Divide the weights and the optimizer's state among the processes, with FSDP2. It changes the
+            module in place, so build any optimizer of your own afterwards. With one process it does nothing.
     """
 
     stop_training = _StopFlag("train")
     stop_evaluating = _StopFlag("test")
     stop_predicting = _StopFlag("predict")
 
-    def __init__(self, module: nn.Module, device: str | int | torch.device | None = None) -> None:
+    def __init__(
+        self, module: nn.Module, device: str | int | torch.device | None = None, *, shard: bool = False
+    ) -> None:
         if any(base.__module__.partition(".")[0] in ("keras", "tf_keras") for base in type(module).__mro__):
             raise TypeError(
                 f"`module` is a Keras {type(module).__name__}, which ignores torch's train and eval modes, "
@@ -87,6 +91,7 @@ class Model:
         self.history: History | None = None
         self.plan = Plan()
         self._model_state = ModelState(BatchReader(module))
+        follow_sharding(module, device, shard=shard)
         self.to(device)
 
     def __repr__(self) -> str:
@@ -201,8 +206,9 @@ class Model:
                 raise ValueError("A LightningModule's own steps make its loss. Add the `penalty` there.")
             lightning = Lightning(self.module, state, optimize, jit_compile is True)
         optimization = lightning.optimization() if lightning else optimize()
-        state.compiled = Compiled(objectives, optimization, precision, bool(run_eagerly), jit_compile is True)
-        state.module_hooks, state.running, state.cache = lightning, None, {}
+        compiled = Compiled(objectives, optimization, precision, bool(run_eagerly), jit_compile is True)
+        check_compiled(setup_of(self)._replace(settings=compiled))
+        state.compiled, state.module_hooks, state.running, state.cache = compiled, lightning, None, {}
         self.plan.readings.begin_anew()
         setup_of(self).place()
 

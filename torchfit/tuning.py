@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from torchfit._base.contracts import Logs
 from torchfit._base.devices import is_host, is_out_of_memory
+from torchfit._base.shards import is_sharded
 from torchfit._base.tree import tensors
 from torchfit._base.undo import Undo, preserved, saved_items, saved_random_state
 from torchfit._data import Source, open_source
@@ -196,6 +197,8 @@ def _stand_in(model: Model, source: Source) -> Iterator[Model]:
     """A copy of `model` without its schedule. It borrows the module, so the device holds no second one."""
     setup = setup_of(model)
     setup.state.require_compiled()
+    if is_sharded(setup.module):
+        raise ValueError("A sharded module cannot be tried out and put back. Search without `shard=True`.")
     setup.place()
     owners = nn.ModuleList(setup.modules())
     parts, weights = list(owners.modules()), [*owners.parameters(), *owners.buffers()]

@@ -1,25 +1,37 @@
-"""Scripts written for one process, which each launch runs in turn. They return what is compared."""
+"""Scripts written for one process, which each launch runs in turn. They return what is compared.
+
+With SHARD set, every model is sharded, and each of its layers that can be is a block of its own.
+"""
 
 import contextlib
 import io
 import os
 import pickle
 import signal
+import sys
 import traceback
 import warnings
+from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
 import torchmetrics
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn import functional as F
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils import data
+from torch.utils.checkpoint import checkpoint
 
 import torchfit
 from torchfit import Model, callbacks, metrics
+from torchfit._distributed import sharded, transport
 
 RANK, COUNT = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+SHARD = bool(os.environ.get("SHARD"))
 SPARSE = "sparse_categorical_crossentropy"
 QUIET = {"verbose": 0}
 ALIKE, OTHERS = {}, {}
@@ -29,6 +41,11 @@ def alike(function):
     """Any number of processes must give the result of one."""
     ALIKE[function.__name__] = function
     return function
+
+
+def replicated(function):
+    """The same, for a script that cannot also be sharded."""
+    return function if SHARD else alike(function)
 
 
 def other(function):
@@ -46,7 +63,7 @@ def mlp(outputs=3, *middle):
 
 
 def compiled(module=None, loss=SPARSE, kind=Model, **settings):
-    model = kind(mlp() if module is None else module, device="cpu")
+    model = kind(mlp() if module is None else module, device="cpu", shard=SHARD)
     model.compile(loss=loss, **{"optimizer": "sgd", "learning_rate": 0.2} | settings)
     return model
 
@@ -225,7 +242,7 @@ def several_outputs():
 class Routed(nn.Module):
     def __init__(self):
         super().__init__()
-        self.common, self.rare, self.never = mlp(), mlp(), mlp()
+        self.common, self.rare, self.never = mlp(), nn.Linear(4, 3), mlp()
         self.register_buffer("constant", torch.ones(3).expand(2, 3))
 
     def forward(self, x):
@@ -272,9 +289,7 @@ class OwnStep(Model):
     def train_step(self, batch):
         x, y = batch
         self.optimizer.zero_grad()
-        loss = self.compute_loss(x, y, self(x)) + 0.1 * sum(
-            p.square().sum() for p in self.module.parameters()
-        )
+        loss = self.compute_loss(x, y, output := self(x)) + 0.1 * output["size"].square().mean()
         loss.backward()
         nn.utils.clip_grad_norm_(self.module.parameters(), 0.5)
         self.optimizer.step()
@@ -318,10 +333,233 @@ def custom_steps():
     two.critic = mlp()
     next(two.critic.parameters()).data += RANK  # as in a script without a seed
     two.critic_optimizer = torch.optim.SGD(two.critic.parameters(), 0.1)
-    runs = [
-        trained(model, *rows()) for model in (two, compiled(kind=SetsGradients), compiled(kind=CallsDefault))
-    ]
+    runs = [trained(model, *rows()) for model in (two, compiled(kind=CallsDefault))]
     return runs, two.critic.state_dict(), trained(own, *two_targets()), own.total.compute()
+
+
+@alike
+def step_that_sets_gradients():
+    return trained(compiled(kind=SetsGradients), *rows())
+
+
+def squares(module):
+    return 0.1 * sum(one.square().sum() for one in module.parameters())
+
+
+class PenalisedStep(Model):
+    def train_step(self, batch):
+        self.optimizer.zero_grad()
+        (loss := self.compute_loss(*batch, self(batch[0])) + squares(self.module)).backward()
+        self.optimizer.step()
+        return {"loss": loss}
+
+
+class PenalisedLoss(Model):
+    def compute_loss(self, x, y, y_pred, sample_weight=None):
+        return super().compute_loss(x, y, y_pred, sample_weight) + squares(self.module)
+
+
+@alike
+def penalties_in_overrides():
+    summed = compiled(loss=nn.CrossEntropyLoss(reduction="sum"), kind=PenalisedLoss, learning_rate=0.02)
+    return trained(summed, *rows(), validation_data=rows(11)), trained(compiled(kind=PenalisedStep), *rows())
+
+
+@alike
+def penalty():
+    settings = {"loss": nn.CrossEntropyLoss(reduction="sum"), "learning_rate": 0.02, "penalty": squares}
+    return [
+        trained(compiled(**settings, gradient_accumulation_steps=steps), *rows(), validation_data=rows(11))
+        for steps in (1, 2)
+    ]
+
+
+@alike
+def every_kind_of_clipping():
+    return [
+        trained(compiled(**{kind: 0.05}), *rows()) for kind in ("clipnorm", "clipvalue", "global_clipnorm")
+    ]
+
+
+class Contrastive(nn.Module):
+    """Rows of one class belong together."""
+
+    def __init__(self, temperature):
+        super().__init__()
+        self.temperature = temperature
+
+    def forward(self, output, target):
+        together = target[:, None] == target[None, :]
+        return -((output @ output.T * self.temperature).log_softmax(1) * together).sum(1).mean()
+
+
+class ComparingLoss(Model):
+    def compute_loss(self, x, y, y_pred, sample_weight=None):
+        return (torch.cdist(y_pred, y_pred) - torch.cdist(x, x)).square().mean()
+
+
+class ComparingStep(Model):
+    def train_step(self, batch):
+        self.optimizer.zero_grad()
+        (loss := self.compute_loss(*batch, self(batch[0]))).backward()
+        self.optimizer.step()
+        return {"loss": loss}
+
+
+@alike
+def losses_that_compare_rows():
+    x, y = rows()
+    models = [
+        compiled(loss=Contrastive(2.0), metrics=["accuracy"], task="multiclass", learning_rate=0.01),
+        compiled(loss=Contrastive(2.0), kind=ComparingStep, learning_rate=0.01),
+        compiled(loss=None, kind=ComparingLoss, learning_rate=0.01),
+        compiled(loss=torchfit.losses.Circle(), learning_rate=1e-4),
+    ]
+    root = compiled(mlp(1), lambda output, target: F.mse_loss(output, target).sqrt())
+    runs = [trained(model, x, y, validation_data=rows(11)) for model in models]
+    return runs, trained(root, x, x[:, :1]), models[0].evaluate(x, y, batch_size=9, **QUIET)
+
+
+@alike
+def loss_with_weights_of_its_own():
+    loss = Contrastive(nn.Parameter(torch.tensor(2.0)))
+    return trained(compiled(loss=loss, learning_rate=0.01), *rows()), loss.temperature.item()
+
+
+def masked_mean(output, target):
+    counted = target != -100
+    return (F.cross_entropy(output, target.clamp(min=0), reduction="none") * counted).sum() / counted.sum()
+
+
+@alike
+def own_mean_over_nothing():
+    x, y = rows(24)
+    y[:4] = -100
+    return trained(compiled(mlp(3, nn.BatchNorm1d(6)), masked_mean), x, y, shuffle=False)
+
+
+class Recomputed(nn.Module):
+    def __init__(self, reentrant):
+        super().__init__()
+        self.first, self.norm, self.reentrant = mlp(), nn.BatchNorm1d(3), reentrant
+
+    def forward(self, x):
+        x = self.first(x)
+        for _ in range(2):
+            x = checkpoint(self.norm, x.sin(), use_reentrant=self.reentrant)
+        return x
+
+
+@alike
+def batch_norm():
+    images = nn.Sequential(nn.Unflatten(1, (1, 2, 2)), nn.Conv2d(1, 3, 1), nn.BatchNorm2d(3, momentum=None))
+    images.extend([nn.Tanh(), nn.Flatten(), nn.Linear(12, 3)])
+    models = [
+        compiled(mlp(3, nn.BatchNorm1d(6)), gradient_accumulation_steps=2, learning_rate=0.05),
+        compiled(images.double(), kind=CallsDefault, learning_rate=0.05),
+        *(compiled(Recomputed(reentrant), learning_rate=0.01) for reentrant in (False, True)),
+    ]
+    return [trained(model, *rows(27), validation_data=rows(5)) for model in models]
+
+
+class TimeFirst(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer, self.head = layer, nn.Linear(4, 1)
+
+    def forward(self, x):
+        return self.head(x.cumsum(0) if self.layer is None else self.layer(x)[0])
+
+
+@alike
+def time_first_batches():
+    batches = [(x, x[..., :1]) for x in torch.randn(3, 6, 5, 4)]
+    models = [compiled(TimeFirst(layer), "mse", learning_rate=0.02) for layer in (nn.GRU(4, 4), None)]
+    return [(trained(model, batches), model.predict(batches, **QUIET)) for model in models]
+
+
+class OwnShare(data.IterableDataset):
+    """Six rows of each dozen and more go to the first process, so the others end earlier."""
+
+    def __iter__(self):
+        x, y = rows(23)
+        owners = [row % COUNT if row < 12 else 0 for row in range(23)]
+        return ((x[row], y[row]) for row in range(23) if owners[row] == RANK)
+
+
+@alike
+def streams_that_divide_themselves():
+    (x, y), model = rows(23), compiled(metrics=["accuracy", "auc"])
+    size = 6 // COUNT
+    edges = [0, 6, 12, *range(12 + size, 23, size), 23]
+    same_batches = [(x[low:high], y[low:high]) for low, high in pairwise(edges)]
+    reference = compiled(metrics=["accuracy", "auc"])
+    reference.set_weights(model.get_weights())
+    only_last = iter(same_batches * (RANK == COUNT - 1))
+    scores = [model.evaluate(one, **QUIET) for one in (data.DataLoader(OwnShare(), size), only_last)]
+    outputs = np.sort(model.predict(data.DataLoader(OwnShare(), size), **QUIET), 0)
+    found = trained(model, data.DataLoader(OwnShare(), size))["weights"]
+    pairs = zip(found, trained(reference, same_batches)["weights"], strict=True)
+    return scores, outputs, [np.abs(one - expected).max() for one, expected in pairs]
+
+
+@alike
+def callback_on_the_first_process():
+    calls = []
+
+    class Judge(callbacks.Callback):
+        first_process_only = True
+
+        def on_epoch_end(self, epoch, logs):
+            calls.append((self.process_rank, self.process_count))
+            logs["judged"] = abs(epoch - 1)
+
+    early = callbacks.EarlyStopping("judged", mode="min")
+    run = trained(compiled(), *rows(), epochs=5, callbacks=[Judge(), early])
+    return (
+        run,
+        calls == [(0, COUNT)] * 3 * (RANK == 0),
+        (early.process_rank, early.process_count) == (RANK, COUNT),
+    )
+
+
+@alike
+def tied_weights():
+    def build():
+        module = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4), nn.Linear(4, 3))
+        module[2].weight = module[0].weight
+        return compiled(module, optimizer="adam", learning_rate=0.01, use_ema=True)
+
+    first, second = build(), build()
+    trained(first, *rows())
+    first.save_weights("tied.safetensors")
+    second.load_weights("tied.safetensors")
+    weights = second.get_weights()
+    first.save("tied.pt")
+    second.load("tied.pt")
+    return weights, trained(second, *rows())
+
+
+@replicated
+def wrapped_by_the_user():
+    def build(inner, **settings):
+        inner.constant = None  # DDP cannot copy an expanded buffer
+        return compiled(DistributedDataParallel(inner) if COUNT > 1 else inner, **settings)
+
+    models = [build(mlp()), build(Routed(), gradient_accumulation_steps=3), build(mlp(), kind=ComparingStep)]
+    runs = [trained(model, *rows(), validation_data=rows(5)) for model in models]
+    models[0].save("wrapped.pt")
+    return runs, list(torch.load("wrapped.pt")["weights"])
+
+
+@replicated
+def sharded_by_the_user():
+    module = mlp()
+    if COUNT > 1:
+        mesh = init_device_mesh("cpu", (COUNT,))
+        fully_shard(module[0], mesh=mesh)
+        fully_shard(module, mesh=mesh)
+    return trained(compiled(module, optimizer="adam", learning_rate=0.01), *rows(), validation_data=rows(5))
 
 
 @alike
@@ -509,6 +747,107 @@ def failures():
     return [error_of(trained, compiled(), *rows(), validation_split=0.2, callbacks=[one]) for one in failing]
 
 
+class Breaking(nn.Module):
+    """Fails on the last process in its third call, forward or backward."""
+
+    def __init__(self, where):
+        super().__init__()
+        self.where, self.calls = where, 0
+
+    def fail(self, *_):
+        raise KeyError("broken")
+
+    def forward(self, x):
+        self.calls += 1
+        if (self.calls, RANK) == (3, COUNT - 1):
+            self.fail() if self.where == "forward" else x.register_hook(self.fail)
+        return x
+
+
+@other
+def failures_within_a_step():
+    orders = [
+        [Breaking(where), *[nn.BatchNorm1d(6)] * norms]
+        for where in ("forward", "backward")
+        for norms in (0, 1)
+    ]
+    orders.append([nn.BatchNorm1d(6), Breaking("backward")])
+    errors = [error_of(trained, compiled(mlp(3, *layers)), *rows(24)) for layers in orders]
+    return errors, trained(compiled(), *rows())
+
+
+@other
+def different_rates():
+    def halve(*_):
+        model.optimizer.learning_rate = 0.1
+
+    model, lone = compiled(), callbacks.LambdaCallback(on_epoch_end=halve)
+    lone.first_process_only = True
+    return error_of(trained, model, *rows(), callbacks=[lone])
+
+
+@other
+def same_stream_in_other_orders():
+    x, y = rows()
+    order = np.random.default_rng(RANK).permutation(25)
+    return error_of(compiled().evaluate, ((x[part], y[part]) for part in np.split(order, 5)), **QUIET)
+
+
+@other
+def pickles_and_plan():
+    def pickles(steps):
+        with mock.patch.object(transport, "encode", wraps=transport.encode) as encode:
+            loader = data.DataLoader(
+                Rows(6 * steps), 6, True, collate_fn=lambda one: data.default_collate(one)
+            )
+            trained(model, loader, epochs=1, callbacks=[callbacks.BackupAndRestore("counted")])
+        return encode.call_count
+
+    model = compiled(mlp(3, nn.BatchNorm1d(6)), lambda output, target: F.cross_entropy(output, target))
+    return [pickles(steps) for steps in (2, 3, 9)][1:], str(model.plan)
+
+
+@other
+def held():
+    model = compiled(nn.Sequential(nn.Linear(4, 60), nn.Linear(60, 60), nn.Linear(60, 3)), optimizer="adam")
+    trained(model, *rows(), validation_data=rows(5))
+    state = model.optimizer.state
+    kept = [
+        one for weight in model.module.parameters() for one in (weight, *state[weight].values()) if one.ndim
+    ]
+    model.save_weights("held.pt")
+    own = sum((one.to_local() if SHARD and COUNT > 1 else one).untyped_storage().nbytes() for one in kept)
+    return own, torch.load("held.pt", weights_only=True), model.get_weights()
+
+
+@other
+def weights_on_the_first_process():
+    def predict(*_):
+        outputs.append(model.predict(rows()[0], **QUIET))
+        model.save_weights("alone.pt")
+
+    model, lone, outputs = compiled(), callbacks.LambdaCallback(on_epoch_end=predict), []
+    lone.first_process_only = True
+    return error_of(trained, model, *rows(), callbacks=[lone]), len(outputs)
+
+
+class Skipping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.calls = nn.ModuleList(nn.Linear(4, 4) for _ in range(3)), 0
+
+    def forward(self, x):
+        self.calls += 1
+        for index, block in enumerate(self.blocks):
+            x = x if (self.calls, index) == (3, RANK) else block(x)
+        return x
+
+
+@other
+def skipped_block():
+    return error_of(trained, compiled(Skipping()), *rows())
+
+
 @other
 def different_calls():
     model = compiled()
@@ -549,6 +888,7 @@ SOURCES = {
     "gathered": lambda: data.DataLoader(data.TensorDataset(*rows(27)), 8, True),
     "loader": lambda: data.DataLoader(Rows(27), 8, True),
     "stream": lambda: data.DataLoader(Stream(), 9),
+    "own": lambda: data.DataLoader(OwnShare(), 3),
 }
 
 
@@ -562,8 +902,35 @@ def resuming():
                 resumable(f"{name}{stop_at}", stop_at)
             pairs.append((unbroken, resumable(f"{name}{stop_at}"), stop_at))
     with contextlib.suppress(InterruptedError):
-        resumable("loader9", 3)
+        resumable("own9", 3)
     return pairs
+
+
+def normalised():
+    return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.BatchNorm1d(6), nn.Linear(6, 3))
+
+
+def elastic(folder, stop_at=None):
+    """Without dropout, whose masks depend on the number of processes. It stops amid an accumulation."""
+    torchfit.set_random_seed(0)
+    settings = {"optimizer": "adam", "learning_rate": 0.01, "gradient_accumulation_steps": 3, "use_ema": True}
+    model, steps = compiled(normalised(), metrics=["accuracy", "auc"], lr_schedule="cosine", **settings), []
+
+    def count(*_):
+        steps.append(None)
+        if len(steps) == stop_at:
+            crash()
+
+    hooks = [callbacks.LambdaCallback(on_train_batch_begin=count), callbacks.BackupAndRestore(folder, 1)]
+    return trained(model, *rows(37), epochs=3, callbacks=hooks), len(steps)
+
+
+@other
+def resized():
+    """Continues what the launch before has left, and leaves the same to the next."""
+    with contextlib.suppress(InterruptedError):
+        elastic("left", 8)
+    return elastic("handed") if os.path.exists("handed") else None, elastic("unbroken")
 
 
 @other
@@ -576,11 +943,11 @@ def terminated():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    found = {}
-    for name, scenario in (ALIKE | OTHERS).items():
+    found, sharded._LEAST_WEIGHTS = {}, 1
+    for name in sys.argv[1:] or ALIKE | OTHERS:
         torchfit.set_random_seed(0)
         try:
-            found[name] = scenario()
+            found[name] = (ALIKE | OTHERS)[name]()
         except Exception:
             found[name] = RuntimeError(traceback.format_exc())
     Path(f"results-{RANK}.pickle").write_bytes(pickle.dumps(found))

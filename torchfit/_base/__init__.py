@@ -5,6 +5,7 @@
 - `tree` walks nested data, `weights` lists a module's tensors, and `checksums` tells whether they changed.
 - `undo` saves and restores state. `modes` sets train and eval mode, and `rng` handles random states.
 - `devices` knows what each device can do. `late_checks` checks values there without waiting.
-- `replicas` stands for the processes of a run, and `turns` lets threads share a module.
+- `replicas` stands for the processes of a run, and `shards` for tensors that are divided among them.
+- `turns` lets threads share a module.
 - `torch_internals` holds the uses of torch's private names.
 """

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchfit._base.replicas import replicas
+from torchfit._base.shards import copies_of, own_part
 from torchfit._base.tree import leaves
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -37,8 +39,18 @@ def checksums(weights: Iterable[Tensor]) -> list[int]:
 
     torch's own count of a tensor's changes would miss a write through `.data`.
     """
-    sums = []
+    sums, copies = [], []
     for weight in weights:
-        real = torch.view_as_real(weight.detach()) if weight.is_complex() else weight.detach()
+        own = own_part(weight.detach())
+        real = torch.view_as_real(own) if own.is_complex() else own
         sums.append(real.to_dense().view(_INTEGERS[real.element_size()]).sum())
-    return torch.stack([one.to(sums[0].device) for one in sums]).tolist() if sums else []
+        copies.append(copies_of(weight))
+    found = torch.stack([one.to(sums[0].device) for one in sums]).tolist() if sums else []
+    if not any(copies):
+        return found
+    # The shards of all processes add up to the checksum of the whole weight.
+    totals = map(sum, zip(*replicas().gather("the checksums", found), strict=True))
+    return [
+        (total // count + 2**63) % 2**64 - 2**63 if count else own
+        for own, total, count in zip(found, totals, copies, strict=True)
+    ]

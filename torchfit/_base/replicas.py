@@ -29,6 +29,10 @@ class Replicas:
         """Each process's value, in order of rank."""
         return [value]
 
+    def anyone(self, purpose: str, flag: bool) -> bool:
+        """Whether any process's flag is set. It is much quicker than `gather`."""
+        return flag
+
     def from_first(self, purpose: str, function: Callable[[], _T]) -> _T:
         """Call `function` on the first process alone, and give all of them its result or its error."""
         return function()

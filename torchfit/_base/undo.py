@@ -22,6 +22,7 @@ from torch.nn.parameter import is_lazy
 from torchfit._base.contracts import Stateful
 from torchfit._base.devices import HOST, torchmetrics_in
 from torchfit._base.rng import random_state, set_random_state
+from torchfit._base.shards import is_shard
 from torchfit._base.torch_internals import NORM_BASE, random_operators_seen
 from torchfit._base.tree import map_tensors
 
@@ -96,6 +97,8 @@ def saved_weights(module: nn.Module) -> Undo:
     for key, value in list(saved.items()):
         if is_lazy(value):
             del saved[key]
+        elif is_shard(value):
+            saved[key] = value.clone()
         else:
             saved[key] = value.to(HOST, copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
     return partial(module.load_state_dict, saved, strict=False)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchfit._base.shards import own_part, placed_like, whole
 from torchfit._base.tree import to_numpy
 from torchfit.errors import NonFiniteError
 
@@ -31,7 +32,7 @@ def weights_with_values(module: nn.Module) -> dict[str, Tensor]:
 
 
 def get_weights(module: nn.Module) -> list[np.ndarray]:
-    return [to_numpy(one) for one in weights_with_values(module).values()]
+    return [to_numpy(whole(one)) for one in weights_with_values(module).values()]
 
 
 def set_weights(module: nn.Module, weights: Sequence[Any]) -> None:
@@ -50,13 +51,15 @@ def set_weights(module: nn.Module, weights: Sequence[Any]) -> None:
                 "Arrays are in torch's layout: transpose a Keras kernel."
             )
     for tensor, value in zip(own.values(), values, strict=True):
-        tensor.copy_(value.detach())
+        tensor.copy_(placed_like(value.detach(), tensor))
 
 
 def non_finite_weights(module: nn.Module) -> set[str]:
+    """Of sharded weights, only this process's parts are looked at."""
+    weights = {name: own_part(one) for name, one in weights_with_values(module).items()}
     floats = {
         name: torch.view_as_real(one) if one.is_complex() else one
-        for name, one in weights_with_values(module).items()
+        for name, one in weights.items()
         if one.is_floating_point() or one.is_complex()
     }
     # A sum finds the suspects in one pass, and without a mask as large as the weight.

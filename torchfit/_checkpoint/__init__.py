@@ -3,6 +3,7 @@
 - `model` writes and reads the files of `save` and `save_weights`, as an `archive` or as `safetensors`.
 - `encoding` turns a state into what torch loads safely, and `matching` puts saved weights into a module.
 - `atomic` replaces a file in one step, and `sharing` copes with other programs that use it.
+- `shard_files` holds the sharded tensors of a backup.
 - `subclass` finds what a subclass of Model trains with, and `notes` puts a score on a file.
 - `fingerprint` and `signals` serve backups: the first tells one run from another, the second defers Ctrl-C.
 """

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from torchfit._base.replicas import replicas
+from torchfit._base.shards import is_shard, own_part, placed_like
 from torchfit.errors import warn
 
 _LISTED_PROBLEMS = 20
@@ -19,7 +21,7 @@ def tied_keys(state: Mapping[str, Any]) -> list[list[str]]:
     """The groups of keys that name one and the same tensor."""
     groups = defaultdict(list)
     for key, value in state.items():
-        if type(value) is Tensor and value.layout == torch.strided and value.data_ptr():
+        if type(value := own_part(value)) is Tensor and value.layout == torch.strided and value.data_ptr():
             groups[value.device, value.data_ptr(), value.dtype, value.shape, value.stride()].append(key)
     return [keys for keys in groups.values() if len(keys) > 1]
 
@@ -77,7 +79,9 @@ def _misfits(state: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, str]
 
 def _share_tied(state: dict[str, Any], own: Mapping[str, Any], misfits: dict[str, str]) -> None:
     """One key is enough to fill tied weights. Several must agree, or the last would silently win."""
-    for keys in tied_keys(own):
+    ties = tied_keys(own)
+    # Only the first process is sure to have a part of each sharded weight.
+    for keys in replicas().gather("the tied weights", ties)[0] if any(map(is_shard, own.values())) else ties:
         given = [key for key in keys if key in state and key not in misfits]
         if not given:
             continue
@@ -105,6 +109,7 @@ def fill_module(module: nn.Module, saved: Mapping[str, Any], source: str, skip_m
     # A lazy layer cannot be made lazy again, so it is loaded only if all will fit.
     refused = not skip_mismatch and (misfits or ((missing or unexpected) and any(map(is_lazy, own.values()))))
     if not refused:
+        state.update({key: placed_like(value, own.get(key)) for key, value in state.items()})
         missing, unexpected = module.load_state_dict(state, strict=False)
 
     problems = [f"{key} {reason}" for key, reason in misfits.items()]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from torch import nn
 
 from torchfit._base.contracts import Stateful
 from torchfit._base.replicas import replicas
+from torchfit._base.shards import whole_on_first
 from torchfit._base.torch_internals import unwrap
 from torchfit._base.tree import describe
 from torchfit._base.undo import preserved, saved_state, saved_weights
@@ -30,6 +32,7 @@ from torchfit._checkpoint.safetensors import (
     read_safetensors_metadata,
     write_safetensors,
 )
+from torchfit._checkpoint.shard_files import read_shards
 from torchfit._checkpoint.subclass import SubclassState
 
 _MEANING = "meaning"
@@ -47,7 +50,7 @@ class Meaning(NamedTuple):
 
 
 def save_weights(module: nn.Module, path: FilePath, meaning: Meaning | None = None) -> None:
-    state = unwrap(module).state_dict()
+    state = whole_on_first(unwrap(module).state_dict())
     notes = {_MEANING: json.dumps(meaning._asdict())} if meaning and any(meaning) else {}
     if as_path(path).endswith(".safetensors"):
         write_safetensors(path, state, notes)
@@ -63,7 +66,8 @@ def save_weights(module: nn.Module, path: FilePath, meaning: Meaning | None = No
 def _read_weights(path: FilePath) -> tuple[Mapping[str, Any], Meaning]:
     content: Any = read_safetensors(path) if is_safetensors(path) else read_archive(path)
     if is_versioned(path, content, "backup"):
-        return content["run"]["weights"], Meaning.of(content["run"])
+        weights = read_shards(os.path.dirname(path), content.get("shards"), content["run"]["weights"], [])
+        return weights, Meaning.of(content["run"])
     if is_versioned(path, content, "model"):
         return content["weights"], Meaning.of(content)
     if isinstance(content, dict) and isinstance(content.get("state_dict"), dict):  # Lightning's layout
@@ -103,14 +107,14 @@ def save_model(
 ) -> None:
     check_model_suffix(as_path(path))
     content = {
-        "weights": module.state_dict(),
+        "weights": unwrap(module).state_dict(),
         "optimization": None if optimization is None else optimization.state_dict(),
         "history": history,
     }
     if held.parts:
         content["held"] = held.state_dict()
     content |= {name: part for name, part in meaning._asdict().items() if part}
-    write_versioned(path, "model", content)
+    write_versioned(path, "model", whole_on_first(content))
 
 
 def _read_model(path: FilePath) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from torchfit._engine.objectives import name_positionals
 from torchfit._reading.outputs import pick_target
 from torchfit.errors import checks_keywords, ignored_warnings, warn
 from torchfit.losses._criterion import Criterion
-from torchfit.model import FilePath, Model
+from torchfit.model import FilePath, Model, setup_of
 
 _FILES = ("model.py", "weights.pt")
 
@@ -106,7 +106,8 @@ class ConvertedModel(Model):
     ) -> Tensor:
         """As in Keras, the mean is over the steps that the output's mask keeps."""
         names, kept, scaled = self._output_names, [], []
-        criteria = self._model_state.require_compiled().objectives.criteria
+        state = setup_of(self).state
+        criteria = state.require_compiled().objectives.criteria
         for place, mask in enumerate(self.module.output_masks):  # type: ignore[arg-type]
             name = names[place]
             weight = pick_target(sample_weight, name, names)
@@ -119,7 +120,7 @@ class ConvertedModel(Model):
             scaled.append(weight)
         loss = super().compute_loss(x, y, y_pred, scaled if names[1:] else scaled[0], training)
         # For the metrics a step counts the same in every batch, however much of that batch is padding.
-        if (running := self._model_state.running) is not None:
+        if (running := state.running) is not None:
             running.task.record(x, y, y_pred, kept if names[1:] else kept[0])
         return loss
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from torchfit._base.rng import random_state, set_random_state
+from torchfit._base.shards import is_shard
 from torchfit._base.tree import tensors
 from torchfit._base.weights import saved_tensors
 from torchfit._distributed.group import processes
@@ -23,6 +24,7 @@ def copy_weights(modules: Iterable[nn.Module]) -> None:
     """Give every process the first one's parameters and saved buffers."""
     saved = saved_tensors(nn.ModuleList(modules)).values()
     dense = [one for one in saved if not nn.parameter.is_lazy(one) and one.layout is torch.strided]
+    dense = [one for one in dense if not is_shard(one)]
     processes().copy_tensors("the weights", dense)
 
 
@@ -43,7 +45,7 @@ def same_weights(modules: Sequence[nn.Module]) -> Iterator[None]:
 
 
 def sum_gradients(parameters: Sequence[Tensor]) -> None:
-    """Add up the gradients of all processes. A parameter that none of them has used keeps None."""
+    """Add up gradients that DDP cannot carry. A parameter that none of them has used keeps None."""
     group = processes()
     own = bytes(_NONE if p.grad is None else _SPARSE if p.grad.is_sparse else _DENSE for p in parameters)
     dense, sparse = [], []

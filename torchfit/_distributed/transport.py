@@ -17,6 +17,7 @@ from torchfit._base.devices import abilities
 
 _SLOT_BYTES = 1024  # a message that fits takes one round
 _BUCKET_BYTES = 32 << 20
+_SMALL_BYTES = 1 << 18  # up to here, the number of rounds costs more than their size
 
 
 class _Pickler(pickle.Pickler):
@@ -50,7 +51,7 @@ def encode(value: Any) -> bytes:
 
 
 def exchange(message: bytes, group: Any) -> list[bytes]:
-    """Each process's message. Every exchange begins with the same operation, so none can hang."""
+    """Each process's message."""
     slots = np.zeros((group.size(), _SLOT_BYTES), np.uint8)
     own = len(message).to_bytes(8, "little") + message[: _SLOT_BYTES - 8]
     slots[group.rank(), : len(own)] = np.frombuffer(own, np.uint8)
@@ -64,6 +65,40 @@ def exchange(message: bytes, group: Any) -> list[bytes]:
             dist.broadcast(torch.from_numpy(content), rank, group)
         messages.append(content.tobytes())
     return messages
+
+
+def is_small(flat: Tensor) -> bool:
+    return flat.is_cpu and flat.nbytes <= _SMALL_BYTES
+
+
+def sum_in_rounds(flat: Tensor, group: Any, tag: int = 0) -> Tensor:
+    """`all_reduce` on the host in log2(n) rounds, where gloo's ring takes 2(n - 1) and a further thread.
+
+    In each round, pairs of processes swap their sums. Those beyond the last power of 2 have a deputy.
+    """
+    rank, count, other = group.rank(), group.size(), torch.empty_like(flat)
+    paired = 1 << (count.bit_length() - 1)
+    if rank >= paired:
+        group.send([flat], rank - paired, tag).wait()
+        group.recv([flat], rank - paired, tag).wait()
+        return flat
+    if rank + paired < count:
+        group.recv([other], rank + paired, tag).wait()
+        flat += other
+    for bit in range(paired.bit_length() - 1):
+        partner = rank ^ (1 << bit)
+        # They take turns. If both send at once on busy cores, gloo's threads stall for milliseconds.
+        turns = [(group.send, flat), (group.recv, other)]
+        for operation, tensor in turns if rank > partner else reversed(turns):
+            operation([tensor], partner, tag).wait()
+        flat += other
+    if rank + paired < count:
+        group.send([flat], rank + paired, tag).wait()
+    return flat
+
+
+def add_up(flat: Tensor, group: Any) -> None:
+    sum_in_rounds(flat, group) if is_small(flat) else dist.all_reduce(flat, group=group)
 
 
 def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:

@@ -52,6 +52,7 @@ class Fit:
                     self.updater.use_live_weights()
                     if not (run.progress.batch and self.should_stop["train"]):
                         step, (before, after) = self._step(), self._hooks()
+                        stops = self.spread.stop_test(self.should_stop, is_agreed=self._may_be_told_to_stop())
                         # Closed here, or a kept traceback would keep the loader's workers alive.
                         with closing(run.cursor.epoch()) as batches:
                             run_pass(
@@ -61,7 +62,7 @@ class Fit:
                                 run.progress,
                                 before,
                                 after,
-                                self._stops,
+                                stops,
                                 turn,
                             )
                     logs = self.sink.result()
@@ -69,8 +70,10 @@ class Fit:
                 self.updater.release_weights()
                 self._end_epoch(logs)
 
-    def _stops(self) -> bool:
-        return self.should_stop["train"]
+    def _may_be_told_to_stop(self) -> bool:
+        """Whether several processes must ask each other after every step. Otherwise the next step tells."""
+        is_told = self.run.scored.runs_user_code or self.dispatch.of_users().runs_between_batches("train")
+        return is_told and replicas().count > 1
 
     @contextmanager
     def _set_up(self, verbose: Any) -> Iterator[None]:
@@ -90,7 +93,7 @@ class Fit:
                 steps_per_epoch=run.cursor.epoch_lengths(len(epochs)),
                 epochs=len(epochs),
                 fuse=run.planner.fused_update,
-                updater_class=spread.updater_class(setup, is_sharded=True),
+                updater_class=spread.updater_class(is_divided=True),
                 earlier=self.earlier,
                 held=held,
             ) as self.updater,
@@ -114,7 +117,7 @@ class Fit:
         self.dispatch.call("on_run_ready", self.resumable)
         try:
             with replicas().together("training"):
-                self._agree_on_stopping()
+                self.spread.agree_on_stopping("train")
                 yield
         except NonFiniteError as error:
             self.updater.release_weights()
@@ -136,10 +139,6 @@ class Fit:
         advice = find_non_finite(self.run.request.source) or float16_advice(self.setup.module) or advice
         return NonFiniteError(f"Training diverged in epoch {self.run.progress.epoch + 1}. {what}. {advice}")
 
-    def _agree_on_stopping(self) -> None:
-        for hook in self.spread.stop_hooks(self.setup, "train"):
-            hook(0)
-
     def _begin_epoch(self) -> None:
         run = self.run
         if not run.progress.batch:
@@ -156,8 +155,7 @@ class Fit:
         step = run.planner.training_step(
             run.scored, run.cursor, len(run.request.epochs), is_start=not run.progress.batch
         )
-        # A process that has run out of rows gets filler batches. In training, the same step takes them.
-        return self.spread.with_fillers(step, step, self.setup, run.scored.running)
+        return self.spread.training_step(step, run.scored.running)
 
     def _hooks(self) -> tuple[list[BatchHook], list[BatchHook]]:
         """What to call before and after each batch."""
@@ -167,7 +165,8 @@ class Fit:
                 before, after = self._between_steps(before), self._between_steps(after)
             undo_eval = eval_undoer(self.setup.module)
             after.append(lambda _: undo_eval())
-        after += self.spread.stop_hooks(self.setup, "train")
+        if self._may_be_told_to_stop():
+            after.append(lambda _: self.spread.agree_on_stopping("train"))
         after += [partial(self._at_resume_point, hook) for hook in self.dispatch.listeners("on_resume_point")]
         return before, after
 
@@ -190,6 +189,6 @@ class Fit:
                 logs |= {f"val_{key}": value for key, value in run.evaluation.run().items()}
         self.updater.end_epoch(logs)
         self.dispatch.end_epoch(epoch, logs)
-        self._agree_on_stopping()
+        self.spread.agree_on_stopping("train")
         run.logs, run.progress.epoch, run.progress.batch = logs, epoch + 1, 0
         self.dispatch.call("on_resume_point", self.resumable)

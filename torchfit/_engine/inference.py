@@ -44,13 +44,16 @@ class Inference:
             override = "a callback watches each batch"
         elif dispatch.of_users().listeners(f"on_{self.phase}_begin"):
             override = "a callback may change the module as the pass begins"
+        if self.spread.is_sharded:
+            override = "the module is sharded"
         if self.steps is not None:
             dependence = "`steps` counts batches"
         source = planner.reading(self.source, is_reread=planner.call == "validation")
         source = planner.rebatched(source, forward, override or dependence)
         if source is not self._planned:
             self._planned = source
-            self.cursor = Cursor(self.spread.sharded(source), self.setup.device, self.steps, carry_on=False)
+            own = self.spread.divided(source, planner.call)
+            self.cursor = Cursor(own, self.setup.device, self.steps, carry_on=False)
         self.cursor.source.changes = self.source.changes
         planner.prepare_forward(forward, self.cursor, override)
 
@@ -62,7 +65,7 @@ class Inference:
         before, after = batch_hooks(self.setup, dispatch, phase, sink)
         after = [*first_hooks, *after]
         if dispatch.watches_batches(phase):
-            after += self.spread.stop_hooks(self.setup, phase)
+            after.append(lambda _: self.spread.agree_on_stopping(phase))
         with closing(self.cursor), closing(self.cursor.epoch()) as batches:
             run_pass(batches, step, sink, Progress(), before, after, lambda: should_stop[phase])
         logs = sink.result()
@@ -92,6 +95,7 @@ class Evaluation(Inference):
             planner.tracker_class(),
             is_observed=observer is not None,
         )
+        self.spread.share_losses(self.scored, planner.call)
 
     def run(self, params: dict[str, Any] | None = None) -> Logs:
         setup, scored, spread, modules = self.setup, self.scored, self.spread, self.setup.modules()
@@ -110,7 +114,7 @@ class Evaluation(Inference):
             observer, hooks = spread.whole_observer(self.observer) if self.observer else (None, [])
             of_raw = observer and (lambda raw, output: observer(scored.forward.read(raw).x, output))
             step = self.planner.inference_step(scored.step(), scored.tracker, of_raw)
-            step = spread.with_fillers(step, scored.step(), setup, scored.running)
+            step = spread.with_fillers(step, scored.step(), scored.running)
             return self._run(step, spread.whole_scores(scored.tracker), hooks)
 
 
@@ -126,5 +130,5 @@ class Prediction(Inference):
             params["steps"] = self.cursor.num_batches
             plain = self.setup.guards().around(predicting)
             step = self.planner.inference_step(plain, own, None)
-            self._run(spread.with_fillers(step, plain, self.setup, None), sink)
+            self._run(spread.with_fillers(step, plain, None), sink)
         return sink.joined(self.cursor.source.row_order)

@@ -59,7 +59,7 @@ def has_one_value_per_channel(scored: ScoredPass, source: Source) -> bool:
 
 def try_validation(planner: Planner, scored: ScoredPass, source: Source) -> None:
     """Run the module on a few validation rows, where that is known to have no effect."""
-    if scored.custom or isinstance(rows := source.in_memory(), str):
+    if scored.custom or planner.spread.is_sharded or isinstance(rows := source.in_memory(), str):
         return
     forward = scored.forward
     batch = forward.read(rows.first_rows(min(rows.size, _ROWS_TO_TRY)))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from contextlib import AbstractContextManager
 from dataclasses import asdict
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
@@ -14,6 +16,7 @@ from torchfit._base.checksums import digest
 from torchfit._base.contracts import Stateful
 from torchfit._base.replicas import replicas
 from torchfit._base.rng import random_state, set_random_state
+from torchfit._base.shards import class_name, placed_like
 from torchfit._base.undo import preserved, saved_weights
 from torchfit._checkpoint.fingerprint import (
     LAYER_SETTINGS,
@@ -25,6 +28,7 @@ from torchfit._checkpoint.fingerprint import (
 from torchfit._engine.loop import Progress
 from torchfit._engine.training_run import TrainingRun
 from torchfit._update import Updater
+from torchfit._update.window import joined_windows
 from torchfit.callbacks._history import storable
 from torchfit.errors import warn
 
@@ -98,11 +102,10 @@ class Resumable:
         first_rows = None if isinstance(source.in_memory(), str) else source.first_rows(64)
         parameters = self.module.named_parameters()
         return {
-            "module": {name: type(part).__name__ for name, part in self.module.named_modules()},
+            "module": {name: class_name(part) for name, part in self.module.named_modules()},
             "module parameter": {name: None if is_lazy(one) else list(one.shape) for name, one in parameters},
             LAYER_SETTINGS: self._settings_at_start(),
             "device": run.setup.device.type,
-            "number of processes": replicas().count,
             "loss": settings_of(objectives.loss),
             "loss_weights": list(objectives.factors.values()),
             "penalty": settings_of(objectives.penalty),
@@ -139,7 +142,9 @@ class Resumable:
             del weights[key]
         optimization = self.optimization.state_dict()
         own = {
-            "window": optimization.pop("window"),
+            # Sharded gradients have been summed already, and are the same window on every process.
+            "window": None if run.planner.spread.is_sharded else optimization.pop("window"),
+            "own stream": getattr(run.cursor.source, "is_own", False),
             "cursor": run.cursor.state_dict(),
             **run.planner.state_dict(),
             "tracker": run.scored.tracker.state_dict() if self.batch else None,
@@ -163,7 +168,9 @@ class Resumable:
             "modes": self.modes if self.batch else self._modes(),
             "optimization": optimization,
             "held": run.setup.subclass_state().state_dict(),
-            "callbacks": [callback.state_dict() for callback in self._stateful_callbacks()],
+            "callbacks": [
+                one.state_dict() if _runs_here(one) else None for one in self._stateful_callbacks()
+            ],
             "processes": replicas().gather("the state of the run", own),
         }
 
@@ -184,10 +191,12 @@ class Resumable:
 
     def _load(self, state: dict[str, Any]) -> None:
         run = self.run
-        module, own = self.module, state["processes"][replicas().rank]
+        module, own = self.module, self._own_part(state)
         # An optimizer with modes is backed up in train mode within an epoch, and in eval mode at its end.
         self.updater.modes.set(training=bool(state["progress"]["batch"]))
-        module.load_state_dict(state["weights"], strict=not any(map(is_lazy, module.state_dict().values())))
+        held, weights = module.state_dict(), copy.copy(state["weights"])
+        weights.update({key: placed_like(value, held.get(key)) for key, value in weights.items()})
+        module.load_state_dict(weights, strict=not any(map(is_lazy, held.values())))
         run.setup.subclass_state().load_state_dict(state["held"])
         # The next batch alone may tell less about the outputs than the run's first one did.
         run.setup.plan.readings.load_state_dict(state.get("readings", {}))
@@ -203,6 +212,36 @@ class Resumable:
         if own["tracker"] is not None:
             run.scored.tracker.load_state_dict(own["tracker"])
         for callback, saved in zip(self._stateful_callbacks(), state["callbacks"], strict=True):
-            callback.load_state_dict(saved)
+            if _runs_here(callback):
+                callback.load_state_dict(saved)
         run.planner.load_state_dict(own)
         set_random_state(own["random"], run.setup.device, run.request.source.generators)
+        if len(state["processes"]) != replicas().count and not replicas().is_first:
+            torch.manual_seed(int(torch.randint(1 << 62, (), device="cpu")) + replicas().rank)  # own masks
+
+    def _own_part(self, state: dict[str, Any]) -> dict[str, Any]:
+        """What this process had. If their number has changed, the first takes over what all had counted."""
+        group, saved, is_sharded = replicas(), state["processes"], self.run.planner.spread.is_sharded
+        is_same = len(saved) == group.count
+        if not is_same and saved[0].get("own stream"):
+            raise ValueError(
+                f"The backup is of {len(saved)} processes that each read a stream of their own, so "
+                f"{group.count} cannot find its position in the data. Resume with {len(saved)} processes."
+            )
+        own = dict(saved[group.rank if is_same else 0])
+        if not is_same or is_sharded or own["window"] is None:
+            windows = [one["window"] for one in saved if one["window"]] or [state["optimization"]["window"]]
+            own["window"] = joined_windows(windows, with_gradients=is_sharded or group.is_first)
+        if not is_same and not group.is_first:
+            own |= {"tracker": None, "cursor": own["cursor"] | {"source": None}}
+        elif not is_same and own["tracker"] is not None:
+            tracker, summaries = self.run.scored.tracker, []
+            for counted in filter(None, (one["tracker"] for one in saved)):
+                tracker.load_state_dict(counted)
+                summaries.append(copy.deepcopy(tracker.summary(running=False)))
+            own["tracker"] = tracker.state_dict() | tracker.joined(summaries).state_dict()
+        return own
+
+
+def _runs_here(callback: object) -> bool:
+    return replicas().is_first or not getattr(callback, "first_process_only", False)

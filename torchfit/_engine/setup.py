@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torchfit._base.contracts import Logs, Nested, RawBatch
 from torchfit._base.devices import accelerator, place, tensorfloat32
 from torchfit._base.late_checks import raise_late_errors
+from torchfit._base.shards import reshard
 from torchfit._base.weights import check_finite
 from torchfit._checkpoint import Meaning, SubclassState, held_networks
 from torchfit._data import ColumnNames
@@ -141,6 +142,7 @@ class Setup(NamedTuple):
 
     def place(self) -> None:
         """Move what is not on the device, such as a last layer that was replaced since the last call."""
+        reshard(self.module)
         if accelerator() is not None:
             self.move()
 

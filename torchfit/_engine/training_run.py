@@ -45,6 +45,7 @@ class TrainingRun:
         self.announced: tuple[dict[str, Direction | None], bool] | None = None  # what `on_log_keys` was told
         self.scored = ScoredPass(setup, "train", request.source, planner.tracker_class())
         self.scored.after_first = self._before_first_update
+        planner.spread.share_losses(self.scored, "fit")
         planner.spread.check_same_rows(request.source)
         warn_of_rounding(request.source, self.scored.forward.dtype)
         self.scored.weigh_classes(request.class_weight, self._targets)
@@ -60,7 +61,7 @@ class TrainingRun:
             source = source.without_lone_row()
         self._expect_changes(source)
         source = self.planner.reading(source, is_reread=len(self.request.epochs) > 1)
-        return self.planner.spread.sharded(source, least=2 if needs_two_rows else 1)
+        return self.planner.spread.divided(source, "fit", least=2 if needs_two_rows else 1)
 
     def _evaluation_of(self, validation: Validation) -> Evaluation:
         planner = type(self.planner)(self.setup, "validation", self.planner.spread)
@@ -129,6 +130,7 @@ class TrainingRun:
     def close(self) -> None:
         """Let go of the data. Reference cycles would keep it, and persistent workers, until a collection."""
         self.cursor.close()
+        self.scored.task.over_batch = None
         self.scored.after_first = self.scored.source = self.scored.scoring.class_weights = None
         if self.evaluation is not None:
             self.evaluation.scored.source = None

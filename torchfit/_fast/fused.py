@@ -13,6 +13,7 @@ from torch.autograd.graph import increment_version
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from torchfit._base.devices import abilities, send
+from torchfit._base.shards import is_shard, own_part
 from torchfit._fast.torch_internals import fused_kernel, has_step_hooks
 
 _DENORMAL, _EPSILON_HIDING_DENORMALS = 5e-324, 1e-10
@@ -51,6 +52,7 @@ def is_customised(optimizer: Optimizer) -> bool:
 
 
 def _is_plain(parameter: Tensor) -> bool:
+    parameter = own_part(parameter)
     return (
         type(parameter) in (nn.Parameter, Tensor)
         and parameter.layout is torch.strided
@@ -65,6 +67,7 @@ def _is_plain(parameter: Tensor) -> bool:
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
     """The kernels walk raw memory, so the tensors of one parameter must agree on all of this."""
+    tensor = own_part(tensor)
     strides = [stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
     return tensor.layout, tensor.device, tensor.dtype, tensor.shape, strides
 
@@ -99,7 +102,7 @@ class FusedStep:
         self._calls: list[_Call] = []
         self._seen: list[Any] | None = None
         self._moments: list[tuple[str, ...]] = []
-        self._is_ready = False
+        self._is_ready = self._has_shards = False
 
     def __call__(self, as_before: bool = False) -> bool:
         """Update the weights, or return False if this step needs `optimizer.step`."""
@@ -113,6 +116,8 @@ class FusedStep:
         for call in self._calls:
             group = self._optimizer.param_groups[call.group]
             gradients = [parameter.grad for parameter in call.parameters]
+            if self._has_shards:
+                gradients = list(map(own_part, gradients))
             if call.counts is None:
                 self._sgd(call, gradients, group)
             elif group["eps"] >= _EPSILON_HIDING_DENORMALS and torch.get_num_threads() == 1:
@@ -182,7 +187,7 @@ class FusedStep:
             for parameter in group["params"]:
                 if (gradient := parameter.grad) is not None:
                     seen += (
-                        parameter.data_ptr(),
+                        (own_part(parameter) if self._has_shards else parameter).data_ptr(),
                         gradient.stride(),
                         *map(id, state.get(parameter, _NO_STATE).values()),
                     )
@@ -207,13 +212,16 @@ class FusedStep:
                     return False
                 alike.setdefault((index, parameter.device, parameter.dtype), []).append(parameter)
         self._calls = [self._call(index, parameters) for (index, _, _), parameters in alike.items()]
+        self._has_shards = any(is_shard(one) for parameters in alike.values() for one in parameters)
         self._seen = self._fingerprint()
         return True
 
     def _call(self, index: int, parameters: list[Tensor]) -> _Call:
         group, state = self._optimizer.param_groups[index], self._optimizer.state
-        weights = [parameter.detach() for parameter in parameters]
-        moments = [[state[parameter][name] for parameter in parameters] for name in _moment_names(group)]
+        weights = [own_part(parameter).detach() for parameter in parameters]
+        moments = [
+            [own_part(state[parameter][name]) for parameter in parameters] for name in _moment_names(group)
+        ]
         if "betas" not in group:
             return _Call(index, parameters, weights, moments or [[]])
         counts = torch.stack([state[parameter]["step"] for parameter in parameters])

@@ -95,7 +95,7 @@ class FirstBatch:
         self.loss_values: dict[str, Tensor] = {}  # what the user's losses gave while they were watched
         self._inputs: Any = None
         self._scales = ScaleTrace()
-        self._tape: Tape | None = None
+        self.tape: Tape | None = None
 
     @contextmanager
     def watching(self, inputs: Any, *, with_tape: bool) -> Iterator[Callable[[], None]]:
@@ -103,16 +103,16 @@ class FirstBatch:
 
         The tape is for a loss that is computed in the block, by the module or by the user's own step.
         """
-        before = self._inputs, self._scales, self._tape
+        before = self._inputs, self._scales, self.tape
         try:
             with ExitStack() as observers:
-                self._inputs, self._tape = inputs, Tape() if with_tape else None
+                self._inputs, self.tape = inputs, Tape() if with_tape else None
                 self._scales = observers.enter_context(trace_scales())
-                if self._tape is not None:
-                    observers.enter_context(observe_operators(self._tape))
+                if self.tape is not None:
+                    observers.enter_context(observe_operators(self.tape))
                 yield observers.close
         finally:
-            self._inputs, self._scales, self._tape = before
+            self._inputs, self._scales, self.tape = before
 
     def settle(
         self,
@@ -245,10 +245,10 @@ class FirstBatch:
             )
         if criterion is not None and criterion.format.encoding is not None:
             return None
-        if self._tape is None or (criterion is not None and context.with_loss):
+        if self.tape is None or (criterion is not None and context.with_loss):
             return LossOperations()
         loss = context.loss if isinstance(context.loss, Tensor) else None
-        return read_loss(self._tape, prediction, target, loss)
+        return read_loss(self.tape, prediction, target, loss)
 
     def _watch(self, name: str, criterion: FunctionCriterion, prediction: Any, target: Any) -> LossOperations:
         """Make this batch's call of the user's function now, and keep its result for the scoring."""

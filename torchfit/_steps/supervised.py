@@ -13,6 +13,7 @@ from torch import Tensor
 from torchfit._base.contracts import Columns, LossTerm, RawBatch, StepOutput
 from torchfit._base.modes import loss_mode
 from torchfit._base.output_format import spread_weight
+from torchfit._base.shards import is_shard, shards_in_the_loss, whole
 from torchfit._base.tree import describe, map_tensors
 from torchfit._base.undo import preserved, saved_statistics
 from torchfit._reading import hugging_face
@@ -25,6 +26,7 @@ from torchfit._steps.scoring import Scoring
 from torchfit.losses._penalty import Penalty, check_penalty, with_penalty
 
 ComputeLoss = Callable[..., Tensor]
+Score = Callable[[Batch, Any], StepOutput]  # of a batch and the module's output for it
 
 
 def with_total(terms: Mapping[str, LossTerm], own: LossTerm) -> dict[str, LossTerm]:
@@ -55,6 +57,8 @@ class Supervised:
         self.recorded: StepOutput | None = None  # from the user's calls of default methods in this step
         self.given_target: Any = None  # to the user's `compute_loss`, in this step
         self.scores_other_targets = False  # whether that has ever handed on another
+        # With several processes, it may score the rows of all in place of this one's.
+        self.over_batch: Callable[[Score, Batch, Any], StepOutput] | None = None
 
     def __call__(self, raw: RawBatch) -> StepOutput:
         batch = self.forward.read(raw)
@@ -85,20 +89,23 @@ class Supervised:
             self.on_first = None
 
     def _score(self, batch: Batch, output: Any) -> StepOutput:
+        if self.over_batch is None:
+            return self._penalised(self._losses(batch, output))
+        return self._penalised(self.over_batch(self._losses, batch, output))
+
+    def _losses(self, batch: Batch, output: Any) -> StepOutput:
         x, y, weight, passing, _, self.scoring.node_masks = batch
         rows = count_rows(x, y, passing)
         if self.compute_loss is not None:
-            return self._penalised(self._score_with_override(self.compute_loss, batch, output, rows))
+            return self._score_with_override(self.compute_loss, batch, output, rows)
         if not self.forward.own_loss:
             result = self.score(output, y, weight, rows)
-            return self._penalised(
-                result if type(output) is Tensor else self._with_router_loss(result, output)
-            )
+            return result if type(output) is Tensor else self._with_router_loss(result, output)
         with_losses = output
         if not self.scoring.training and not own_losses(output):
             with loss_mode(self.forward.module):
                 with_losses = self.forward(batch)
-        return self._penalised(self.scoring.score_own_loss(with_losses, output, y, weight, rows))
+        return self.scoring.score_own_loss(with_losses, output, y, weight, rows)
 
     def _penalised(self, result: StepOutput) -> StepOutput:
         return result if self.penalty is None else with_penalty(result, self.penalty, self.forward.module)
@@ -127,7 +134,9 @@ class Supervised:
                 self.penalty = penalty
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 raise TypeError(f"`compute_loss` must return a scalar tensor, but returned {describe(loss)}.")
-            result = self.recorded or StepOutput(rows, {}, {})
+            if is_shard(loss) and loss.requires_grad:
+                raise shards_in_the_loss("compute_loss")
+            result, loss = self.recorded or StepOutput(rows, {}, {}), whole(loss)
             if self.recorded is None and self.scoring.keep_pairs:
                 result = self.score(output, y, weight, rows, with_loss=False, loss=loss)
             elif self.on_first is not None:
@@ -161,12 +170,17 @@ class Supervised:
         with self.forward.outside_autocast():
             if self.scoring.losses.own_loss:
                 result = self.scoring.score_own_loss(y_pred, y_pred, y, weight, rows)
-            else:
+            elif self.over_batch is None or self.compute_loss is not None:
                 result = self.score(y_pred, y, weight, rows)
+            else:
+                result = self.over_batch(self._compiled_losses, Batch(x, y, weight), y_pred)
             result = self._penalised(result)
         earlier = self.recorded or result
         self.recorded = earlier._replace(terms=earlier.terms or result.terms)
         return result.total_loss()
+
+    def _compiled_losses(self, batch: Batch, output: Any) -> StepOutput:
+        return self.score(output, batch.y, batch.weight, count_rows(batch.x, batch.y))
 
     def record(self, x: Any, y: Any, y_pred: Any, weight: Any) -> None:
         """`Model.compute_metrics`: what the metrics score, beside any loss that has been recorded."""

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from torchfit._base.checksums import checksums
+from torchfit._base.shards import own_part, placed_like
 from torchfit._base.torch_internals import PowerIteration, foreach, power_iterations
 from torchfit._base.weights import saved_tensors
 
@@ -109,8 +110,8 @@ class WeightAverage:
     def update(self) -> None:
         live = self._live()
         if self._averages:
-            targets = [live[name].to(average.dtype) for name, average in self._averages.items()]
-            foreach("lerp_")(list(self._averages.values()), targets, 1 - self.momentum)
+            targets = [own_part(live[name]).to(average.dtype) for name, average in self._averages.items()]
+            foreach("lerp_")(list(map(own_part, self._averages.values())), targets, 1 - self.momentum)
         self._include(live)
         self._updates += 1
         if self.overwrite_frequency and self._updates % self.overwrite_frequency == 0:
@@ -155,8 +156,12 @@ class WeightAverage:
         for name, average in state["averages"].items():
             if name not in live or live[name].shape != average.shape:
                 raise ValueError(f"The saved average of {name.partition('.')[2]} does not fit this module.")
-        self._updates, self._set_aside = state["updates"], dict(state["set_aside"])
-        self._averages = {name: average.to(live[name].device) for name, average in state["averages"].items()}
+        self._updates = state["updates"]
+        self._set_aside = {name: placed_like(one, live.get(name)) for name, one in state["set_aside"].items()}
+        self._averages = {
+            name: placed_like(one.to(live[name].device), live[name])
+            for name, one in state["averages"].items()
+        }
         self._checksums = state.get("checksums")
         self.watch()
 

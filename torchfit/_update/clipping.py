@@ -5,8 +5,10 @@ from __future__ import annotations
 import numbers
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from torchfit._base.shards import is_shard, own_part, whole
 from torchfit._base.torch_internals import foreach
 
 
@@ -28,7 +30,9 @@ class Clipping:
     def apply(self, parameters: list[Tensor]) -> None:
         """Clip in place. Each of `parameters` has a gradient."""
         values = [_values(parameter) for parameter in parameters]
-        if self.kind == "global_clipnorm":
+        if is_shard(values[0]):
+            self._apply_to_shards(values)
+        elif self.kind == "global_clipnorm":
             nn.utils.clip_grads_with_norm_(parameters, self.limit, nn.utils.get_total_norm(values))
         elif self.kind == "clipnorm":
             excess = foreach("norm")(values)
@@ -38,6 +42,16 @@ class Clipping:
         else:
             foreach("clamp_min_")(values, -self.limit)
             foreach("clamp_max_")(values, self.limit)
+
+    def _apply_to_shards(self, gradients: list[Any]) -> None:
+        own = list(map(own_part, gradients))
+        if self.kind == "clipvalue":
+            foreach("clamp_min_")(own, -self.limit)
+            foreach("clamp_max_")(own, self.limit)
+            return
+        norms = whole(torch.stack([torch.linalg.vector_norm(one) for one in gradients]))
+        norms = norms if self.kind == "clipnorm" else (norms.norm() + 1e-6).expand_as(norms)
+        foreach("div_")(own, list((norms / self.limit).clamp(min=1)))
 
 
 def _values(parameter: Any) -> Tensor:

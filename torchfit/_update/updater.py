@@ -138,13 +138,15 @@ class Updater:
         if options.accumulation_steps > 1:
             last = options.window.batches + 1 >= options.accumulation_steps
             terms = {name: term for name, term in output.terms.items() if term.factor}
-            options.window.add(terms, parameters_of(self.optimizer), self._scale, last)
+            options.window.add(
+                terms, parameters_of(self.optimizer), partial(self.backward, ends_step=last), last
+            )
             if last:
                 self.end_pass()
         elif self._needs_closure:
             self._update_by_closure(partial(forward, *batch), [objective])
         else:
-            self._scale(objective).backward()
+            self.backward(objective)
             try:
                 self.update()
             except Exception as error:
@@ -184,8 +186,9 @@ class Updater:
         finally:
             self._remove_hooks()
 
-    def _scale(self, objective: Tensor) -> Tensor:
-        return objective if self.options.scaler is None else self.options.scaler.scale(objective)
+    def backward(self, objective: Tensor, retain_graph: bool = False, *, ends_step: bool = True) -> None:
+        scaler = self.options.scaler
+        (objective if scaler is None else scaler.scale(objective)).backward(retain_graph=retain_graph)
 
     def update(self) -> None:
         """Apply the gradients that a backward pass has left."""
@@ -207,7 +210,7 @@ class Updater:
         def closure() -> Tensor:
             self.optimizer.zero_grad()
             objective = waiting.pop() if waiting else _objective(forward())
-            objective.backward()
+            self.backward(objective)
             return objective.detach()
 
         reconcile_rate(self.optimizer)

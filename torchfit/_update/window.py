@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchfit._base.contracts import LossTerm
+from torchfit._base.shards import placed_like
 
 Gradients = tuple[list[Tensor], list[Tensor]]  # some parameters, and the gradient of each
 
@@ -40,7 +41,7 @@ class Window:
         self,
         terms: Mapping[str, LossTerm],
         parameters: list[Tensor],
-        scale: Callable[[Tensor], Tensor],
+        backward: Callable[[Tensor, bool], None],
         last: bool,
     ) -> None:
         objectives: dict[str | None, Tensor] = {}
@@ -55,7 +56,7 @@ class Window:
             total = self._sums.setdefault(key, _GradientSum(unit=1))
             for parameter in parameters:
                 parameter.grad = total.gradients.get(parameter)
-            scale(objective).backward(retain_graph=remaining != 0)
+            backward(objective, remaining != 0)  # the graph is kept for the next
             total.gradients = {p: p.grad for p in parameters if p.grad is not None}
         for parameter in parameters:
             parameter.grad = None  # the window keeps the gradients, where a `zero_grad` cannot reach them
@@ -109,7 +110,7 @@ class Window:
         sums = {}
         for saved in state["sums"]:
             pairs = zip(parameters, saved["gradients"], strict=True)
-            gradients = {p: gradient.to(p.device) for p, gradient in pairs if gradient is not None}
+            gradients = {p: placed_like(one.to(p.device), p) for p, one in pairs if one is not None}
             sums[saved["term"]] = _GradientSum(saved["unit"], saved["size"], gradients)
         self.batches, self._sums = state["batches"], sums
 
@@ -125,6 +126,23 @@ class Window:
                 final.gradients[parameter] = gradient
         self._sums = {None: final}
         return final.gradients
+
+
+def joined_windows(states: list[dict[str, Any]], *, with_gradients: bool) -> dict[str, Any]:
+    """The state of one window that has the gradients of several processes' windows, or none of them."""
+
+    def total(*parts: Tensor | None) -> Tensor | None:
+        found = [part for part in parts if part is not None and with_gradients]
+        return sum(found[1:], found[0]) if found else None
+
+    by_term: dict[str | None, list[dict[str, Any]]] = {}
+    for saved in (saved for state in states for saved in state["sums"]):
+        by_term.setdefault(saved["term"], []).append(saved)
+    sums = [
+        parts[0] | {"gradients": list(map(total, *(part["gradients"] for part in parts)))}
+        for parts in by_term.values()
+    ]
+    return {"batches": states[0]["batches"], "sums": sums}
 
 
 def _nonzero(size: Any) -> Any:

@@ -2,7 +2,7 @@
 
 A backup holds the run's state and a fingerprint of its module, data and settings. `fit` continues from it
 only if the fingerprints agree. Of several processes, only the first touches the folder, since the machines of
-the others may lack it.
+the others may lack it. Only the shards of a sharded module are written by each process, in a folder inside.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from torchfit._base.contracts import Logs, Run
 from torchfit._base.replicas import replicas
 from torchfit._checkpoint import as_path, read_versioned, remove_written, write_versioned
 from torchfit._checkpoint.fingerprint import differences
+from torchfit._checkpoint.shard_files import read_shards, remove_shards, write_shards
 from torchfit._checkpoint.sharing import locked, move
 from torchfit._checkpoint.signals import DeferredSignals
 from torchfit.callbacks._base import Callback, check_frequency
@@ -57,6 +58,7 @@ class BackupAndRestore(Callback):
         self._folder = Path(self.backup_dir).absolute()
         self._signals = DeferredSignals()
         self._diverged = False
+        self._shards: list[Any] = []  # the folders that the backups name, the latest last
         self._cleanup.callback(self._signals.deliver)
         self._cleanup.callback(self._signals.uninstall)
         if not replicas().is_first:
@@ -75,7 +77,9 @@ class BackupAndRestore(Callback):
         self._fingerprint = replicas().gather("the fingerprint", run.fingerprint())[0]
         backup = replicas().from_first("reading the backup", self._read)
         if backup is not None and self._should_continue(backup):
-            run.load_state_dict(backup["run"])
+            weights = list(self.model.module.parameters())
+            run.load_state_dict(read_shards(self._folder, backup.get("shards"), backup["run"], weights))
+            self._shards = [backup["shards"]["folder"]] if backup.get("shards") else []
         elif self.save_freq:
             # An early backup shows at once whether the state can be saved. It also lets the logs be rewound
             # after a kill in the first epoch.
@@ -84,6 +88,7 @@ class BackupAndRestore(Callback):
 
     def _should_continue(self, backup: dict[str, Any]) -> bool:
         """Whether the backup is of this run. That of another run is an error, unless it never trained."""
+        backup["fingerprint"].pop("number of processes", None)  # Release 0.1.0 saved it.
         changes = differences(backup["fingerprint"], self._fingerprint)
         if backup["epochs"] > self.params["epochs"]:
             changes.append(f"\n  it has reached epoch {backup['epochs']}, but epochs={self.params['epochs']}")
@@ -99,7 +104,9 @@ class BackupAndRestore(Callback):
             due = run.batch == 0
         else:
             due = bool(self.save_freq) and run.batch > 0 and run.steps % self.save_freq == 0
-        signal = next(filter(None, replicas().gather("the signals", self._signals.pending)), None)
+        signal = None
+        if replicas().anyone("whether a signal has come", self._signals.pending is not None):
+            signal = next(filter(None, replicas().gather("the signals", self._signals.pending)), None)
         if due or signal:
             self._write(run)
         # A lone process also obeys a signal that came during the write. Several must all learn of it first.
@@ -112,12 +119,19 @@ class BackupAndRestore(Callback):
         return False
 
     def on_run_done(self) -> None:
-        if self.delete_checkpoint and replicas().is_first and not (self._signals.pending or self._diverged):
-            try:
-                remove_written(self._folder / _PREVIOUS)
-                remove_written(self._folder / _LATEST)
-            except PermissionError as error:  # Raising would keep the script from saving its model.
-                warn(f"The backup stays, and the next `fit` will continue from it. {error}")
+        if replicas().from_first("deleting the backup", self._delete):
+            remove_shards(self._folder, keep=[])
+
+    def _delete(self) -> bool:
+        if not self.delete_checkpoint or self._signals.pending or self._diverged:
+            return False
+        try:
+            remove_written(self._folder / _PREVIOUS)
+            remove_written(self._folder / _LATEST)
+        except PermissionError as error:  # Raising would keep the script from saving its model.
+            warn(f"The backup stays, and the next `fit` will continue from it. {error}")
+            return False
+        return True
 
     def on_teardown(self) -> None:
         self._cleanup.close()
@@ -141,8 +155,13 @@ class BackupAndRestore(Callback):
     def _write(self, run: Run) -> None:
         epochs = run.epoch + 1 if run.batch else run.epoch  # counts an epoch that has only begun
         content = {"fingerprint": self._fingerprint, "steps": run.steps, "epochs": epochs}
-        content["run"] = run.state_dict()
+        content["run"], shards = write_shards(self._folder, run.state_dict())
+        if shards:
+            content["shards"] = shards
         if self.double_checkpoint and replicas().is_first:
             with suppress(FileNotFoundError):
                 move(self._folder / _LATEST, self._folder / _PREVIOUS)
         write_versioned(self._folder / _LATEST, "backup", content)
+        if shards or self._shards:  # only now does no backup name the older ones
+            self._shards = [*self._shards, shards and shards["folder"]][-1 - self.double_checkpoint :]
+            remove_shards(self._folder, keep=self._shards)

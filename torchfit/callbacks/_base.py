@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from torchfit._base.contracts import Direction, Logs, Phase, Run
 from torchfit.errors import NonFiniteError, check_count, unknown_name
@@ -43,7 +44,12 @@ class Callback:
 
     Define `state_dict` and `load_state_dict` for state that a backup should hold. A resumed run loads it
     after `on_train_begin`.
+
+    Under torchrun, `process_rank` and `process_count` tell the processes apart. With `first_process_only`,
+    the hooks run on the first alone.
     """
+
+    first_process_only = False
 
     model: Model
     params: dict[str, Any]
@@ -59,6 +65,16 @@ class Callback:
     def __sklearn_clone__(self: _Self) -> _Self:
         """Keep scikit-learn's `clone` from copying the callback, since each fit makes its own copy."""
         return self
+
+    @property
+    def process_rank(self) -> int:
+        """This process's number, from 0."""
+        return dist.get_rank() if self.process_count > 1 else 0
+
+    @property
+    def process_count(self) -> int:
+        """The number of processes that run the script."""
+        return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
     def set_model(self, model: Model) -> None:
         self.model = model

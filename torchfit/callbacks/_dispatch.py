@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from torchfit._base.contracts import BatchHook, Direction, Logs, Phase
-from torchfit.callbacks._base import Callback
+from torchfit._base.replicas import alone, replicas
+from torchfit.callbacks._base import Callback, as_number
 from torchfit.callbacks._history import History
 from torchfit.callbacks._lazy_logs import call_lazily
 
@@ -41,6 +43,28 @@ def is_users(callback: Callback) -> bool:
     return not all(map(_is_ours, [kind, *assigned]))
 
 
+def _hook_of(callback: Callback, name: str) -> Callable[..., Any]:
+    hook = getattr(callback, name)
+    return (
+        partial(_on_first_alone, name, hook) if callback.first_process_only and replicas().count > 1 else hook
+    )
+
+
+def _on_first_alone(name: str, hook: Callable[..., Any], *arguments: Any) -> Any:
+    """What the hook adds to an epoch's logs reaches all processes, whose other callbacks may read it."""
+    group, result = replicas(), None
+    if group.is_first:
+        with alone():
+            result = hook(*arguments)
+    if name == "on_epoch_end":
+        numbers = {key: as_number(value) for key, value in arguments[1].items()}
+        shared = group.gather("the logs of a callback", numbers)[0]
+        arguments[1].update(
+            {key: one for key, one in shared.items() if one is not None and not group.is_first}
+        )
+    return group.gather("a callback's answer", result)[0] if name == "on_non_finite" else result
+
+
 class Dispatch:
     """`introduce` gives a callback its model."""
 
@@ -54,13 +78,13 @@ class Dispatch:
             for callback in self.callbacks:
                 self._introduce(callback)
                 callback.set_params(params)
-                stack.callback(callback.on_teardown)
+                stack.callback(_hook_of(callback, "on_teardown"))
             yield
 
     def listeners(self, hook: str) -> list[Callable[..., Any]]:
         alias = hook.replace("on_train_batch", "on_batch")
         return [
-            getattr(one, hook) for one in self.callbacks if _overrides(one, hook) or _overrides(one, alias)
+            _hook_of(one, hook) for one in self.callbacks if _overrides(one, hook) or _overrides(one, alias)
         ]
 
     def call(self, hook: str, *arguments: Any) -> list[Any]:
@@ -109,5 +133,5 @@ class Dispatch:
 
     def announce_keys(self, keys: Mapping[str, Direction | None], complete: bool) -> None:
         for callback in self.callbacks:
-            callback.on_log_keys(keys, complete)
+            _hook_of(callback, "on_log_keys")(keys, complete)
             complete = complete and not (is_users(callback) and _overrides(callback, "on_epoch_end"))

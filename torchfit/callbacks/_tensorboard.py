@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from torchfit._base.contracts import Logs, Phase
 from torchfit._base.replicas import replicas
+from torchfit._base.shards import whole
 from torchfit._checkpoint import as_path
 from torchfit.callbacks._base import Callback, as_number, check_frequency, initial_epoch_of
 from torchfit.callbacks._learning_rate import learning_rates
@@ -96,8 +97,6 @@ class TensorBoard(Callback):
         self._add_scalars("validation", "evaluation_{}_vs_iterations", logs or {}, self._batches)
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
-        if not replicas().is_first:
-            return
         values = {"learning_rate": learning_rates(self.model)[0], **self._speed(), **(logs or {})}
         for key, value in values.items():
             run = "validation" if key.startswith("val_") else "train"
@@ -107,6 +106,9 @@ class TensorBoard(Callback):
         if self.embeddings_freq and epoch % self.embeddings_freq == 0:
             for name, labels in self._labels.items():
                 weight = self.model.module.get_submodule(name).get_parameter("weight").detach().float()
+                weight = whole(weight)
+                if not replicas().is_first:
+                    continue
                 self._writer("train").add_embedding(weight, labels, global_step=epoch, tag=name or "module")
         for writer in self._writers.values():
             writer.flush()
@@ -140,10 +142,11 @@ class TensorBoard(Callback):
                 self._writer(run).add_scalar(tag.format(key), number, step)
 
     def _add_weights(self, epoch: int) -> None:
-        writer = self._writer("train")
         for name, weight in self.model.module.state_dict().items():
-            if isinstance(weight, Tensor) and weight.is_floating_point() and weight.isfinite().any():
-                weight = weight.float()
+            weight = whole(weight)
+            is_shown = replicas().is_first and isinstance(weight, Tensor) and weight.is_floating_point()
+            if is_shown and weight.isfinite().any():
+                writer, weight = self._writer("train"), weight.float()
                 writer.add_histogram(f"{name}/histogram", weight[weight.isfinite()], epoch)
                 if self.write_images:
                     writer.add_image(f"{name}/image", _as_image(weight), epoch, dataformats="HW")

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from torchfit._base.contracts import LossTerm, StepOutput
+from torchfit._base.shards import reshard, whole_number
 from torchfit._base.tree import describe
 from torchfit.errors import warn
 
@@ -20,7 +21,8 @@ def with_penalty(result: StepOutput, penalty: Penalty, module: nn.Module) -> Ste
         raise ValueError(
             f"The module returns a loss named {PENALTY!r}, and `compile` has one too. Rename it."
         )
-    value = penalty(module)
+    reshard(module)  # so that it sees shards alone, and not some whole weights beside them
+    value = whole_number(penalty(module))
     if not isinstance(value, Tensor) or value.numel() != 1:
         raise TypeError(f"`penalty` must return a scalar tensor, but returned {describe(value)}.")
     return result._replace(terms={**result.terms, PENALTY: LossTerm(value.reshape(()), result.rows)})

@@ -299,7 +299,8 @@ class Tracker:
         return state | {"tallies": kept}
 
     def joined(self, summaries: Sequence[dict[str, Any]]) -> Tracker:
-        """A tracker that has seen the rows of all `summaries`. The first has every metric."""
+        """A tracker that has seen the rows of all `summaries`."""
+        summaries = sorted(summaries, key=lambda one: not one["tallies"])  # a process may have had no rows
         whole = Tracker(self.declared, self.device, training=self.training, own=copy.deepcopy(self.own))
         whole.load_state_dict(summaries[0])
         for summary in summaries[1:]:

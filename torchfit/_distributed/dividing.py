@@ -3,29 +3,21 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
-from itertools import accumulate, count, islice, pairwise
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import IterableDataset, default_collate
 
-from torchfit._base.checksums import digest
 from torchfit._base.contracts import RawBatch
-from torchfit._base.devices import HOST
 from torchfit._base.replicas import replicas
-from torchfit._base.rng import random_state, set_random_state
-from torchfit._base.tree import describe, leaves, map_leaves
-from torchfit._base.undo import preserved, saved_random_state
 from torchfit._data import samplers
 from torchfit._data.indexed import IndexedSource
 from torchfit._data.loader import LoaderSource
 from torchfit._data.memory import as_indices
-from torchfit._data.numeric import is_array
 from torchfit._data.source import Changes, Source
 from torchfit._distributed.group import distributed_sampler
-from torchfit.errors import warn
 
 _BATCHES_PER_DRAW = 4096  # a sampler may be endless
 
@@ -46,20 +38,20 @@ def check_same_data(own: Any) -> None:
         )
 
 
-def sharded(source: Source, least: int = 1) -> Source:
-    """This process's part of each batch, of at least `least` rows."""
+def by_number(source: Source, least: int) -> Source | None:
+    """This process's part of each batch, of at least `least` rows, if rows can be picked by number."""
     if not isinstance(source, LoaderSource):
-        return _PickedRows(source, least) if isinstance(source, IndexedSource) else _Dealt(source, least)
+        return _PickedRows(source, least) if isinstance(source, IndexedSource) else None
     loader = source.loader
     if distributed_sampler(loader):
         return source if loader.collate_fn is default_collate else _Sampled(source, least)
     is_stream = isinstance(loader.dataset, IterableDataset) or source.stateful is not None
     if is_stream or loader.batch_sampler is None:
-        return _Dealt(source, least)
+        return None
     return _Loaded(source, least) if source.by_number() is None else _PickedRows(source, least)
 
 
-def _own_part(rows: int, least: int) -> tuple[slice, bool]:
+def own_rows(rows: int, least: int) -> tuple[slice, bool]:
     """This process's rows of a batch, at least `least` of them, and whether they are only a filler."""
     group = replicas()
     parts = min(group.count, max(1, rows // least))
@@ -72,23 +64,24 @@ def _mark_fillers(batches: Iterable[Any], fills: list[bool], start: int) -> Iter
     return (FillerBatch(batch) if fills[index] else batch for index, batch in enumerate(batches, start))
 
 
-def _in_step(batches: Iterable[Any]) -> Iterator[Any]:
-    """A `collate_fn` may give None on some processes alone. They then run another's batch as a filler."""
+def in_step(batches: Iterable[Any]) -> Iterator[Any]:
+    """Some processes alone may have None for a batch. They then run another's as a filler."""
     group = replicas()
     for batch in batches:
         is_empty = batch is None or (type(batch) is FillerBatch and batch.batch is None)
+        if not group.anyone("whether a batch is None", is_empty):
+            yield batch
+            continue
         states = group.gather("which batches are None", (is_empty, type(batch) is FillerBatch))
         lenders = [rank for rank, (empty, fills) in enumerate(states) if not (empty or fills)]
         if not lenders:
             yield None
-        elif any(empty for empty, _ in states):
+        else:
             lent = group.gather("a filler batch", batch if group.rank == lenders[0] else None)[lenders[0]]
             yield FillerBatch(lent) if is_empty else batch
-        else:
-            yield batch
 
 
-class _Part(Source):
+class PartOfSource(Source):
     """This process's part of each batch of `whole`. All other properties are those of `whole`."""
 
     def __init__(self, whole: Source, least: int) -> None:
@@ -120,7 +113,7 @@ class _Part(Source):
         self.whole.close()
 
 
-class _Sampled(_Part):
+class _Sampled(PartOfSource):
     """A loader whose DistributedSampler has divided the rows already."""
 
     def __init__(self, whole: Source, least: int) -> None:
@@ -128,10 +121,10 @@ class _Sampled(_Part):
         self.stateful = whole.stateful
 
     def batches(self, start: int = 0) -> Iterator[RawBatch]:
-        return _in_step(self.whole.batches(start))
+        return in_step(self.whole.batches(start))
 
 
-class _PickedRows(_Part):
+class _PickedRows(PartOfSource):
     """Rows that are picked by number, in the order that the first process draws."""
 
     def batches(self, start: int = 0) -> Iterator[RawBatch]:
@@ -144,14 +137,14 @@ class _PickedRows(_Part):
         rows = group.gather("the order of the rows", drawn if group.is_first else range(0))[0]
         parts, fills = [], []
         for low, high in pairwise(source.edges(len(rows))):
-            part, is_filler = _own_part(high - low, self.least)
+            part, is_filler = own_rows(high - low, self.least)
             parts.append(as_indices(rows[low:high][part]))
             fills.append(is_filler)
         own = np.concatenate(parts) if parts else range(0)
         return _mark_fillers(source.read(own, [0, *accumulate(map(len, parts))], start), fills, start)
 
 
-class _Loaded(_Part):
+class _Loaded(PartOfSource):
     """A copy of the user's loader, which loads this process's rows alone."""
 
     def __init__(self, source: LoaderSource, least: int) -> None:
@@ -165,7 +158,7 @@ class _Loaded(_Part):
 
     def batches(self, start: int = 0) -> Iterator[RawBatch]:
         batches = _mark_fillers(self.whole.batches(start), self._sampler.fills, start)
-        return _in_step(batches) if self._may_give_none else batches
+        return in_step(batches) if self._may_give_none else batches
 
 
 class _DividedSampler:
@@ -183,7 +176,7 @@ class _DividedSampler:
         picks = iter(self.whole)
         while drawn := replicas().gather("the order of the rows", self._draw(picks))[0]:
             for rows in drawn:
-                part, fills = _own_part(len(rows), self.least)
+                part, fills = own_rows(len(rows), self.least)
                 self.fills.append(fills)
                 yield rows[part]
             if len(drawn) < _BATCHES_PER_DRAW:
@@ -192,64 +185,3 @@ class _DividedSampler:
     def _draw(self, picks: Iterator[Any]) -> list[Any]:
         drawn = [list(rows) for rows in islice(picks, _BATCHES_PER_DRAW)]  # all draw, to keep in step
         return drawn if replicas().is_first else []
-
-
-class _Dealt(_Part):
-    """Batches whose rows cannot be picked by number. The first process reads them and hands them round."""
-
-    def __init__(self, whole: Source, least: int) -> None:
-        super().__init__(whole, least)
-        self._compared = self._warned = False
-        self.stateful = whole.stateful if replicas().is_first else None
-
-    def batches(self, start: int = 0) -> Iterator[RawBatch]:
-        group = replicas()
-        compare, self._compared = not (self._compared or start or self.whole.stateful), True
-        state = group.from_first("the random state", partial(random_state, HOST, self.generators))
-        batches = self.whole.batches(start) if group.is_first else iter(())
-        return self._deal(batches, state if compare else None)
-
-    def _deal(self, batches: Iterator[Any], state: dict[str, Any] | None) -> Iterator[Any]:
-        for index in count():
-            found = replicas().from_first("the next batch", lambda: list(islice(batches, 1)))
-            if state is not None and not index:
-                self._compare(found, state)
-            if not found:
-                return
-            yield None if found[0] is None else self._cut(found[0])
-
-    def _compare(self, found: list[Any], state: dict[str, Any]) -> None:
-        """A stream that divides itself by rank would otherwise lose the rows of all but the first."""
-        if not replicas().is_first:
-            with preserved(saved_random_state(HOST, self.generators)):
-                set_random_state(state, HOST, self.generators)
-                found = list(islice(self.whole.batches(), 1))
-        check_same_data(digest(found))
-
-    def _cut(self, batch: Any) -> Any:
-        sizes = {len(leaf) for leaf in leaves(batch) if _has_rows(leaf)}
-        plain = all(is_array(leaf) or isinstance(leaf, (int, float, type(None))) for leaf in leaves(batch))
-        if plain and len(sizes) == 1 and not _holds_list(batch):
-            part, fills = _own_part(sizes.pop(), self.least)
-            batch = map_leaves(lambda leaf: leaf[part] if _has_rows(leaf) else leaf, batch)
-        else:
-            fills = not replicas().is_first
-            if not (fills or self._warned):
-                self._warned = True
-                warn(
-                    f"The ready batch {describe(batch)} cannot be cut into rows, so one process does all the "
-                    "work. Pass a DataLoader over a Dataset with a length, and make batches in `collate_fn`."
-                )
-        return FillerBatch(batch) if fills else batch
-
-
-def _has_rows(leaf: Any) -> bool:
-    return is_array(leaf) and bool(leaf.shape)
-
-
-def _holds_list(batch: Any) -> bool:
-    """Whether a part of the batch is a list, whose items may be rows, as a detector's images are."""
-    parts = (
-        batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, (tuple, list)) else ()
-    )
-    return any(isinstance(part, list) for part in parts)

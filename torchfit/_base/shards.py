@@ -1,0 +1,109 @@
+"""Tensors of which each process holds a part, as FSDP2 makes them. Other values pass through unchanged."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchfit._base.replicas import replicas
+from torchfit._base.torch_internals import unwrap
+from torchfit._base.tree import map_tensors
+
+
+def is_shard(value: object) -> bool:
+    return isinstance(value, Tensor) and hasattr(type(value), "full_tensor")
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether `fully_shard` has been called on this very module."""
+    return hasattr(type(unwrap(module)), "set_reshard_after_backward")
+
+
+def class_name(layer: nn.Module) -> str:
+    """`fully_shard` gives a layer a class of its own making. This is the name from before."""
+    return type(layer).__name__.removeprefix("FSDP" if is_sharded(layer) else "")
+
+
+def reshard(module: nn.Module) -> None:
+    """A forward pass leaves some whole weights in the module, for the backward pass. Put the shards back."""
+    for part in module.modules() if is_sharded(module) else ():
+        if is_sharded(part):
+            unwrap(part).reshard()  # type: ignore[operator]
+
+
+def own_part(tensor: Any) -> Tensor:
+    if not is_shard(tensor):
+        return tensor
+    with torch.no_grad():  # which gives the shard itself, and takes a tenth of the time
+        return tensor.to_local()
+
+
+def copies_of(tensor: Any) -> int:
+    """How many processes hold each shard, or 0 for a whole tensor."""
+    return tensor.device_mesh.size() // tensor.device_mesh.shape[-1] if is_shard(tensor) else 0
+
+
+def check_all_present(processes: int) -> None:
+    if replicas().count < processes:
+        raise RuntimeError(
+            "A sharded module needs all processes, so a callback with `first_process_only` cannot run it or "
+            "read its weights. Let that callback run on every process."
+        )
+
+
+def whole(tensor: Any) -> Tensor:
+    """All processes must call it together."""
+    if not is_shard(tensor):
+        return tensor
+    check_all_present(tensor.device_mesh.size())
+    replicas().anyone("joining shards", False)  # a process that has failed says so here
+    return tensor.full_tensor()
+
+
+def shards_in_the_loss(method: str) -> RuntimeError:
+    return RuntimeError(
+        f"`{method}` computes its loss from sharded weights, outside the module's `forward`. Move that part "
+        "to compile(penalty=...)."
+    )
+
+
+def whole_number(value: Any) -> Any:
+    """A number that was computed from shards, for a loss that each process weighs in its own way."""
+    if not is_shard(value):
+        return value
+    number = whole(value)
+    if number.requires_grad:  # each process has other shards, which must all get the same weight
+        number.register_hook(lambda own: torch.stack(replicas().gather("a penalty's weight", own)).mean(0))
+    return number
+
+
+def whole_on_first(state: Any) -> Any:
+    """`state` for a file. The first process gets each sharded tensor whole, and the others a stand-in."""
+    joined: dict[int, Tensor] = {}  # tied weights stay one tensor
+
+    def join(tensor: Tensor) -> Tensor:
+        if not is_shard(tensor):
+            return tensor
+        # An empty shard has no address, so the first process, whose shards are the largest, tells the ties.
+        key = replicas().from_first("the tied weights", own_part(tensor).data_ptr) or id(tensor)
+        if key not in joined:
+            full = whole(tensor.detach())
+            joined[key] = (
+                full.cpu() if replicas().is_first else torch.zeros(1, dtype=full.dtype, device="cpu")
+            )
+        return joined[key]
+
+    return map_tensors(join, state)
+
+
+def placed_like(value: Any, weight: Any) -> Any:
+    """`value`, divided as `weight` is if it has its shape. A whole one must be equal on all processes."""
+    if not (is_shard(weight) and isinstance(value, Tensor) and value.shape == weight.shape):
+        return value
+    if is_shard(value):
+        return value.redistribute(weight.device_mesh, weight.placements)  # type: ignore[attr-defined]
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(value.detach(), weight.device_mesh, weight.placements, src_data_rank=None)
