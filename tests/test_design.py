@@ -24,7 +24,7 @@ LAYERS = [
     "optimizers metrics callbacks _data _reading",
     "_steps _update",
     "_engine",
-    "_fast _distributed _lightning",
+    "_fast _distributed _lightning _export",
     "_plugins",
     "_calls",
     "model",
@@ -199,7 +199,10 @@ def test_private_torch_names_stay_in_their_files():
             "SparseTopKCategoricalAccuracy SpecificityAtSensitivity SquaredHinge Sum "
             "TopKCategoricalAccuracy TrueNegatives TruePositives",
         ),
-        (torchfit.optimizers, "Adadelta Adafactor Adagrad Adam AdamW Adamax Nadam Optimizer RMSprop SGD get"),
+        (
+            torchfit.optimizers,
+            "Adadelta Adafactor Adagrad Adam AdamW Adamax Nadam Optimizer RMSprop SGD get schedules",
+        ),
     ],
 )
 def test_public_names_are_frozen(owner, names):
@@ -221,7 +224,7 @@ def test_the_methods_of_model_are_frozen_and_documented():
     public = {name: member for name, member in vars(torchfit.Model).items() if not name.startswith("_")}
     assert " ".join(sorted(public)) == (
         "all_modules check_finite_weights compile compute_loss compute_metrics count_params evaluate "
-        "find_batch_size find_learning_rate fit get_weights load load_weights metrics metrics_names "
+        "export find_batch_size find_learning_rate fit get_weights load load_weights metrics metrics_names "
         "optimizer predict predict_on_batch predict_proba predict_step report save save_weights set_weights "
         "stop_evaluating stop_predicting stop_training summary test_on_batch test_step to train_on_batch "
         "train_step weight_average"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
+from contextlib import closing
 from typing import Any, Literal
 
 import torch
@@ -13,8 +14,16 @@ from torchfit._base.modes import eval_mode, train_mode
 from torchfit._base.replicas import replicas
 from torchfit._base.rng import apart_from_training
 from torchfit._base.turns import Turn
+from torchfit._base.undo import preserved, saved_random_state
 from torchfit._base.weights import non_finite_weights
-from torchfit._data import DEFAULT_BATCH_SIZE, as_batch, open_source, warn_of_rounding, without_resampling
+from torchfit._data import (
+    DEFAULT_BATCH_SIZE,
+    Cursor,
+    as_batch,
+    open_source,
+    warn_of_rounding,
+    without_resampling,
+)
 from torchfit._engine.fit import Fit
 from torchfit._engine.inference import Evaluation, Prediction
 from torchfit._engine.planner import Planner
@@ -24,6 +33,7 @@ from torchfit._engine.scored_pass import ScoredPass
 from torchfit._engine.setup import Setup
 from torchfit._engine.training_run import FitRequest, TrainingRun
 from torchfit._plugins import planner_for
+from torchfit._steps.batches import Batch
 from torchfit._steps.predicting import Predicting
 from torchfit.callbacks import Callback, History, ProgbarLogger
 from torchfit.callbacks._dispatch import Dispatch, as_callbacks
@@ -61,6 +71,8 @@ def prepare_fit(
     dispatch = _dispatch(setup, "fit", callbacks, verbose, history)
     setup.place()
     if hooks := setup.state.module_hooks:
+        if request.validation and list(request.validation.sources) != ["val_"]:
+            raise ValueError("A LightningModule names its own logs, so it takes one validation set.")
         batches = request.steps or request.source.num_batches
         hooks.prepare_fit(request.epochs, batches, request.validation is not None, request.class_weight)
         setup = setup._replace(settings=setup.state.compiled)  # the optimizer may have been built anew
@@ -100,6 +112,7 @@ def predict(
     verbose: Verbose,
     steps: int | None,
     callbacks: Callbacks,
+    dropout: bool = False,
 ) -> Any:
     check_count("batch_size", batch_size)
     setup.place()
@@ -110,7 +123,19 @@ def predict(
     x = without_resampling(x)
     source = open_source(x, training=False, batch_size=batch_size, steps=steps, columns=setup.state.columns)
     with Turn.at(setup.modules()), setup.precision(), dispatch.attached(params):
-        return Prediction(planner_for(setup, "predict"), source, steps, dispatch).run(step, params)
+        return Prediction(planner_for(setup, "predict"), source, steps, dispatch).run(
+            step, params, dropout=dropout
+        )
+
+
+def example_of(setup: Setup, x: Any) -> Batch | None:
+    """A few rows of `x` as the module would get them, or else of the last data seen."""
+    if x is None:
+        return setup.state.reader.last_rows
+    with preserved(saved_random_state(setup.device)):
+        source = open_source(x, training=False, columns=setup.state.columns)
+        with closing(Cursor(source, setup.device, carry_on=False).epoch()) as batches:
+            return setup.forward(predicting=True).read(next(batches))
 
 
 def on_batch_pass(setup: Setup, stage: Literal["train", "test"]) -> tuple[ScoredPass, Planner]:

@@ -21,11 +21,12 @@ from torchfit._base.output_format import Task
 from torchfit._base.tree import map_tensors
 from torchfit._base.undo import preserved, saved_random_state
 from torchfit._calls import Callbacks, Verbose
-from torchfit._data import as_batch, open_source, open_validation, split_for_validation
+from torchfit._data import Collate, as_batch, collated, open_source, open_validation, split_for_validation
 from torchfit._engine.objectives import Objectives, name_positionals
 from torchfit._engine.plan import Plan
 from torchfit._engine.setup import Compiled, ModelState, Overrides, Setup
 from torchfit._engine.training_run import FitRequest, Validation
+from torchfit._export import export
 from torchfit._lightning import Lightning, has_lightning_steps
 from torchfit._plugins import check_compiled, device_for, follow_sharding
 from torchfit._steps.batches import BatchReader
@@ -38,6 +39,7 @@ from torchfit.callbacks import History
 from torchfit.callbacks._progress import announce
 from torchfit.errors import check_count, checks_keywords
 from torchfit.metrics._keras_style import is_keras_style
+from torchfit.optimizers.schedules import LearningRateSchedule
 
 if TYPE_CHECKING:
     from torchfit.reports import Report
@@ -133,9 +135,10 @@ class Model:
         loss: Any = None,
         metrics: Any = None,
         optimizer: Any = None,
-        learning_rate: float | Mapping[str, float] | None = None,
+        learning_rate: float | Mapping[str, float] | LearningRateSchedule | None = None,
         lr_schedule: Any = None,
         lr_interval: Literal["step", "epoch"] | None = None,
+        warmup: float = 0,
         loss_weights: LossWeight | Sequence[LossWeight] | Mapping[str, LossWeight] | None = None,
         penalty: Callable[..., Tensor] | None = None,
         weighted_metrics: Any = None,
@@ -159,9 +162,10 @@ class Model:
             metrics: Names, objects from `torchfit.metrics` or torchmetrics, and functions.
             optimizer: A Keras name, an object from `torchfit.optimizers`, a torch optimizer, or a function
                 from parameters to one. Adam by default.
-            learning_rate: A number, or a dict from submodule name to number.
+            learning_rate: A number, a dict from submodule name to number, or one of `optimizers.schedules`.
             lr_schedule: "cosine", "onecycle", "linear", a function `(optimizer, total_steps) -> scheduler`,
                 or a torch scheduler, which also needs `lr_interval`.
+            warmup: The rate first rises for so many updates, or for this share of the `fit`'s.
             penalty: A function from the module to a scalar, which is added to the loss, also in evaluation.
             weighted_metrics: Metrics that see `sample_weight` and `class_weight`.
             task: What the output means, where the loss and the data leave that open: "binary", "multiclass",
@@ -192,6 +196,7 @@ class Model:
             learning_rate=learning_rate,
             lr_schedule=lr_schedule,
             lr_interval=lr_interval,
+            warmup=warmup,
             precision=precision,
             gradient_accumulation_steps=gradient_accumulation_steps,
             global_clipnorm=global_clipnorm,
@@ -231,6 +236,9 @@ class Model:
         validation_steps: int | None = None,
         validation_batch_size: int | None = None,
         validation_freq: int | Collection[int] = 1,
+        *,
+        collate_fn: Collate | None = None,
+        validation_collate_fn: Collate | None = None,
     ) -> History:
         """Train from `initial_epoch` up to `epochs`, and return each epoch's loss and metrics.
 
@@ -239,12 +247,15 @@ class Model:
             batch_size: Rows per batch for arrays and Datasets, 32 by default.
             verbose: 0 is silent, 1 draws a bar where it can be redrawn, 2 prints one line per epoch.
             validation_split: The share of rows, taken from the end, to validate on.
-            validation_data: `(x, y)`, `(x, y, sample_weight)`, a DataLoader or a Dataset.
+            validation_data: `(x, y)`, `(x, y, sample_weight)`, a DataLoader or a Dataset. A dict of these
+                by name logs `val_<name>_loss` and so on.
             shuffle: For arrays and Datasets. A DataLoader keeps its own order.
             class_weight: A weight by class index, or "balanced". It applies to training alone.
             sample_weight: A weight for each row or time step.
-            steps_per_epoch: Batches per epoch. The data carries on from one epoch to the next.
+            steps_per_epoch: Batches per epoch. The data runs on across epochs, and starts again as it ends.
             validation_freq: Validate every so many epochs, or after the listed ones, counted from 1.
+            collate_fn: Joins a list of a Dataset's samples into a batch, as in a DataLoader.
+            validation_collate_fn: The same for validation. By default `collate_fn`, unless that is random.
         """
         setup = setup_of(self)
         setup.state.require_compiled()
@@ -254,19 +265,26 @@ class Model:
         check_count("validation_steps", validation_steps)
         span, columns = range(initial_epoch, epochs), setup.state.columns
         reading: dict[str, Any] = {"shuffle": shuffle, "steps": steps_per_epoch, "columns": columns}
-        held_out = None
+        reading["collate_fn"], held_out = collate_fn, {}
         if validation_split and validation_data is not None:
             raise ValueError("Pass either `validation_split` or `validation_data`, not both.")
         if validation_split:
-            source, held_out = split_for_validation(
+            source, held_out["val_"] = split_for_validation(
                 x, y, sample_weight, validation_split,
-                batch_size=batch_size, validation_batch_size=validation_batch_size, **reading,
+                batch_size=batch_size, validation_batch_size=validation_batch_size,
+                validation_collate_fn=validation_collate_fn, **reading,
             )  # fmt: skip
         else:
             source = open_source(x, y, sample_weight, training=True, batch_size=batch_size, **reading)
         if validation_data is not None:
             rows = batch_size if validation_batch_size is None else validation_batch_size
-            held_out = open_validation(validation_data, batch_size=rows, columns=columns)
+            held_out = open_validation(
+                validation_data,
+                batch_size=rows,
+                columns=columns,
+                collate_fn=validation_collate_fn,
+                training_collate_fn=collate_fn,
+            )
         due = _calls.validation_epochs(validation_freq, span)
         validation = Validation(held_out, validation_steps, due, bool(validation_split)) if held_out else None
         request = FitRequest(source, span, steps_per_epoch, class_weight, validation)
@@ -288,6 +306,7 @@ class Model:
         callbacks: Callbacks = ...,
         *,
         return_dict: Literal[True],
+        collate_fn: Collate | None = ...,
     ) -> Logs: ...
 
     # The result is a float if only the loss is compiled, and else a list. Its type cannot tell which.
@@ -302,6 +321,8 @@ class Model:
         steps: int | None = ...,
         callbacks: Callbacks = ...,
         return_dict: bool = ...,
+        *,
+        collate_fn: Collate | None = ...,
     ) -> list[Any] | Any: ...
 
     @checks_keywords
@@ -315,11 +336,14 @@ class Model:
         steps: int | None = None,
         callbacks: Callbacks = None,
         return_dict: bool = False,
+        *,
+        collate_fn: Collate | None = None,
     ) -> Any:
         """The loss and metrics over all rows, in the order of `metrics_names`; a bare loss if it is alone.
 
         The result does not depend on the batch size. No weight or mode changes.
         """
+        x, batch_size = collated(x, collate_fn, batch_size)
         data = Columns(x, y, sample_weight)
         scored, logs = _calls.evaluate(setup_of(self), data, batch_size, steps, callbacks, verbose)
         return logs if return_dict else _calls.listed(scored)
@@ -332,10 +356,16 @@ class Model:
         verbose: Verbose = "auto",
         steps: int | None = None,
         callbacks: Callbacks = None,
+        *,
+        collate_fn: Collate | None = None,
+        dropout: bool = False,
     ) -> Any:
-        """The raw outputs as NumPy, in data set order and in the output's structure."""
-        setup = setup_of(self)
-        return _calls.predict(setup, setup.predicting(), x, batch_size, verbose, steps, callbacks)
+        """The raw outputs as NumPy, in data set order and in the output's structure.
+
+        With `dropout=True` each call draws new dropout masks, while BatchNorm stays in eval mode.
+        """
+        setup, (x, batch_size) = setup_of(self), collated(x, collate_fn, batch_size)
+        return _calls.predict(setup, setup.predicting(), x, batch_size, verbose, steps, callbacks, dropout)
 
     @checks_keywords
     def predict_proba(
@@ -345,12 +375,15 @@ class Model:
         verbose: Verbose = "auto",
         steps: int | None = None,
         callbacks: Callbacks = None,
+        *,
+        collate_fn: Collate | None = None,
+        dropout: bool = False,
     ) -> Any:
         """Like `predict`, but probabilities, whether the module gives logits or not."""
-        setup = setup_of(self)
+        setup, (x, batch_size) = setup_of(self), collated(x, collate_fn, batch_size)
         objectives = setup.settings.objectives if setup.settings else Objectives()
         step = Probabilities(setup.predicting(), objectives, self.plan.readings)
-        return _calls.predict(setup, step, x, batch_size, verbose, steps, callbacks)
+        return _calls.predict(setup, step, x, batch_size, verbose, steps, callbacks, dropout)
 
     def train_on_batch(
         self,
@@ -385,6 +418,8 @@ class Model:
         seed: int = 0,
         batch_size: int | None = None,
         output: str | None = None,
+        *,
+        collate_fn: Collate | None = None,
     ) -> Report:
         """Every metric with a confidence interval, scores per class and subgroup, and the worst rows.
 
@@ -395,6 +430,7 @@ class Model:
         """
         from torchfit.reports import report
 
+        x, batch_size = collated(x, collate_fn, batch_size)
         return report(
             self, x, y, class_names=class_names, groups=groups, by=by,
             confidence=confidence, seed=seed, batch_size=batch_size, output=output,
@@ -411,20 +447,25 @@ class Model:
         steps: int = 100,
         class_weight: Any = None,
         sample_weight: Any = None,
+        *,
+        collate_fn: Collate | None = None,
     ) -> LearningRateSearch:
         """Train for `steps` batches at a rising rate, to suggest one. The model stays as it was."""
         from torchfit.tuning import find_learning_rate
 
+        x, batch_size = collated(x, collate_fn, batch_size, shuffle=True)
         return find_learning_rate(
             self, x, y, batch_size, min_rate, max_rate, steps, class_weight, sample_weight
         )
 
     @checks_keywords
-    def find_batch_size(self, x: Any, y: Any = None, max_batch_size: int | None = None) -> int:
+    def find_batch_size(
+        self, x: Any, y: Any = None, max_batch_size: int | None = None, *, collate_fn: Collate | None = None
+    ) -> int:
         """The largest power of two that trains within memory. The model stays as it was."""
         from torchfit.tuning import find_batch_size
 
-        return find_batch_size(self, x, y, max_batch_size)
+        return find_batch_size(self, collated(x, collate_fn, None)[0], y, max_batch_size)
 
     def compute_loss(
         self,
@@ -549,6 +590,16 @@ class Model:
         _checkpoint.save_model(
             path, self.module, optimization, history, setup.subclass_state(), setup.meaning()
         )
+
+    def export(self, path: FilePath, x: Any = None) -> None:
+        """Write an .onnx or .pt2 file for any batch size, once it has been shown to agree with `predict`.
+
+        Args:
+            x: An example of the input, in any form that `predict` takes. By default, the last data seen.
+        """
+        setup = setup_of(self)
+        setup.place()
+        export(setup, path, _calls.example_of(setup, x))
 
     def load(self, path: FilePath) -> None:
         """Fill this compiled model from a file that `save` wrote."""

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset, TensorDataset
 
 import torchfit._base.rng as rng
 from torchfit._data import Cursor, open_source, tables
@@ -53,6 +53,14 @@ class Rewinding:
         return self.left
 
 
+class Forwarding:
+    def __init__(self, iterator):
+        self.iterator = iterator
+
+    def __iter__(self):
+        yield from self.iterator
+
+
 def cursor_over(x, steps=None, carry_on=True):
     return Cursor(open_source(x, training=carry_on), CPU, steps, carry_on=carry_on)
 
@@ -67,9 +75,26 @@ def numbered(count):
 
 def test_training_carries_on_across_epochs():
     cursor = cursor_over(numbered(5), 3)
+    assert epochs(cursor, 4) == [[0, 1, 2], [3, 4, 0], [1, 2, 3], [4, 0, 1]]
+    assert epochs(cursor_over(numbered(2), 5), 2) == [[0, 1, 0, 1, 0], [1, 0, 1, 0, 1]]
+
+
+@pytest.mark.parametrize("wrap", [iter, lambda batches: Forwarding(iter(batches))])
+def test_data_that_cannot_be_read_again_ends_an_epoch_early(wrap):
     with pytest.warns(UserWarning, match="after 2 of the 3 batches"):
-        assert epochs(cursor, 4) == [[0, 1, 2], [3, 4], [0, 1, 2], [3, 4]]
-    assert cursor.epoch_lengths(5) == [3, 2, 3, 2, 3]
+        assert epochs(cursor_over(wrap(numbered(5)), 3), 2) == [[0, 1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize("steps", [3, 5, 12])
+def test_each_pass_gets_an_order_of_its_own_from_a_sampler(steps):
+    loader = DataLoader(PAIRS, 2, sampler=DistributedSampler(PAIRS, 1, 0))
+    cursor, rows = cursor_over(loader, steps), []
+    for epoch in range(5):
+        cursor.begin_epoch(epoch)
+        rows += [row for batch in cursor.epoch() for row in batch[0].tolist()]
+    passes = [tuple(rows[start : start + 10]) for start in range(0, len(rows), 10)]
+    assert len(set(passes)) == len(passes) == steps
+    assert all(sorted(one) == list(range(10)) for one in passes)
 
 
 @pytest.mark.filterwarnings("error")
@@ -159,8 +184,8 @@ def train(cursor, first_epoch, save):
     return seen
 
 
-@pytest.mark.filterwarnings("ignore:The data ran out", "ignore:Resuming cannot", "ignore:.*set_vital")
-@pytest.mark.parametrize("steps", [None, 2, 3])
+@pytest.mark.filterwarnings("ignore:Resuming cannot", "ignore:.*set_vital")
+@pytest.mark.parametrize("steps", [None, 2, 3, 7])
 @pytest.mark.parametrize("name", SOURCES)
 def test_resuming_anywhere_gives_the_same_batches(name, steps, monkeypatch):
     monkeypatch.setattr(tables, "BLOCK_BYTES", 100)

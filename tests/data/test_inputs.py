@@ -142,7 +142,10 @@ def test_bad_arguments(x, arguments, message):
     ],
 )
 def test_forms_of_validation_data(data):
-    assert rows_of(open_validation(data, batch_size=5, columns={})) == [[0, 1, 2, 3, 4], [5, 6, 7, 8, 9]]
+    assert rows_of(open_validation(data, batch_size=5, columns={})["val_"]) == [
+        [0, 1, 2, 3, 4],
+        [5, 6, 7, 8, 9],
+    ]
 
 
 @pytest.mark.parametrize("data", [(ROWS,) * 4, (), (ROWS, ROWS[:3]), (ROWS, ["a"] * 10), 0.2])

@@ -83,9 +83,9 @@ def test_the_weights_of_two_losses(named, lone):
     assert history.history["loss"] == near([4.778718, 4.694403, 4.611693])
 
 
-@pytest.mark.filterwarnings("ignore:The data ran out")
-@pytest.mark.parametrize(("steps", "total"), [(10, 40), (5, 20), (9, 20), (11, 40)])
+@pytest.mark.parametrize(("steps", "total"), [(10, 40), (5, 20), (9, 36), (11, 44)])
 def test_steps_per_epoch(steps, total):
+    """Keras would end an epoch with the data, which gives 20 and 40 batches in the last two cases."""
     batches, count = counter("on_train_batch_end")
     build().fit(X, Y, batch_size=10, epochs=4, steps_per_epoch=steps, callbacks=[count], verbose=0)
     assert len(batches) == total

@@ -73,6 +73,7 @@ def test_fit_follows_keras(name, arguments, tolerance):
 def test_arguments_have_the_order_and_defaults_of_keras(name):
     def arguments(kind):
         parameters = inspect.signature(kind).parameters.values()
-        return [(p.name, p.default) for p in parameters if p.name not in ("self", "name", "kwargs")]
+        others = ("self", "name", "kwargs", "decay_biases_and_norms")
+        return [(p.name, p.default) for p in parameters if p.name not in others]
 
     assert arguments(getattr(optimizers, name)) == arguments(getattr(keras.optimizers, name).__init__)

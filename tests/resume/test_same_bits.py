@@ -16,7 +16,6 @@ from tests.resume.scenarios import SOURCES, Augmented, Crash, Cut, Script, Strea
 from torchfit import callbacks
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:The data ran out",
     "ignore:Resuming cannot restore the random state inside",
     "ignore:.set_vital. is deprecated",
 )

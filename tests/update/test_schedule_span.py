@@ -6,9 +6,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchfit import Model
 
 
-@pytest.mark.filterwarnings("ignore:The data ran out")
-@pytest.mark.parametrize(("accumulation", "updates"), [(1, 3 + 2 + 3), (2, 2 + 1 + 2)])
-def test_a_schedule_spans_the_updates_of_epochs_that_end_short(accumulation, updates):
+@pytest.mark.parametrize(("accumulation", "updates"), [(1, 3 * 3), (2, 3 * 2)])
+def test_a_schedule_spans_the_updates_of_epochs_that_cross_passes(accumulation, updates):
     made = []
 
     def schedule(optimizer, total):

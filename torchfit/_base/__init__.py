@@ -6,6 +6,7 @@
 - `undo` saves and restores state. `modes` sets train and eval mode, and `rng` handles random states.
 - `devices` knows what each device can do. `late_checks` checks values there without waiting.
 - `replicas` stands for the processes of a run, and `shards` for tensors that are divided among them.
+- `rates` sets an optimizer's learning rates, and `clipping` limits its gradients.
 - `turns` lets threads share a module.
 - `torch_internals` holds the uses of torch's private names.
 """

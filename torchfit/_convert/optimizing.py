@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 
 from torchfit import optimizers
 from torchfit._convert.files import SavedKeras
 from torchfit._convert.graph import name_of
 from torchfit._convert.translation import Translation
-from torchfit.model import Model
+from torchfit.model import Model, setup_of
+from torchfit.optimizers import schedules
 
 _WITHOUT_EFFECT = ("jit_compile", "is_legacy_optimizer", "name")
-_ALSO_IN_COMPILE = "clipnorm clipvalue global_clipnorm use_ema ema_momentum gradient_accumulation_steps"
 # torch's name for each of Keras's slots, in Keras's order, with the setting that brings it about.
 _MOMENTS = {"exp_avg": "", "exp_avg_sq": ""}
 _SLOTS = {
@@ -31,42 +28,10 @@ _SLOTS = {
 }
 
 
-def _decayed(step: int, config: dict[str, Any]) -> float:
-    """How many periods of decay have passed."""
-    return step // config["decay_steps"] if config.get("staircase") else step / config["decay_steps"]
-
-
-def _polynomial(step: int, start: float, config: dict[str, Any]) -> float:
-    periods, end = _decayed(step, config), config["end_learning_rate"]
-    share = periods / max(math.ceil(periods), 1) if config["cycle"] else min(periods, 1)
-    return (start - end) * math.pow(1 - share, config["power"]) + end
-
-
-def _cosine(step: int, start: float, config: dict[str, Any]) -> float:
-    peak, floor = config.get("warmup_target"), config["alpha"]
-    if peak is not None and step < config["warmup_steps"]:
-        return start + (peak - start) * step / config["warmup_steps"]
-    share = min(_decayed(step if peak is None else step - config["warmup_steps"], config), 1)
-    return (start if peak is None else peak) * (floor + (1 - floor) * (1 + math.cos(math.pi * share)) / 2)
-
-
-_SCHEDULES: dict[str, Callable[[int, Any, Any], float]] = {
-    "ExponentialDecay": lambda step, start, config: (
-        start * math.pow(config["decay_rate"], _decayed(step, config))
-    ),
-    "InverseTimeDecay": lambda step, start, config: (
-        start / (1 + config["decay_rate"] * _decayed(step, config))
-    ),
-    "PiecewiseConstantDecay": lambda step, _, config: config["values"][
-        sum(step > n for n in config["boundaries"])
-    ],
-    "PolynomialDecay": _polynomial,
-    "CosineDecay": _cosine,
-}
-
-
-def _rate(kind: str, config: dict[str, Any], earlier: int, ticks: int) -> float:
-    return _SCHEDULES[kind](earlier + ticks, config.get("initial_learning_rate"), config)
+def _schedule(entry: dict[str, Any]) -> schedules.LearningRateSchedule:
+    if (name := name_of(entry)) not in schedules.__all__ or name == "LearningRateSchedule":
+        raise ValueError(f"torchfit does not know its schedule, {name}")
+    return getattr(schedules, name).from_config(entry["config"])
 
 
 class SavedOptimizer:
@@ -82,16 +47,13 @@ class SavedOptimizer:
         if decay:
             settings = {"initial_learning_rate": rate, "decay_steps": 1, "decay_rate": decay}
             rate = {"class_name": "InverseTimeDecay", "config": settings}
-        self._schedule = (name_of(rate), rate["config"]) if isinstance(rate, dict) else None
-        if self._schedule is not None:
-            if self._schedule[0] not in _SCHEDULES:
-                raise ValueError(f"torchfit does not know its schedule, {self._schedule[0]}")
-            given["learning_rate"] = 1.0  # the schedule gives the whole rate
+        if isinstance(rate, dict):
+            given["learning_rate"] = _schedule(rate)
         default = optimizers.get(name_of(entry))
         for key in given.keys() - default.get_config().keys():
             if given.pop(key) and key not in _WITHOUT_EFFECT:
                 self._note(f"The optimizer's setting {key!r:.40} is left out.")
-        self._recipe = type(default)(**given)
+        self.recipe = type(default)(**given)
 
         file = saved.weights
         paths = [f"/optimizer_weights/{name}" for name in file.listed("/optimizer_weights", "weight_names")]
@@ -100,25 +62,12 @@ class SavedOptimizer:
         # The count of batches comes first, among other single numbers.
         singles = next((number for number, path in enumerate(paths) if file.shapes.get(path)), len(paths))
         batches, self._paths = int(file.read(paths[0])) if singles else 0, paths[singles:]
-        self._updates = batches // (self._recipe.gradient_accumulation_steps or 1)
-
-    def arguments(self, module: nn.Module) -> dict[str, Any]:
-        """Those of `compile`. A schedule that runs on from `fit` to `fit` needs a built optimizer."""
-        recipe = self._recipe
-        if self._schedule is None:
-            return {"optimizer": recipe}
-        if recipe.extra_decay or recipe.ema_overwrite_frequency:
-            self._note("Beside a schedule, `weight_decay` and `ema_overwrite_frequency` are left out.")
-        optimizer = recipe.build(module.parameters())
-        scheduler = torch.optim.lr_scheduler.LambdaLR(
-            optimizer, partial(_rate, *self._schedule, self._updates)
-        )
-        shared = {key: value for key in _ALSO_IN_COMPILE.split() if (value := getattr(recipe, key))}
-        return {"optimizer": optimizer, "lr_schedule": scheduler, "lr_interval": "step", **shared}
+        self._updates = batches // (self.recipe.gradient_accumulation_steps or 1)
 
     def fill(self, model: Model) -> None:
         """Give the compiled optimizer the state, all of it or none."""
-        recipe, file, found = self._recipe, self._saved.weights, self._translation.found
+        recipe, file, found = self.recipe, self._saved.weights, self._translation.found
+        setup_of(model).compiled.optimization.skip_updates(self._updates)
         if not self._paths:
             return
         if (kind := type(recipe).__name__) not in _SLOTS:

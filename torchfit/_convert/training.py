@@ -117,7 +117,7 @@ def compile_as_saved(model: Model, saved: SavedKeras, translation: Translation) 
             found = SavedOptimizer(
                 config.get("optimizer_config") or config.get("optimizer"), saved, translation
             )
-            arguments, optimizer = arguments | found.arguments(model.module), found
+            arguments, optimizer = arguments | {"optimizer": found.recipe}, found
         model.compile(**arguments)
         if optimizer is not None:
             with _left_out("The optimizer's state", note):

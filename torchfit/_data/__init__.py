@@ -2,6 +2,7 @@
 
 - `inputs` tells what the user has passed, and opens a `Source` (`source`) for it: `indexed` for arrays and
   Datasets, `loader` for a DataLoader, `sequences` for Keras's PyDataset, and `streams` for other iterables.
+- `collating` makes the DataLoader for a `collate_fn`.
 - `kinds` has an adapter for each kind of data set. `vision`, `hugging_face`, `stock` and `labels` serve it.
 - `arrays`, `numeric`, `frames` and `sparse` check arrays, and `tables` and `memory` copy their rows.
 - `cursor` cuts a source into epochs, and resumes it. `epochs` tells the data which epoch it is.
@@ -10,11 +11,11 @@
 """
 
 from torchfit._data.arrays import as_batch
+from torchfit._data.collating import DEFAULT_BATCH_SIZE, Collate, collated
 from torchfit._data.cursor import Cursor
 from torchfit._data.epochs import has_users_hooks
 from torchfit._data.frames import ColumnNames
 from torchfit._data.inputs import (
-    DEFAULT_BATCH_SIZE,
     check_validation_classes,
     open_source,
     open_validation,
@@ -27,11 +28,13 @@ from torchfit._data.values import find_non_finite, warn_of_rounding
 __all__ = [
     "DEFAULT_BATCH_SIZE",
     "Changes",
+    "Collate",
     "ColumnNames",
     "Cursor",
     "Source",
     "as_batch",
     "check_validation_classes",
+    "collated",
     "find_non_finite",
     "has_users_hooks",
     "open_source",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Generator, Iterator
-from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -23,7 +22,8 @@ _NONE_BATCHES_TO_GIVE_UP = 10_000  # at the start of a pass that may be endless
 class Cursor:
     """Cuts a source into epochs of at most `steps` batches.
 
-    With `carry_on`, an epoch continues the pass where the last one stopped; otherwise it starts a new one.
+    With `carry_on`, an epoch continues the pass where the last one stopped, and runs on into further passes.
+    Otherwise it starts a new one.
     """
 
     def __init__(
@@ -35,7 +35,9 @@ class Cursor:
             raise ValueError(f"The data never ends, since its `num_batches` is None. Set {argument}.")
         self.source, self._device, self._steps = source, device, steps
         self._carry_on = carry_on and steps is not None
-        self.num_batches = min((n for n in (steps, source.num_batches) if n is not None), default=None)
+        self._runs_on = self._carry_on and not source.one_shot
+        limits = [steps] if self._runs_on else [steps, source.num_batches]
+        self.num_batches = min((n for n in limits if n is not None), default=None)
         self._batches: Iterator[Any] | None = None
         self._opening: dict[str, Any] | None = (
             None  # the random state and the epoch at which the open pass began
@@ -54,12 +56,9 @@ class Cursor:
                 f"`{'steps_per_epoch' if self._training else 'validation_steps'}`."
             )
 
-    def epoch_lengths(self, epochs: int) -> list[int] | None:
-        """The number of batches in each epoch. An epoch that reaches the end of the data is shorter."""
-        size, whole = self.num_batches, self.source.num_batches
-        if not (self._carry_on and size and whole):
-            return None if size is None else [size] * epochs
-        return list(islice(cycle(min(size, whole - start) for start in range(0, whole, size)), epochs))
+    def begin_epoch(self, number: int) -> None:
+        """Where an epoch holds several passes, their numbers have run ahead of the epochs'."""
+        self.set_epoch(max(number, self._epoch or 0))
 
     def set_epoch(self, number: int | None) -> None:
         """Tell the samplers and data sets that have a `set_epoch` which epoch begins."""
@@ -77,7 +76,7 @@ class Cursor:
             call_hooks(self.source.origin, "on_epoch_begin")
         skipped = 0
         while True:
-            fresh = self._batches is None
+            fresh, first_step = self._batches is None, self._step
             batches = self._open() if self._batches is None else self._batches
             for batch in () if self._step == self._steps else batches:
                 self._consumed += 1
@@ -95,9 +94,17 @@ class Cursor:
                 error = self._no_batches()
                 self.close()
                 raise error
+            runs_on = ran_out and self._runs_on and not (fresh and self._step == first_step)
+            if (
+                runs_on
+                and self._epoch is not None
+                and self._opening
+                and self._opening.get("epoch") == self._epoch
+            ):
+                self.set_epoch(self._epoch + 1)  # or else a sampler would repeat its order
             if ran_out or not self._carry_on:
                 self.close()
-            if self._step:
+            if self._step and not runs_on:
                 break
         call_hooks(self.source.origin, "on_epoch_end")
         if skipped and not self._training:

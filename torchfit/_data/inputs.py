@@ -9,15 +9,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
-from torchfit._base.contracts import Columns
+from torchfit._base.contracts import TARGET_KEYS, Columns
 from torchfit._base.devices import HOST
 from torchfit._base.tree import leaves
 from torchfit._base.undo import preserved, saved_random_state
 from torchfit._data.arrays import GivenArrays, is_nesting, no_rows
+from torchfit._data.collating import (
+    DEFAULT_BATCH_SIZE,
+    Collate,
+    CollatedSource,
+    check_not_random,
+    collated,
+    has_samples,
+)
 from torchfit._data.frames import ColumnNames, check_names
-from torchfit._data.held_out import held_out_rows
+from torchfit._data.held_out import for_scoring, held_out_rows
 from torchfit._data.hugging_face import is_hugging_face, refuse_splits
 from torchfit._data.indexed import IndexedSource, Span
 from torchfit._data.kinds import adapter_for, as_indexable, is_dataset, is_known_kind
@@ -29,7 +37,6 @@ from torchfit._data.streams import IterableSource, StreamSource
 from torchfit._data.tables import Table
 from torchfit.errors import check_count
 
-DEFAULT_BATCH_SIZE = 32
 _SPLIT_ADVICE = "Shuffle the rows, or make a stratified split with torchfit.split and pass `validation_data`."
 
 
@@ -44,6 +51,7 @@ def open_source(
     steps: int | None = None,
     columns: ColumnNames | None = None,
     validating: bool = False,
+    collate_fn: Collate | None = None,
 ) -> Source:
     """The batches of `x`. Training records the names of data frames' columns in `columns`.
 
@@ -55,6 +63,10 @@ def open_source(
     if shuffle not in (True, False, None):
         raise ValueError(f"`shuffle` must be True or False, but is {shuffle!r}.")
     refuse_splits(x, within + "x")
+    if collate_fn is not None:
+        loader, _ = collated(x, collate_fn, batch_size, shuffle=training and shuffle)
+        _refuse_beside(x, y=y, sample_weight=sample_weight)
+        return CollatedSource(loader, training=training, validating=validating)
     if isinstance(table := x.dataset if isinstance(x, DataLoader) else x, Table) and columns is not None:
         check_names(table.names, columns, training)
     gives_batches = not is_known_kind(x) and is_sequence(x, training)
@@ -76,9 +88,47 @@ def open_source(
     return IterableSource(x, columns, training)
 
 
-def open_validation(validation_data: Any, *, batch_size: int | None, columns: ColumnNames | None) -> Source:
+def open_validation(
+    validation_data: Any,
+    *,
+    batch_size: int | None,
+    columns: ColumnNames | None,
+    collate_fn: Collate | None = None,
+    training_collate_fn: Collate | None = None,
+) -> dict[str, Source]:
+    """A source for each validation set, by the start of its log keys."""
+    sets = {"val_": validation_data}
+    if _names_sets(validation_data):
+        sets = {f"val_{name}_": data for name, data in validation_data.items()}
+    if collate_fn is None and training_collate_fn is not None:
+        check_not_random(collate_fn := training_collate_fn, list(sets.values()))
+    elif collate_fn is not None and not any(map(has_samples, sets.values())):
+        raise ValueError("`validation_collate_fn` needs a Dataset as `validation_data`.")
+    return {
+        prefix: _open_held_out(data, batch_size, columns, collate_fn if has_samples(data) else None)
+        for prefix, data in sets.items()
+    }
+
+
+def _names_sets(data: Any) -> bool:
+    """Whether `data` maps names to validation sets. A dict may also hold the arrays of one, by keyword."""
+    if not (isinstance(data, Mapping) and data) or is_hugging_face(data) or data.keys() & set(TARGET_KEYS):
+        return False
+    return not any(
+        is_array(one) or (type(one) is list and not _is_batch_list(one) and not all(map(is_array, one)))
+        for one in data.values()
+    )
+
+
+def _open_held_out(
+    validation_data: Any, batch_size: int | None, columns: ColumnNames | None, collate_fn: Collate | None
+) -> Source:
     parts = (validation_data,)
-    if isinstance(validation_data, (tuple, list)) and not _is_batch_list(validation_data):
+    if (
+        collate_fn is None
+        and isinstance(validation_data, (tuple, list))
+        and not _is_batch_list(validation_data)
+    ):
         parts = tuple(validation_data)
     if not 1 <= len(parts) <= 3:
         raise ValueError(
@@ -88,7 +138,14 @@ def open_validation(validation_data: Any, *, batch_size: int | None, columns: Co
     check_count("validation_batch_size", batch_size)
     # Opening may try out a sampler, and validation must not change the random numbers of training.
     with preserved(saved_random_state(HOST, generators_of(parts[0]))):
-        return open_source(*parts, training=False, batch_size=batch_size, columns=columns, validating=True)
+        return open_source(
+            *parts,
+            training=False,
+            batch_size=batch_size,
+            columns=columns,
+            validating=True,
+            collate_fn=collate_fn,
+        )
 
 
 def split_for_validation(
@@ -102,25 +159,38 @@ def split_for_validation(
     shuffle: bool,
     steps: int | None,
     columns: ColumnNames | None,
+    collate_fn: Collate | None = None,
+    validation_collate_fn: Collate | None = None,
 ) -> tuple[Source, Source]:
     """Sources for training and validation. The last `fraction` of the rows validate."""
     if not (isinstance(fraction, numbers.Real) and 0 < fraction < 1):
         raise ValueError(f"`validation_split` must be a number between 0 and 1, but is {fraction!r}.")
     check_count("batch_size", batch_size)
     check_count("validation_batch_size", validation_batch_size)
-    whole = open_source(x, y, sample_weight, training=True, shuffle=shuffle, steps=steps, columns=columns)
-    if not isinstance(whole, IndexedSource):
+    reading: dict[str, Any] = {"training": True, "shuffle": shuffle, "steps": steps, "columns": columns}
+    whole = open_source(x, y, sample_weight, **reading, collate_fn=collate_fn)
+    if isinstance(whole, IndexedSource):
+        data, rows = whole.data, len(whole.order)
+    elif isinstance(whole, CollatedSource) and not isinstance(x, IterableDataset):
+        data, rows = whole.loader.dataset, whole.rows or 0
+    else:
         raise ValueError(
             f"`validation_split` needs arrays or a Dataset with a length, but `x` is a {type(x).__name__}. "
             "Split the data with torchfit.split and pass `validation_data`."
         )
-    data, rows = whole.data, len(whole.order)
     kept = math.floor(round(rows * (1 - float(fraction)), 6))  # 10 * (1 - 0.8) is just below 2
     if not 0 < kept < rows:
         raise ValueError(
             f"`validation_split={fraction}` of {rows} rows leaves {kept} for training and {rows - kept} "
             "for validation. Each needs at least one: change the fraction, or pass more rows."
         )
+    if collate_fn or validation_collate_fn:
+        held_out = open_validation(
+            Subset(for_scoring(data), range(kept, rows)), batch_size=validation_batch_size or batch_size,
+            columns=columns, collate_fn=validation_collate_fn, training_collate_fn=collate_fn,
+        )  # fmt: skip
+        first = Subset(data, range(kept))
+        return open_source(first, **reading, batch_size=batch_size, collate_fn=collate_fn), held_out["val_"]
     train = _indexed(data, Span(range(kept), bool(shuffle)), batch_size, steps)
     held = _indexed(data, Span(range(kept, rows), False), validation_batch_size or batch_size, None)
     return train, held_out_rows(held)

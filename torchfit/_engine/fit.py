@@ -40,7 +40,7 @@ class Fit:
             if isinstance(callback, History):
                 callback.follow(previous, start, first)
                 logs = list(callback.earlier_logs(since_compile=True).values())
-        return EarlierEpochs(start - first, self.run.cursor.epoch_lengths(start - first), logs)
+        return EarlierEpochs(start - first, logs)
 
     def train(self, verbose: Any) -> None:
         run, end = self.run, self.run.request.epochs.stop
@@ -90,7 +90,7 @@ class Fit:
                 {"verbose": verbose, "epochs": epochs.stop, "steps": run.cursor.num_batches}
             ),
             self.optimization.updater(
-                steps_per_epoch=run.cursor.epoch_lengths(len(epochs)),
+                steps_per_epoch=run.cursor.num_batches,
                 epochs=len(epochs),
                 fuse=run.planner.fused_update,
                 updater_class=spread.updater_class(is_divided=True),
@@ -143,7 +143,7 @@ class Fit:
         run = self.run
         if not run.progress.batch:
             run.scored.tracker.reset()
-            run.cursor.set_epoch(run.progress.epoch)
+            run.cursor.begin_epoch(run.progress.epoch)
             self.dispatch.call("on_epoch_begin", run.progress.epoch, {})
         self.optimization.check_unfrozen(self.setup.optimized)
         run.follow_changes()
@@ -184,9 +184,10 @@ class Fit:
     def _end_epoch(self, logs: Logs) -> None:
         run, average, epoch = self.run, self.optimization.average, self.run.progress.epoch
         run.check_finite()
-        if run.evaluation and run.request.validation and epoch in run.request.validation.epochs:
+        if run.request.validation and epoch in run.request.validation.epochs:
             with average.validating() if average else nullcontext():
-                logs |= {f"val_{key}": value for key, value in run.evaluation.run().items()}
+                for prefix, evaluation in run.evaluations.items():
+                    logs |= {prefix + key: value for key, value in evaluation.run().items()}
         self.updater.end_epoch(logs)
         self.dispatch.end_epoch(epoch, logs)
         self.spread.agree_on_stopping("train")

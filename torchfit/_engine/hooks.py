@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from torchfit._base.contracts import BatchHook, Phase, Sink
 from torchfit._base.devices import is_host
 from torchfit._base.replicas import replicas
@@ -35,5 +33,5 @@ def changes_to(
     has_schedule = any(isinstance(one, LearningRateScheduler) for one in dispatch.callbacks)
     if not (users.callbacks or has_schedule or has_users_hooks(source.origin)):
         return Changes.NEVER
-    ends_amid_a_pass = steps is not None and steps < (source.num_batches or math.inf)
+    ends_amid_a_pass = steps is not None and (not source.num_batches or steps % source.num_batches)
     return Changes.BETWEEN_BATCHES if ends_amid_a_pass else Changes.BETWEEN_PASSES

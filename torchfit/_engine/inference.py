@@ -16,6 +16,7 @@ from torchfit._engine.loop import Progress, run_pass
 from torchfit._engine.planner import Planner
 from torchfit._engine.predictions import Predictions
 from torchfit._engine.scored_pass import ScoredPass
+from torchfit._steps.dropout import WithDropout
 from torchfit._steps.forward import Forward
 from torchfit._steps.predicting import Predicting
 from torchfit.callbacks._dispatch import Dispatch
@@ -31,7 +32,9 @@ class Inference:
         self._planned: Source | None = None
         self.spread.check_same_rows(source)
 
-    def _plan(self, forward: Forward, override: str | None, dependence: str | None) -> None:
+    def _plan(
+        self, forward: Forward, override: str | None, dependence: str | None, *, is_random: bool = False
+    ) -> None:
         """Choose afresh for each pass, since a callback may have changed the module or the data.
 
         `override` names code of the user's that runs the module, and `dependence` what depends on the batch.
@@ -46,6 +49,8 @@ class Inference:
             override = "a callback may change the module as the pass begins"
         if self.spread.is_sharded:
             override = "the module is sharded"
+        if is_random:
+            override = "dropout is on"
         if self.steps is not None:
             dependence = "`steps` counts batches"
         source = planner.reading(self.source, is_reread=planner.call == "validation")
@@ -121,14 +126,22 @@ class Evaluation(Inference):
 class Prediction(Inference):
     phase = "predict"
 
-    def run(self, predicting: Predicting, params: dict[str, Any]) -> Any:
+    def run(self, predicting: Predicting, params: dict[str, Any], *, dropout: bool = False) -> Any:
         own, spread, modules = Predictions(), self.spread, self.setup.modules()
         sink = spread.whole_outputs(own)
-        with replicas().together("predict"), spread.same_weights(modules), eval_mode(modules):
+        masks = spread.own_randomness(self.setup.device) if dropout else nullcontext()
+        with replicas().together("predict"), spread.same_weights(modules), eval_mode(modules), masks:
             predicting.forward.stacks_rows = self.source.stacks_rows
-            self._plan(predicting.forward, predicting.user_step and "`predict_step` is overridden", None)
+            self._plan(
+                predicting.forward,
+                predicting.user_step and "`predict_step` is overridden",
+                None,
+                is_random=dropout,
+            )
             params["steps"] = self.cursor.num_batches
             plain = self.setup.guards().around(predicting)
+            if dropout:
+                plain = WithDropout(plain, modules, self.setup.device)
             step = self.planner.inference_step(plain, own, None)
             self._run(spread.with_fillers(step, plain, None), sink)
         return sink.joined(self.cursor.source.row_order)

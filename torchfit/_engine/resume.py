@@ -117,14 +117,17 @@ class Resumable:
             "the model's own": run.setup.subclass_state().describe(),
             "batch size": source.batch_size,
             "data length": source.rows,
-            "steps per epoch": run.cursor.num_batches,
+            "steps per epoch": min(
+                filter(None, (request.steps, run.cursor.source.num_batches)), default=None
+            ),
+            "steps_per_epoch": request.steps,
             # A named schedule spans the epochs. A torch scheduler runs on for any number of them.
             "epochs of the schedule": len(request.epochs)
             if isinstance(settings["lr_schedule"], str)
             else None,
             "shuffle": source.shuffles,
             **settings_of(source.order_settings()),
-            "validation length": request.validation and request.validation.source.rows,
+            "validation length": sum(one.source.rows or 0 for one in run.evaluations.values()) or None,
             "digest of the targets": digest(targets or ()),
             "digest of the first rows": digest([first_rows]),
             "class_weight": settings_of(request.class_weight),
@@ -180,7 +183,7 @@ class Resumable:
         if announced := state["log keys"]:
             run.announced = announced
             run.dispatch.announce_keys(*announced)
-        if run.request.validation and run.request.validation.source.one_shot:
+        if any(one.source.one_shot for one in run.evaluations.values()):
             warn("Resuming cannot restore the position of `validation_data`, which is a one-shot iterator.")
         with preserved(saved_weights(self.module), only_on_error=True):
             self._load(state)

@@ -20,7 +20,7 @@ from torchfit.errors import NonFiniteError
 
 
 class Validation(NamedTuple):
-    source: Source
+    sources: dict[str, Source]  # by the start of their log keys
     steps: int | None
     epochs: frozenset[int]  # counted from 0
     is_split: bool
@@ -51,7 +51,11 @@ class TrainingRun:
         self.scored.weigh_classes(request.class_weight, self._targets)
         self.cursor = Cursor(self._source_to_read(), setup.device, request.steps, carry_on=True)
         self.cursor.check_epochs(len(request.epochs))
-        self.evaluation = None if request.validation is None else self._evaluation_of(request.validation)
+        self.evaluations: dict[str, Evaluation] = {}
+        if (validation := request.validation) is not None:
+            self.evaluations = {
+                key: self._evaluation_of(one, validation) for key, one in validation.sources.items()
+            }
 
     def _source_to_read(self) -> Source:
         source = self.request.source
@@ -63,11 +67,11 @@ class TrainingRun:
         source = self.planner.reading(source, is_reread=len(self.request.epochs) > 1)
         return self.planner.spread.divided(source, "fit", least=2 if needs_two_rows else 1)
 
-    def _evaluation_of(self, validation: Validation) -> Evaluation:
+    def _evaluation_of(self, source: Source, validation: Validation) -> Evaluation:
         planner = type(self.planner)(self.setup, "validation", self.planner.spread)
-        evaluation = Evaluation(planner, validation.source, validation.steps, self.dispatch)
+        evaluation = Evaluation(planner, source, validation.steps, self.dispatch)
         evaluation.cursor.check_epochs(len(validation.epochs))
-        try_validation(planner, evaluation.scored, validation.source)
+        try_validation(planner, evaluation.scored, source)
         return evaluation
 
     def _expect_changes(self, read: Source) -> None:
@@ -110,12 +114,13 @@ class TrainingRun:
         keys |= dict.fromkeys([key for key in (*output.terms, *scored.tracker.own) if key not in keys])
         keys |= scored.tracker.directions()
         complete = scored.tracker.knows_all_keys() and scored.custom is None
-        if validation is not None and self.evaluation is not None:
-            scored.check_labels_of(validation.source)
-            if validation.is_split:
-                check_split(scored, self.request.source, validation.source)
-            keys |= {f"val_{key}": direction for key, direction in keys.items()}
-            complete = complete and self.evaluation.scored.custom is None
+        trained = dict(keys)
+        for prefix, evaluation in self.evaluations.items():
+            scored.check_labels_of(evaluation.source)
+            if validation is not None and validation.is_split:
+                check_split(scored, self.request.source, evaluation.source)
+            keys |= {prefix + key: direction for key, direction in trained.items()}
+            complete = complete and evaluation.scored.custom is None
         if self.announced is None:
             self.announced = keys, complete
             self.dispatch.announce_keys(keys, complete)
@@ -132,6 +137,6 @@ class TrainingRun:
         self.cursor.close()
         self.scored.task.over_batch = None
         self.scored.after_first = self.scored.source = self.scored.scoring.class_weights = None
-        if self.evaluation is not None:
-            self.evaluation.scored.source = None
-            self.evaluation.cursor.source.close()
+        for evaluation in self.evaluations.values():
+            evaluation.scored.source = None
+            evaluation.cursor.source.close()

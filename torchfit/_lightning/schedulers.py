@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from torchfit._update.rates import reconcile_rate
+from torchfit._base.rates import reconcile_rate
 from torchfit.errors import unknown_name
 
 

@@ -51,8 +51,10 @@ class Lightning:
         self.follows_length, guest.trainer.lr_scheduler_configs = guest.trainer.length_was_read, configs
         if not configs:
             return self.optimize(optimizer=optimizer)
-        if given["lr_schedule"] is not None or given["lr_interval"] is not None:
-            raise ValueError("`configure_optimizers` has a scheduler. Drop `lr_schedule` and `lr_interval`.")
+        if given["lr_schedule"] is not None or given["lr_interval"] is not None or given["warmup"]:
+            raise ValueError(
+                "`configure_optimizers` has a scheduler. Drop `lr_schedule`, `lr_interval` and `warmup`."
+            )
         self.schedulers = Schedulers(optimizer, configs)
         return self.optimize(optimizer=optimizer, lr_schedule=self.schedulers, lr_interval="step")
 

@@ -12,6 +12,7 @@ from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
@@ -73,11 +74,18 @@ class BatchReader:
         self.inputs_seen: int | None = None  # how many items of a batch fit or evaluate have read as inputs
         self.sample_lists = False  # a batch has been a list of samples, so a short one has no target either
         self.last_shapes: Batch | None = None
+        self.last_rows: Batch | None = None
 
     def remember(self, batch: Batch) -> None:
-        """Keep the shapes of the inputs, and none of their data, for `summary`."""
+        """Keep the shapes of the inputs for `summary`, and a few rows for `export`."""
+        self.last_rows = None
         if all(isinstance(leaf, Tensor) for leaf in leaves(batch.x)):
             self.last_shapes = Batch(map_tensors(lambda x: x.to("meta"), batch.x), None, None, batch.passing)
+            self.last_rows = self.last_shapes._replace(x=map_tensors(_first_rows, batch.x))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds none of the user's data."""
+        return vars(self) | {"last_rows": None}
 
     def read(self, raw: Any, own_loss: bool) -> Batch:
         """Split `raw` ahead of its step, and check its weights, which a replay of the step cannot."""
@@ -246,6 +254,10 @@ class BatchReader:
             "No `loss` was compiled, so the module must compute its own, but its `forward` has no parameter "
             "for the target. Pass a loss, as in model.compile(loss='mse')."
         )
+
+
+def _first_rows(x: Tensor) -> Tensor:
+    return x.detach()[:3].clone() if x.ndim and x.layout is torch.strided and not x.is_nested else x.detach()
 
 
 def _is_setting(parameter: inspect.Parameter) -> bool:

@@ -1,10 +1,9 @@
 """From loss terms to new weights.
 
 - `optimization` holds what `compile` settles, and its saved state. It makes an `Updater` for each call.
-- `updater` takes one step: accumulate (`window`), unscale (`precision`), clip (`clipping`), update, average
-  (`average`), and tick the `schedule`.
-- `binding` builds the torch optimizer, `rates` gives it Keras's `learning_rate`, and `modes` switches one
-  that has a train and an eval mode.
+- `updater` takes one step: accumulate (`window`), unscale (`precision`), clip, update, average
+  (`average`), and tick the `warmup` and the `schedule`.
+- `binding` builds the torch optimizer, and `modes` switches one that has a train and an eval mode.
 """
 
 from torchfit._update.average import WeightAverage

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchfit import optimizers
+from torchfit._base.rates import checked_rate, reconcile_rate, set_rate
 from torchfit._base.tree import map_tensors
-from torchfit._update.rates import checked_rate, reconcile_rate, set_rate
 from torchfit.errors import unknown_name, warn
 
 
@@ -123,8 +123,10 @@ class Binding:
         parameters = self.parameters()
         if not parameters:
             raise ValueError("There is nothing to train: the module has no parameters.")
-        build = self.source.build if isinstance(self.source, optimizers.Optimizer) else self.source
-        optimizer = build(list(parameters))
+        if isinstance(self.source, optimizers.Optimizer):
+            optimizer = self.source._bare(list(parameters), list(self._owners))
+        else:
+            optimizer = self.source(list(parameters))
         if not isinstance(optimizer, Optimizer):
             raise TypeError(
                 f"The `optimizer` function must return a torch optimizer, but returned {optimizer!r}."
@@ -182,6 +184,9 @@ class Binding:
         else:  # the groups differ, so only the change of the rate is carried over
             moved = float(optimizer.param_groups[0]["lr"]) / before[0]["lr"] if before[0]["lr"] else 1.0
             set_rate(fresh, float(fresh.param_groups[0]["lr"]) * moved)
+            if followed := optimizer.param_groups[0].get("schedule"):
+                fresh.param_groups[0]["schedule"] = followed
+                set_rate(fresh, followed[1])
         if needs_closure(optimizer):  # LBFGS has one history over all parameters
             self.built = fresh
         else:

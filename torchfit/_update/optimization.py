@@ -18,27 +18,34 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchfit import optimizers
+from torchfit._base.clipping import Clipping
 from torchfit._base.contracts import Logs
+from torchfit._base.rates import reconcile_rate, scale_rates
 from torchfit._base.shards import is_shard, placed_like
 from torchfit._base.tree import map_leaves, map_tensors
 from torchfit._update.average import WeightAverage
 from torchfit._update.binding import Binding, parameters_of, reload_state, settings_of
-from torchfit._update.clipping import Clipping
 from torchfit._update.modes import OptimizerModes
 from torchfit._update.precision import check_precision, scaler_on
-from torchfit._update.rates import reconcile_rate
-from torchfit._update.schedule import FitSchedule, Schedule, checked_interval, undo_schedule
+from torchfit._update.schedule import (
+    FitSchedule,
+    Following,
+    Schedule,
+    checked_interval,
+    one_cycle,
+    schedule_object,
+    undo_schedule,
+)
 from torchfit._update.updater import FusedUpdate, Options, Updater
+from torchfit._update.warmup import Warmup
 from torchfit.errors import check_count
-
-Steps = int | list[int] | None  # batches in every epoch, or in each
+from torchfit.optimizers._stepping import follow, rate_at
 
 
 class EarlierEpochs(NamedTuple):
     """The epochs before `initial_epoch` that a schedule continues from."""
 
     number: int = 0
-    steps: Steps = None
     logs: Sequence[Logs] = ()  # of the epochs that the history holds
 
 
@@ -58,6 +65,7 @@ class Optimization:
         learning_rate: Any = None,
         lr_schedule: Any = None,
         lr_interval: str | None = None,
+        warmup: float = 0,
         precision: str = "float32",
         gradient_accumulation_steps: int | None = 1,
         global_clipnorm: float | None = None,
@@ -85,9 +93,13 @@ class Optimization:
         scaler = scaler_on(device) if precision == "mixed_float16" else None
         decay = optimizer.extra_decay if keras else 0.0
         self._options = Options(int(steps), scaler, clipping, decay, self.average, device)
+        rising = Warmup(0 if warmup is None else warmup)
+        self._warmup = self._options.warmup = rising if rising.setting else None
         if isinstance(optimizer, Optimizer):
             self._options.check(optimizer)
 
+        if (followed := schedule_object(optimizer, learning_rate, lr_schedule)) is not None:
+            lr_schedule, learning_rate = followed, rate_at(followed, 0)
         self._lr_schedule, self._interval = lr_schedule, checked_interval(lr_schedule, lr_interval, optimizer)
         self._scheduler = lr_schedule if isinstance(lr_schedule, LRScheduler) else None
         if self._scheduler is not None and learning_rate is not None:
@@ -95,6 +107,10 @@ class Optimization:
                 "`learning_rate` cannot change an optimizer that already has a scheduler. "
                 "Set the rate where the optimizer is built."
             )
+        if followed is not None:
+            self._scheduler = Following(followed)
+            if isinstance(optimizer, Optimizer):  # an earlier `compile` may have left its count there
+                optimizer.param_groups[0].pop("schedule", None)
         self._fitting = False
         self._first_epoch: int | None = None  # the epoch at which training under these settings began
         self._fit_schedule: FitSchedule | None = None
@@ -102,6 +118,7 @@ class Optimization:
         self._settings = {
             "lr_schedule": _identify(lr_schedule),
             "lr_interval": self._interval,
+            "warmup": rising.setting,
             "precision": precision,
             "gradient_accumulation_steps": int(steps),
             "clipping": clipping and [clipping.kind, clipping.limit],
@@ -136,7 +153,12 @@ class Optimization:
 
     def drop_schedule(self) -> None:
         """For a trial run on a copy of the model."""
-        self._lr_schedule = self._scheduler = None
+        self._lr_schedule = self._scheduler = self._warmup = self._options.warmup = None
+
+    def skip_updates(self, updates: int) -> None:
+        """Move one of Keras's schedules on, for a model that was trained elsewhere."""
+        if isinstance(self._scheduler, Following):
+            follow(self._scheduler.schedule, self.optimizer, updates)
 
     def begin_run(self, initial_epoch: int, *, has_history: bool) -> int:
         """The epoch from which the run counts, for its schedule and for a callback's patience.
@@ -152,7 +174,7 @@ class Optimization:
     def updater(
         self,
         *,
-        steps_per_epoch: Steps,
+        steps_per_epoch: int | None,
         epochs: int | None,
         fuse: Callable[[Optimizer], FusedUpdate | None],
         updater_class: Callable[..., Updater] = Updater,
@@ -177,13 +199,21 @@ class Optimization:
         if self.average is not None:
             self.average.attach()
         with contextlib.ExitStack() as cleanup:
+            if isinstance(self._scheduler, Following):
+                self._scheduler.optimizer = optimizer
+                self.skip_updates(0)
             schedule = None if self._scheduler is None else Schedule(self._scheduler, self._interval)
+            is_outermost = not self._fitting  # a callback may call `train_on_batch`
             if epochs is not None:
                 self._fitting = True
                 cleanup.callback(self._end_fit)
+                self._span_warmup(steps_per_epoch, epochs, earlier.number)
                 if self._lr_schedule is not None and schedule is None:
                     schedule = self._fit_schedule = self._spanning_schedule(steps_per_epoch, epochs, earlier)
                     schedule.skip_earlier_epochs(earlier.logs)
+            if self._warmup is not None and is_outermost:
+                cleanup.callback(scale_rates, optimizer, 1.0)
+                self._warmup.apply(optimizer)
             modes = OptimizerModes([optimizer, *(one for one in held if isinstance(one, Optimizer))])
             updater = updater_class(optimizer, options, schedule, fuse(optimizer), modes)
             if epochs is not None:
@@ -193,25 +223,51 @@ class Optimization:
             finally:
                 updater.release_weights()
 
-    def _spanning_schedule(self, steps_per_epoch: Steps, epochs: int, earlier: EarlierEpochs) -> FitSchedule:
-        skipped = self._ticks_in(earlier.number, earlier.steps or 0)
-        total = skipped + max(self._ticks_in(epochs, steps_per_epoch), 1)
-        return FitSchedule(self._lr_schedule, self._interval, self.optimizer, total, skipped)
+    def _span_warmup(self, steps_per_epoch: int | None, epochs: int, earlier: int) -> None:
+        """A warm-up begins with each `fit` if it, or the schedule, is measured by the `fit`."""
+        if (warmup := self._warmup) is None:
+            return
+        spans = self._lr_schedule is not None and self._scheduler is None
+        warmup.delays_schedule = spans and self._interval == "step"
+        if warmup.is_share or spans:
+            updates = (
+                self._updates_per_epoch(steps_per_epoch, "`warmup`") if earlier or warmup.is_share else 0
+            )
+            warmup.span((earlier + epochs) * updates, earlier * updates)
+        elif steps_per_epoch is not None:
+            warmup.done = max(warmup.done, earlier * self._updates_per_epoch(steps_per_epoch, "`warmup`"))
 
-    def _ticks_in(self, epochs: int, steps_per_epoch: Steps) -> int:
-        if self._interval != "step":
-            return epochs
+    def _spanning_schedule(
+        self, steps_per_epoch: int | None, epochs: int, earlier: EarlierEpochs
+    ) -> FitSchedule:
+        ticks = self._updates_per_epoch(steps_per_epoch, "`lr_schedule`") if self._interval == "step" else 1
+        schedule, skipped, left, warmup = (
+            self._lr_schedule,
+            earlier.number * ticks,
+            epochs * ticks,
+            self._warmup,
+        )
+        if (
+            warmup is not None and warmup.delays_schedule and schedule == "onecycle"
+        ):  # it has a rise of its own
+            schedule, warmup.length = partial(one_cycle, rise=warmup.length), 0
+        elif warmup is not None and warmup.delays_schedule:
+            skipped, left = max(skipped - warmup.length, 0), left - max(warmup.length - skipped, 0)
+        return FitSchedule(schedule, self._interval, self.optimizer, skipped + max(left, 1), skipped)
+
+    def _updates_per_epoch(self, steps_per_epoch: int | None, asker: str) -> int:
         if steps_per_epoch is None:
             raise ValueError(
-                "`lr_schedule` spans the whole `fit`, but the data has no length. Pass `steps_per_epoch`."
+                f"{asker} spans the whole `fit`, but the data has no length. Pass `steps_per_epoch`."
             )
-        lengths = steps_per_epoch if isinstance(steps_per_epoch, list) else [steps_per_epoch] * epochs
-        return sum(math.ceil(length / self._options.accumulation_steps) for length in lengths)
+        return math.ceil(steps_per_epoch / self._options.accumulation_steps)
 
     def _end_fit(self) -> None:
         schedule, self._fit_schedule = self._fit_schedule, None
         self._fitting = False
         self._options.window.clear()
+        if self._warmup is not None:
+            self._warmup.end_fit()
         if schedule is not None:
             schedule.close()
 
@@ -257,11 +313,12 @@ class Optimization:
             "average": self.average,
             "scheduler": self._scheduler,
             "schedule": self._fit_schedule,
+            "warmup": self._warmup,
         }
 
     def _load(self, state: dict[str, Any]) -> None:
         for name, part in self._parts().items():
-            if part is not None and state[name] is not None:
+            if part is not None and state.get(name) is not None:
                 part.load_state_dict(state[name])
         self._first_epoch = state.get("first_epoch", 0)
         if "optimizer" not in state:
@@ -276,11 +333,14 @@ class Optimization:
                 )
         _place_settings(optimizer, running)
         self._options.window.load_state_dict(state["window"], parameters_of(optimizer))
+        scale_rates(optimizer, 1.0)
         if self._fit_schedule is None and state["schedule"] is not None:
             undo_schedule(optimizer, state["schedule"]["undo"])
         elif self._fit_schedule is not None and state["schedule"] is None:
             for group, settings in zip(optimizer.param_groups, running, strict=True):
                 group.update(settings)
+        if self._fitting and self._warmup is not None:
+            self._warmup.apply(optimizer)
         reconcile_rate(optimizer)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -318,7 +378,7 @@ def _label(value: Any) -> Any:
 def _identify(schedule: Any) -> Any:
     if isinstance(schedule, LRScheduler):
         return [type(schedule).__name__, copy.deepcopy(map_leaves(_label, schedule.state_dict()))]
-    return _label(schedule)
+    return repr(schedule) if type(schedule).__module__ == optimizers.schedules.__name__ else _label(schedule)
 
 
 def _shapes(optimizer: Optimizer) -> list[list[Any]]:
@@ -343,7 +403,7 @@ def _check_fit(saved: dict[str, Any], own: dict[str, Any]) -> None:
     arguments = {
         "scaler": 'precision="mixed_float16"',
         "average": "`use_ema`",
-        "scheduler": "a torch scheduler",
+        "scheduler": "a torch scheduler or a schedule object",
     }
     for part, argument in arguments.items():
         if (saved[part] is None) != (own[part] is None):

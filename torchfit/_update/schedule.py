@@ -4,24 +4,61 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from torchfit import optimizers
 from torchfit._base.contracts import Logs
+from torchfit._base.rates import reconcile_rate, set_group_rate
 from torchfit._update.binding import settings_of
-from torchfit._update.rates import reconcile_rate, set_group_rate
 from torchfit.errors import ignored_warnings, unknown_name
+from torchfit.optimizers._stepping import follow
+from torchfit.optimizers.schedules import LearningRateSchedule
+
+
+def one_cycle(optimizer: Optimizer, total: int, rise: int | None = None) -> LRScheduler:
+    """`rise` is the number of ticks up to the peak, which torch needs to be 2 or more."""
+    peaks = [float(group["lr"]) for group in optimizer.param_groups]
+    share = 0.3 if rise is None else min(max(rise, 2), total - 0.5) / total
+    return lr_scheduler.OneCycleLR(optimizer, peaks, total, pct_start=share, cycle_momentum=False)
+
 
 _NAMED: dict[str, Callable[[Optimizer, int], LRScheduler]] = {
     "cosine": lr_scheduler.CosineAnnealingLR,
     "linear": lambda optimizer, total: lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total),
-    "onecycle": lambda optimizer, total: lr_scheduler.OneCycleLR(
-        optimizer, [float(group["lr"]) for group in optimizer.param_groups], total, cycle_momentum=False
-    ),
+    "onecycle": one_cycle,
 }
+
+
+class Following(LRScheduler):
+    """One of Keras's schedules as a torch scheduler. It gets its optimizer once that is built."""
+
+    def __init__(self, schedule: LearningRateSchedule) -> None:
+        self.schedule = schedule
+
+    def step(self, epoch: int | None = None) -> None:
+        follow(self.schedule, self.optimizer, 1)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+
+def schedule_object(optimizer: Any, learning_rate: Any, lr_schedule: Any) -> LearningRateSchedule | None:
+    """The one of Keras's schedules that `compile` got, in any of its three places."""
+    own = optimizer.learning_rate if isinstance(optimizer, optimizers.Optimizer) else None
+    rate = learning_rate if learning_rate is not None and not isinstance(learning_rate, Mapping) else own
+    found = [one for one in (rate, lr_schedule) if isinstance(one, LearningRateSchedule)]
+    others = [one for one in (learning_rate, lr_schedule) if one is not None and [one] != found]
+    if found and others:
+        raise ValueError(
+            f"{type(found[0]).__name__} gives the whole rate, so it cannot go with {others[-1]!r:.60} as "
+            "`learning_rate` or `lr_schedule`. Keep one of them."
+        )
+    return found[0] if found else None
 
 
 def checked_interval(schedule: Any, interval: str | None, optimizer: Any) -> str | None:
@@ -34,6 +71,8 @@ def checked_interval(schedule: Any, interval: str | None, optimizer: Any) -> str
                 f"`lr_interval` is {interval!r}, but there is no `lr_schedule` for it to apply to."
             )
         return None
+    if isinstance(schedule, LearningRateSchedule):
+        return interval or "step"
     if isinstance(schedule, LRScheduler):
         return _interval_of(schedule, interval, optimizer)
     if isinstance(schedule, str):
@@ -41,8 +80,9 @@ def checked_interval(schedule: Any, interval: str | None, optimizer: Any) -> str
             raise unknown_name("`lr_schedule`", schedule, _NAMED)
     elif not callable(schedule) or not _takes_two_arguments(schedule):
         raise TypeError(
-            f"`lr_schedule` must be one of {', '.join(_NAMED)}, a torch scheduler, or a function "
-            f"(optimizer, total_steps) -> scheduler, but is {schedule!r}."
+            f"`lr_schedule` must be one of {', '.join(_NAMED)}, an object from torchfit.optimizers."
+            f"schedules, a torch scheduler, or a function (optimizer, total_steps) -> scheduler, but is "
+            f"{schedule!r}."
         )
     return interval or "step"
 
@@ -101,6 +141,11 @@ class Schedule:
         if "val_loss" in logs and watched == "loss":
             self.scheduler.best, self.scheduler.num_bad_epochs = self.scheduler.mode_worse, 0
         monitor = "val_loss" if "val_loss" in logs else watched or "loss"
+        if "val_loss" not in logs and (named := [key for key in logs if re.fullmatch("val_.+_loss", key)]):
+            raise ValueError(
+                "torch's ReduceLROnPlateau cannot be told which validation set to watch. Pass "
+                f"torchfit.callbacks.ReduceLROnPlateau({named[0]!r}) to `fit` instead."
+            )
         if monitor in logs:
             vars(self.scheduler)["watched"] = monitor
             self.scheduler.step(logs[monitor])
@@ -163,6 +208,12 @@ class FitSchedule(Schedule):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         total, skipped = state["total"], state.get("skipped", 0)
+        if total < self.total and "skipped" not in state:
+            # In a backup of release 0.1.0, epochs ended with the data, so they had fewer updates.
+            self._skipped = state["ticks"]
+            self.skip_earlier_epochs(())
+            self._skipped = 0
+            return
         if total != self.total:
             if total - skipped != self.total - self._skipped:
                 raise ValueError(

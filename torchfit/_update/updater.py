@@ -13,16 +13,17 @@ from torch import Tensor
 from torch.optim import SGD, Adagrad, Optimizer, SparseAdam
 from torch.utils.hooks import RemovableHandle
 
+from torchfit._base.clipping import Clipping
 from torchfit._base.contracts import Logs, RawBatch, Step, StepOutput
-from torchfit._base.torch_internals import foreach
+from torchfit._base.rates import reconcile_rate, scale_rates
 from torchfit._update.average import WeightAverage
 from torchfit._update.binding import is_stock, needs_closure, parameters_of
-from torchfit._update.clipping import Clipping
 from torchfit._update.modes import OptimizerModes
 from torchfit._update.precision import unscale
-from torchfit._update.rates import reconcile_rate
 from torchfit._update.schedule import Schedule
+from torchfit._update.warmup import Warmup
 from torchfit._update.window import Gradients, Window
+from torchfit.optimizers._decay import decay_weights
 
 # Stands in for `optimizer.step()`, or returns False. Its argument is that of `Updater.apply`.
 FusedUpdate = Callable[[bool], bool]
@@ -38,6 +39,7 @@ class Options:
     decay: float
     average: WeightAverage | None
     device: torch.device
+    warmup: Warmup | None = None
     window: Window = field(default_factory=Window)
 
     @property
@@ -172,7 +174,7 @@ class Updater:
 
     def end_epoch(self, logs: Logs) -> None:
         if self.schedule is not None and not self.schedule.per_step:
-            self.schedule.tick(logs)
+            self._tick(logs)
 
     def users_step(self, step: Step, recorded: Callable[[], StepOutput], raw: RawBatch) -> StepOutput:
         """Run a `train_step` that may call `optimizer.step()` itself. Hooks then apply the options.
@@ -234,15 +236,29 @@ class Updater:
         if options.clipping is not None and (parameters := self._with_gradients()):
             options.clipping.apply(parameters)
         if options.decay:
-            for group in self.optimizer.param_groups:
-                if weights := [p.detach() for p in group["params"] if p.grad is not None]:
-                    foreach("mul_")(weights, 1 - float(group["lr"]) * options.decay)
+            decay_weights(self.optimizer, options.decay)
 
     def _after_update(self) -> None:
         if self.options.average is not None:
             self.options.average.update()
-        if self.schedule is not None and self.schedule.per_step:
-            self.schedule.tick()
+        warmup, ticks = self.options.warmup, self.schedule is not None and self.schedule.per_step
+        if warmup is not None and warmup.is_active:
+            warmup.done += 1
+            if ticks and not warmup.delays_schedule:
+                self._tick()
+            warmup.apply(self.optimizer)
+        elif ticks:
+            self._tick()
+
+    def _tick(self, logs: Logs | None = None) -> None:
+        """A scheduler may compute each rate from the one before, so it must see the full ones."""
+        assert self.schedule is not None
+        if (warmup := self.options.warmup) is not None and "warmup" in self.optimizer.param_groups[0]:
+            scale_rates(self.optimizer, 1.0)
+            self.schedule.tick(logs)
+            warmup.apply(self.optimizer)
+        else:
+            self.schedule.tick(logs)
 
     def _with_gradients(self) -> list[Tensor]:
         return [p for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]

@@ -138,7 +138,7 @@ class CSVLogger(Callback):
 
     def _columns(self, logs: Logs) -> Iterable[str]:
         keys = sorted(logs)
-        if not has_validation(keys):
+        if not has_validation([*keys, *self._declared]):
             keys += [f"val_{key}" for key in keys]
         return dict.fromkeys(["epoch", *keys, *sorted(self._declared)])
 

@@ -7,9 +7,8 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from torch import Tensor
-
 from torchfit._base.contracts import Logs, Run
+from torchfit._base.rates import full_rate, set_full_rate
 from torchfit.callbacks._base import Callback, as_number
 from torchfit.callbacks._monitor import LEARNING_RATE, MonitorCallback
 from torchfit.callbacks._progress import announce_at
@@ -23,12 +22,13 @@ def learning_rates(model: Model) -> list[float]:
     return [float(group["lr"]) for group in model.optimizer.param_groups]
 
 
+def _full_rates(model: Model) -> list[float]:
+    return [full_rate(group) for group in model.optimizer.param_groups]
+
+
 def _set_learning_rates(model: Model, rates: list[float]) -> None:
     for group, rate in zip(model.optimizer.param_groups, rates, strict=True):
-        if isinstance(group["lr"], Tensor):
-            group["lr"].fill_(rate)  # A captured or compiled step goes on reading this tensor.
-        else:
-            group["lr"] = rate
+        set_full_rate(group, rate)
 
 
 def _refuse_compiled_schedule(callback: Callback, run: Run) -> None:
@@ -59,7 +59,7 @@ class LearningRateScheduler(Callback):
         _refuse_compiled_schedule(self, run)
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
-        rates = [self._next_rate(epoch, rate) for rate in learning_rates(self.model)]
+        rates = [self._next_rate(epoch, rate) for rate in _full_rates(self.model)]
         _set_learning_rates(self.model, rates)
         announce_at(epoch, f"LearningRateScheduler set the learning rate to {_listed(rates)}.", self.verbose)
 
@@ -161,7 +161,7 @@ class ReduceLROnPlateau(MonitorCallback):
         return self.cooldown_counter > 0
 
     def _reduce(self, epoch: int) -> None:
-        rates = learning_rates(self.model)
+        rates = _full_rates(self.model)
         # A group that is already below the floor stays where it is.
         reduced = [min(rate, max(rate * self.factor, self.min_lr)) for rate in rates]
         if all(math.isclose(old, new, rel_tol=1e-6) for old, new in zip(rates, reduced, strict=True)):

@@ -1,20 +1,29 @@
-"""Keras's optimizers, with Keras's arguments and defaults, as recipes for stock torch.optim classes."""
+"""Keras's optimizers, with Keras's arguments and defaults, as recipes for stock torch.optim classes.
+
+`schedules` has Keras's schedules, `_decay` spares weights from decay, and `_stepping` surrounds an update.
+"""
 
 from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from inspect import Signature
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor, nn
 
+from torchfit._base.clipping import Clipping
 from torchfit.errors import unknown_name
 from torchfit.losses._arguments import define
+from torchfit.optimizers import schedules
+from torchfit.optimizers._decay import Exclusions, grouped
+from torchfit.optimizers._stepping import OwnSteps, rate_at
+from torchfit.optimizers.schedules import LearningRateSchedule
 
 __all__ = ["SGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Nadam", "RMSprop"]
-__all__ += ["Optimizer", "get"]
+__all__ += ["Optimizer", "get", "schedules"]
 
 _SHARED_ARGUMENTS = {
     "weight_decay": None,
@@ -27,9 +36,10 @@ _SHARED_ARGUMENTS = {
     "loss_scale_factor": None,
     "gradient_accumulation_steps": None,
     "name": None,
+    "decay_biases_and_norms": True,
 }
 _TORCH_SPELLINGS = {"lr": "learning_rate", "betas": "beta_1", "eps": "epsilon", "alpha": "rho"}
-_NOT_OFFERED = ("ftrl", "lamb", "lion", "lossscaleoptimizer", "muon", "schedulefreeadamw", "schedules")
+_NOT_OFFERED = ("ftrl", "lamb", "lion", "lossscaleoptimizer", "muon", "schedulefreeadamw")
 # The lowest and highest value of an argument, and how to say so. Any other number is at least 0.
 _RANGES = {
     **dict.fromkeys(("beta_1", "beta_2"), (0, math.nextafter(1, 0), "from 0 to below 1")),
@@ -46,6 +56,8 @@ class Optimizer:
     _defaults: ClassVar[dict[str, Any]]
     _torch_class: ClassVar[type[torch.optim.Optimizer]]
     _translate: ClassVar[Callable[[Any], dict[str, Any]]]
+    _exclusions = Exclusions()
+    _is_built = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kind = type(self).__name__
@@ -62,13 +74,51 @@ class Optimizer:
         for key, value in (known | signature.bind(*args, **kwargs).arguments).items():
             own_number = key not in _SHARED_ARGUMENTS and isinstance(known[key], float)
             is_decay = key == "weight_decay" and value is not None
-            vars(self)[key] = _checked_number(key, value) if own_number or is_decay else value
+            is_schedule = key == "learning_rate" and isinstance(value, LearningRateSchedule)
+            is_number = (own_number or is_decay) and not is_schedule
+            vars(self)[key] = _checked_number(key, value) if is_number else value
         if self.loss_scale_factor is not None:
             raise ValueError('`loss_scale_factor` is not offered: precision="mixed_float16" scales the loss.')
 
-    def build(self, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
-        """The torch optimizer alone. Clipping, averaging and `extra_decay` are the work of `fit`."""
-        return self._torch_class(parameters, **{"lr": self.learning_rate, **self._translate()})
+    def exclude_from_weight_decay(
+        self, var_list: Iterable[Tensor] | None = None, var_names: Iterable[str] | None = None
+    ) -> None:
+        """Spare these parameters, and those whose names hold one of these regular expressions."""
+        if self._is_built:
+            raise ValueError("This optimizer is in use already. Call `exclude_from_weight_decay` earlier.")
+        parameters = [var_list] if isinstance(var_list, Tensor) else list(var_list or ())
+        patterns = [var_names] if isinstance(var_names, str) else list(var_names or ())
+        if not all(isinstance(one, Tensor) for one in parameters):
+            raise TypeError("`var_list` must hold parameters. Pass names as `var_names`.")
+        vars(self)["_exclusions"] = Exclusions(parameters, patterns)
+
+    def build(self, parameters: nn.Module | Iterable[Tensor]) -> torch.optim.Optimizer:
+        """A torch optimizer for your own `train_step`. Its `step` clips, decays and follows the schedule."""
+        for name in ("use_ema", "gradient_accumulation_steps"):
+            if getattr(self, name):
+                raise ValueError(f"`{name}` works only in the optimizer that `compile` gets.")
+        if isinstance(parameters, nn.Module):
+            optimizer = self._bare(list(parameters.parameters()), [parameters])
+        else:
+            listed = list(parameters)
+            if self._exclusions.patterns or not self.decay_biases_and_norms:
+                raise ValueError("To find the weights to spare from decay, `build` needs the module itself.")
+            optimizer = self._bare(listed, [nn.ParameterList(listed)] if self._exclusions.parameters else [])
+        limits = {kind: getattr(self, kind) for kind in ("global_clipnorm", "clipnorm", "clipvalue")}
+        OwnSteps(Clipping.choose(**limits), self.extra_decay, self._schedule).attach(optimizer)
+        return optimizer
+
+    def _bare(self, parameters: list[Tensor], modules: Sequence[nn.Module]) -> torch.optim.Optimizer:
+        """The torch optimizer alone, as `fit` needs it. `modules` own the parameters."""
+        spared = self._exclusions.among(modules, biases_and_norms=not self.decay_biases_and_norms)
+        rate = self.learning_rate if self._schedule is None else rate_at(self._schedule, 0)
+        groups = grouped(parameters, spared) if spared else parameters
+        vars(self)["_is_built"] = True
+        return self._torch_class(groups, **{"lr": rate, **self._translate()})
+
+    @property
+    def _schedule(self) -> LearningRateSchedule | None:
+        return self.learning_rate if isinstance(self.learning_rate, LearningRateSchedule) else None
 
     @property
     def extra_decay(self) -> float:
@@ -76,11 +126,12 @@ class Optimizer:
         return 0.0 if "weight_decay" in self._translate() else self.weight_decay or 0.0
 
     def get_config(self) -> dict[str, Any]:
-        return dict(vars(self))
+        return {key: value for key, value in vars(self).items() if key in self._defaults}
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
-            f"{type(self).__name__} holds settings and has no `{name}`. See `model.optimizer`."
+            f"{type(self).__name__} holds settings and has no `{name}`. See `model.optimizer`, or for a "
+            "further optimizer in your own step, keep the result of `build(module)`."
         )
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -90,7 +141,7 @@ class Optimizer:
         )
 
     def __repr__(self) -> str:
-        changed = (f"{key}={value!r}" for key, value in vars(self).items() if value != self._defaults[key])
+        changed = (f"{key}={one!r}" for key, one in self.get_config().items() if one != self._defaults[key])
         return f"{type(self).__name__}({', '.join(changed)})"
 
 
@@ -100,7 +151,7 @@ def _checked_number(argument: str, value: Any) -> float:
         return float(value)
     hint = ""
     if argument == "learning_rate" and not isinstance(value, numbers.Real):
-        hint = " This class takes no parameters, and a schedule goes to `compile(lr_schedule=...)`."
+        hint = " This class takes no parameters. Schedules are in torchfit.optimizers.schedules."
     raise ValueError(f"`{argument}` must be a number {wording}, but is {value!r:.80}.{hint}")
 
 

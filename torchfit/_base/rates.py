@@ -14,7 +14,7 @@ def checked_rate(argument: str, value: Any) -> float:
     number = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
     if isinstance(number, numbers.Real) and not isinstance(number, bool) and 0 <= float(number) < math.inf:
         return float(number)
-    hint = " A schedule goes to `compile(lr_schedule=...)`." if callable(value) else ""
+    hint = " Take a schedule from torchfit.optimizers.schedules, or pass `lr_schedule`." * callable(value)
     raise ValueError(f"`{argument}` must be a number of at least 0, but is {value!r}.{hint}")
 
 
@@ -23,6 +23,36 @@ def set_group_rate(group: dict[str, Any], rate: float) -> None:
         group["lr"].fill_(rate)
     else:
         group["lr"] = rate
+
+
+def full_rate(group: dict[str, Any]) -> float:
+    """The group's rate as it would be without a warm-up, which keeps that rate and its own factor there."""
+    return float(group["warmup"][0] if "warmup" in group else group["lr"])
+
+
+def set_full_rate(group: dict[str, Any], rate: float, factor: float | None = None) -> None:
+    _, present = group.pop("warmup", (rate, 1.0))
+    factor = present if factor is None else factor
+    if factor < 1:
+        group["warmup"] = rate, factor
+    set_group_rate(group, rate * factor)
+
+
+def scale_rates(optimizer: Optimizer, factor: float) -> None:
+    """Give each group a share of its full rate."""
+    reconcile_rate(optimizer)
+    is_changed = False
+    for group in optimizer.param_groups:
+        if "warmup" in group:
+            is_changed |= not math.isclose(group["lr"], math.prod(group["warmup"]), rel_tol=1e-6)
+        if "warmup" in group or factor < 1:
+            set_full_rate(group, full_rate(group), factor)
+    reconcile_rate(optimizer)
+    if is_changed:
+        raise ValueError(
+            "The learning rate was changed during `warmup`, and could be meant as the present rate or as the "
+            "peak. Change it later, or with the callbacks LearningRateScheduler or ReduceLROnPlateau."
+        )
 
 
 def set_rate(optimizer: Optimizer, rate: float) -> None:
