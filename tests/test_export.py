@@ -49,7 +49,8 @@ def test_the_file_takes_other_sizes_by_name_and_is_in_eval_mode(suffix, tmp_path
     ids = torch.randint(9, (8, 6))
     model.fit({"mask": ids > 2, "ids": ids}, ids[:, 0] % 2, verbose=0)
     model.export(path)
-    assert model.module.training and list(path.parent.iterdir()) == [path]
+    assert model.module.training
+    assert list(path.parent.iterdir()) == [path]
     for shape in ((1, 6), (11, 15)):
         ids = torch.randint(9, shape)
         found = run(path, ids=ids, mask=ids > 2)
@@ -66,6 +67,21 @@ def test_one_row_of_integers_serves_as_the_example(tmp_path):
     np.testing.assert_allclose(
         run(tmp_path / "model.pt2", input=x), model.module(x.float()).detach(), atol=1e-5
     )
+
+
+class Last(nn.LSTM):
+    def forward(self, series):
+        return super().forward(series)[0][:, -1]
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "suffix"),
+    [(nn.Conv1d(6, 2, 3), "input", ".onnx"), (Last(4, 2, batch_first=True), "series", ".pt2")],
+)
+def test_an_axis_that_only_looks_free(module, name, suffix, tmp_path):
+    x, path = torch.randn(7, 6, 4), tmp_path / f"model{suffix}"
+    torchfit.Model(module, "cpu").export(path, x)
+    np.testing.assert_allclose(run(path, **{name: x}), module(x).detach(), atol=1e-5)
 
 
 def test_no_row_travels_with_a_file_or_a_pickle(tmp_path):

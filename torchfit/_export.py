@@ -7,6 +7,8 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -73,10 +75,24 @@ def _input_names(batch: Batch, parameters: list[str]) -> list[str]:
     return list(_names(batch.x, next(iter(parameters), "input"), is_root=True))
 
 
-def _free_axes(tensor: Tensor) -> dict[int, Any]:
-    """The rows, and the length of what looks like a sequence, unless the module fixes it."""
-    is_sequence = tensor.ndim == 3 or (tensor.ndim == 2 and not tensor.is_floating_point())
-    return ({0: Dim.DYNAMIC} if tensor.ndim else {}) | ({1: Dim.AUTO} if is_sequence else {})
+def _shortened(inputs: list[Tensor], which: list[bool]) -> list[Tensor]:
+    return [
+        one[:, : (one.shape[1] + 1) // 2].contiguous() if is_chosen else one
+        for one, is_chosen in zip(inputs, which, strict=True)
+    ]
+
+
+def _free_axes(module: nn.Module, inputs: list[Tensor]) -> list[dict[int, Any]]:
+    """The rows of each input, and the length of sequences that the module also takes shorter."""
+    axes: list[dict[int, Any]] = [{0: Dim.DYNAMIC} if one.ndim else {} for one in inputs]
+    are_sequences = (one.ndim == 3 or (one.ndim == 2 and not one.is_floating_point()) for one in inputs)
+    lengths = [one.shape[1] if is_one else 0 for one, is_one in zip(inputs, are_sequences, strict=True)]
+    for length in {one for one in lengths if one > 2}:
+        with suppress(Exception):
+            module(*_shortened(inputs, which := [one == length for one in lengths]))
+            for free in compress(axes, which):
+                free[1] = Dim.AUTO
+    return axes
 
 
 def _with_rows(inputs: list[Tensor], rows: int) -> list[Tensor]:
@@ -94,10 +110,11 @@ def _write_pt2(
         args, kwargs = arguments(given)
         return list(map(to_numpy, tensors(loaded(*args, **kwargs))))
 
-    program = torch.export.export(module, *arguments(inputs), dynamic_shapes=list(map(_free_axes, inputs)))
+    program = torch.export.export(module, *arguments(inputs), dynamic_shapes=_free_axes(module, inputs))
     program.example_inputs = None  # rows of the user's data must not travel with the file
     torch.export.save(program, path)
-    loaded = torch.export.load(path).module()
+    program = torch.export.load(path)
+    loaded = program.module()
     shapes = [node.meta["val"].shape for node in program.graph.find_nodes(op="placeholder")[-len(names) :]]
     return run, shapes
 
@@ -108,7 +125,7 @@ def _write_onnx(
     outputs = [
         f"{one}_output" if one in names else one for one in _names(module(*inputs), "output", is_root=True)
     ]
-    axes = [_free_axes(one) | ({0: "batch"} if one.ndim else {}) for one in inputs]
+    axes = [free and free | {0: "batch"} for free in _free_axes(module, inputs)]
     program: Any = torch.onnx.export(
         module, tuple(inputs), input_names=names, output_names=outputs, dynamic_shapes=axes, verbose=False
     )
@@ -132,10 +149,7 @@ def _trials(inputs: list[Tensor], shapes: list[Any]) -> Iterator[list[Tensor]]:
     yield _with_rows(inputs, _ROWS + 2)
     is_free = [len(shape) > 1 and not isinstance(shape[1], int) for shape in shapes]
     if any(is_free):
-        yield [
-            one[:, : max(2, (one.shape[1] + 1) // 2)].contiguous() if free else one
-            for one, free in zip(inputs, is_free, strict=True)
-        ]
+        yield _shortened(inputs, is_free)
 
 
 def _compare(found: list[np.ndarray], expected: list[Tensor], given: list[Tensor]) -> None:

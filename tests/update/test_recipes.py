@@ -1,4 +1,4 @@
-"""Objects from torchfit.optimizers: their schedules, their spared weights, and their use in the user's step."""
+"""Objects from torchfit.optimizers: schedules, spared weights, and their use in the user's step."""
 
 import copy
 

@@ -148,5 +148,5 @@ def test_bad_settings(warmup):
 
 
 def test_a_share_needs_a_length():
-    with pytest.raises(ValueError, match="`warmup` spans.*steps_per_epoch"):
+    with pytest.raises(ValueError, match=r"`warmup` spans.*steps_per_epoch"):
         compiled(warmup=0.1).fit(iter([(X, X)]), verbose=0)
