@@ -164,6 +164,21 @@ class Run(Stateful, Protocol):
     def has_schedule(self) -> bool:
         """Whether `compile` was given an `lr_schedule`."""
 
+    @property
+    def is_accumulating(self) -> bool:
+        """Whether the latest batch still waits for its update."""
+
+    def observe(
+        self, on_output: Callable[[StepOutput], None], on_update: Callable[[Callable[[], Tensor]], None]
+    ) -> None:
+        """Show each batch's output, and before each update, a function that gives the gradient's norm."""
+
+    def whole_terms(self, terms: Mapping[str, LossTerm]) -> Logs:
+        """The logs of one batch's loss terms, over the rows of all processes."""
+
+    def settings(self) -> dict[str, Any]:
+        """What `compile` and `fit` were told, for people to read."""
+
     def between_steps(self) -> AbstractContextManager[None]:
         """For saving the weights in the middle of an epoch. Some optimizers train on other weights."""
 

@@ -1,19 +1,20 @@
-"""A `fit` in progress as a backup sees it: what it must be continued with, and all its state."""
+"""A `fit` in progress as callbacks see it: what it must be continued with, and all its state."""
 
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import asdict
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from torchfit._base.checksums import digest
-from torchfit._base.contracts import Stateful
+from torchfit._base.contracts import Logs, LossTerm, Stateful, StepOutput
 from torchfit._base.replicas import replicas
 from torchfit._base.rng import random_state, set_random_state
 from torchfit._base.shards import class_name, placed_like
@@ -31,6 +32,7 @@ from torchfit._update import Updater
 from torchfit._update.window import joined_windows
 from torchfit.callbacks._history import storable
 from torchfit.errors import warn
+from torchfit.metrics._tracker import TermMeans
 
 # For a module whose backed-up `fit` broke off: the settings that it began with, and those that it left.
 # A notebook calls `fit` again on the same module, whose settings a callback may have changed on the way.
@@ -91,6 +93,45 @@ class Resumable:
     @property
     def has_schedule(self) -> bool:
         return self.optimization.has_schedule
+
+    @property
+    def is_accumulating(self) -> bool:
+        return self.updater.options.window.batches > 0
+
+    def observe(
+        self, on_output: Callable[[StepOutput], None], on_update: Callable[[Callable[[], Tensor]], None]
+    ) -> None:
+        self.run.scored.tracker.observers.append(on_output)
+        self.updater.observers.append(on_update)
+
+    def whole_terms(self, terms: Mapping[str, LossTerm]) -> Logs:
+        own, whole = TermMeans(must_be_finite=False), TermMeans(must_be_finite=False)
+        own.add(terms)
+        for part in replicas().gather("the loss of a batch", own.state_dict()):
+            whole.absorb(part)
+        return whole.result()
+
+    def settings(self) -> dict[str, Any]:
+        run, compiled, updates = self.run, self.run.setup.compiled, self.optimization.describe()
+        objectives, clipping, ema = compiled.objectives, updates.pop("clipping"), updates.pop("ema")
+        groups = updates.pop("hyperparameters")
+        given = {name: getattr(objectives, name) for name in ("loss", "loss_weights", "penalty", "task")}
+        return {
+            "module": class_name(self.module),
+            **{name: settings_of(value) for name, value in given.items() if value is not None},
+            "metrics": list(objectives.metrics),
+            **updates,
+            "optimizer": {"kind": updates["optimizer"], **groups[0]},
+            **dict([clipping] if clipping else []),
+            "ema_momentum": ema and ema[0],
+            "run_eagerly": compiled.run_eagerly,
+            "jit_compile": compiled.jit_compile,
+            "batch_size": run.request.source.batch_size,
+            "epochs": run.request.epochs.stop,
+            "steps_per_epoch": run.cursor.num_batches,
+            "device": run.setup.device.type,
+            "processes": replicas().count,
+        }
 
     def between_steps(self) -> AbstractContextManager[None]:
         return self.updater.between_steps()

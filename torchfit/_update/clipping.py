@@ -54,6 +54,14 @@ class Clipping:
         foreach("div_")(own, list((norms / self.limit).clamp(min=1)))
 
 
+def total_norm(parameters: list[Any]) -> Tensor:
+    """The norm of all their gradients, which stay as they are. All processes must call it together."""
+    values = [one.grad.coalesce().values() if one.grad.is_sparse else one.grad for one in parameters]
+    shards = [torch.linalg.vector_norm(one) for one in values if is_shard(one)]
+    joined = [whole(torch.stack(shards))] if shards else []
+    return nn.utils.get_total_norm([*joined, *(one for one in values if not is_shard(one))])
+
+
 def _values(parameter: Any) -> Tensor:
     if not parameter.grad.is_sparse:
         return parameter.grad

@@ -17,7 +17,7 @@ from torchfit._base.contracts import Logs, RawBatch, Step, StepOutput
 from torchfit._base.torch_internals import foreach
 from torchfit._update.average import WeightAverage
 from torchfit._update.binding import is_stock, needs_closure, parameters_of
-from torchfit._update.clipping import Clipping
+from torchfit._update.clipping import Clipping, total_norm
 from torchfit._update.modes import OptimizerModes
 from torchfit._update.precision import unscale
 from torchfit._update.rates import reconcile_rate
@@ -72,6 +72,7 @@ class Updater:
         self.swaps_weights = options.average is not None or bool(modes)
         self._needs_closure = fused is None and needs_closure(optimizer)
         self.check_gradients: Callable[[], None] | None = None  # may refuse an update, by raising
+        self.observers: list[Callable[[Callable[[], Tensor]], None]] = []  # each is given `gradient_norm`
         self._hooks: list[RemovableHandle] = []
         self._depth = (
             0  # of nested `optimizer.step` calls. A subclass's call of its parent fires the hooks again.
@@ -230,6 +231,8 @@ class Updater:
         if self.check_gradients is not None:
             self.check_gradients()
         reconcile_rate(self.optimizer)
+        for observer in self.observers:
+            observer(self.gradient_norm)
         options = self.options
         if options.clipping is not None and (parameters := self._with_gradients()):
             options.clipping.apply(parameters)
@@ -243,6 +246,9 @@ class Updater:
             self.options.average.update()
         if self.schedule is not None and self.schedule.per_step:
             self.schedule.tick()
+
+    def gradient_norm(self) -> Tensor:
+        return total_norm(self._with_gradients())
 
     def _with_gradients(self) -> list[Tensor]:
         return [p for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]

@@ -155,6 +155,7 @@ class Tracker:
         # For each key that the step returns, the `own` metrics whose result has equalled it on every batch.
         self.echoes: dict[str, list[str]] = {}
         self.values: Logs = {}  # the last result, with a dict-valued metric still under its own key
+        self.observers: list[Callable[[StepOutput], None]] = []
 
     def reset(self) -> None:
         self.terms = TermMeans(self.training)
@@ -166,6 +167,8 @@ class Tracker:
 
     def add(self, output: StepOutput) -> None:
         self.terms.add(output.terms)
+        for observer in self.observers:
+            observer(output)
         if self.own:
             self._find_echoes(output.terms)
         if output.scored:
