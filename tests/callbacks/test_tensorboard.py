@@ -6,8 +6,9 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import torchfit
+from tests.callbacks import trackers
 from tests.callbacks.support import Crash, CrashError, X, Y, build, fit
-from torchfit.callbacks import LambdaCallback, TensorBoard
+from torchfit.callbacks import BackupAndRestore, LambdaCallback, TensorBoard
 
 
 def events(folder):
@@ -73,3 +74,29 @@ def test_bad_arguments(arguments):
 def test_a_new_callback_counts_batches_on_from_initial_epoch(tmp_path):
     fit(build(), TensorBoard(tmp_path, update_freq="batch"), initial_epoch=2, epochs=3, batch_size=3)
     assert list(scalars(tmp_path / "train", "batch_loss")) == [5, 6]
+
+
+def test_a_resumed_run_has_each_step_once(tmp_path):
+    def run(*others):
+        board, backup = TensorBoard(tmp_path, update_freq=2), BackupAndRestore(tmp_path / "backup")
+        trackers.train(trackers.compiled(), board, backup, *others)
+
+    with pytest.raises(InterruptedError):
+        run(trackers.Raise(11))
+    for file in list(
+        tmp_path.glob("*/events*")
+    ):  # Files are read by name, and both runs start in one second.
+        file.rename(file.with_name("events.out.tfevents.0"))
+    run()
+    train, validation = events(tmp_path / "train"), events(tmp_path / "validation")
+    found = {tag.removeprefix("epoch_"): train.Scalars(tag) for tag in train.Tags()["scalars"]}
+    found["val_loss"] = validation.Scalars("epoch_loss")
+    pairs = {key: [(one.step, one.value) for one in written] for key, written in found.items()}
+    trackers.assert_logged(pairs, trackers.plain_loop(2))
+    assert b"global_clipnorm: 0.5" in train.Tensors("settings/text_summary")[0].tensor_proto.string_val[0]
+
+
+def test_the_state_of_the_first_release_loads():
+    board = TensorBoard()
+    board.load_state_dict({"batches": 7})
+    assert board.state_dict()["batches"] == 7
