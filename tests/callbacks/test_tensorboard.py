@@ -100,3 +100,11 @@ def test_the_state_of_the_first_release_loads():
     board = TensorBoard()
     board.load_state_dict({"batches": 7})
     assert board.state_dict()["batches"] == 7
+
+
+def test_each_named_validation_set_has_its_own_tags(tmp_path):
+    fit(build(), TensorBoard(tmp_path), validation_data={"near": (X, Y), "far": (2 * X, Y)})
+    assert scalars(tmp_path / "validation", "epoch_far_loss") == pytest.approx({0: 1.6**2})
+    assert scalars(tmp_path / "validation", "evaluation_near_loss_vs_iterations") == pytest.approx(
+        {1: 0.8**2}
+    )

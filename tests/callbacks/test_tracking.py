@@ -130,3 +130,11 @@ def test_a_missing_package_names_itself(package, make, monkeypatch):
 def test_bad_arguments(arguments):
     with pytest.raises((TypeError, ValueError), match=next(iter(arguments))):
         MLflow(**arguments)
+
+
+def test_the_logged_rate_follows_a_warmup():
+    model, used = compiled(lr_schedule=None, warmup=4), []
+    model.optimizer.register_step_pre_hook(lambda own, *_: used.append(own.param_groups[0]["lr"]))
+    train(model, tracker := InMemory(1), epochs=1)
+    assert tracker.logged["step/learning_rate"] == list(enumerate(used, 1))
+    assert used[0] < used[-1] == 0.1

@@ -87,11 +87,12 @@ class TensorBoard(TrackingCallback):
             self._attempt(self._add_scalars, "train", "batch_{}", read_logs() | self._speed())
 
     def on_test_end(self, logs: Logs | None = None) -> None:
-        self._ensure_open()
-        self._attempt(self._add_scalars, "validation", "evaluation_{}_vs_iterations", logs or {})
+        if self.params is not self._fit_params:  # only the epoch's logs tell several validation sets apart
+            self._add_evaluation(logs or {})
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         super().on_epoch_end(epoch, self._speed() | (logs or {}))
+        self._add_evaluation({key[4:]: one for key, one in (logs or {}).items() if key.startswith("val_")})
         # Every process must help to join a sharded weight, also while writing fails.
         if self.histogram_freq and epoch % self.histogram_freq == 0:
             for name, weight in self.model.module.state_dict().items():
@@ -147,6 +148,10 @@ class TensorBoard(TrackingCallback):
     def _add_scalars(self, run: str, tag: str, logs: Logs) -> None:
         for key, number in numbers_in(logs).items():
             self._writer(run).add_scalar(tag.format(key), number, self._steps.batches)
+
+    def _add_evaluation(self, logs: Logs) -> None:
+        self._ensure_open()
+        self._attempt(self._add_scalars, "validation", "evaluation_{}_vs_iterations", logs)
 
     def _add_weight(self, name: str, weight: Any, epoch: int) -> None:
         if isinstance(weight, Tensor) and weight.is_floating_point() and weight.isfinite().any():
