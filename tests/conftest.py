@@ -1,3 +1,4 @@
+import os
 import re
 import sys
 
@@ -5,6 +6,9 @@ import pytest
 
 from tests.device import simulated
 from torchfit._base.devices import ABILITIES, abilities, accelerator
+
+# No test or page of the manual may reach a tracker's servers.
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", WANDB_ERROR_REPORTING="false", WANDB_MODE="offline")
 
 
 def pytest_addoption(parser):

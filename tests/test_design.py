@@ -171,7 +171,8 @@ def test_private_torch_names_stay_in_their_files():
         (
             torchfit.callbacks,
             "BackupAndRestore CSVLogger Callback EarlyStopping History LambdaCallback LearningRateScheduler "
-            "ModelCheckpoint ProgbarLogger ReduceLROnPlateau SwapEMAWeights TensorBoard TerminateOnNaN",
+            "MLflow ModelCheckpoint OptunaPruning ProgbarLogger ReduceLROnPlateau SwapEMAWeights TensorBoard "
+            "TerminateOnNaN WandB",
         ),
         (
             torchfit.losses,
