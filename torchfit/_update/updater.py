@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import SGD, Adagrad, Optimizer, SparseAdam
 from torch.utils.hooks import RemovableHandle
 
-from torchfit._base.clipping import Clipping
+from torchfit._base.clipping import Clipping, total_norm
 from torchfit._base.contracts import Logs, RawBatch, Step, StepOutput
 from torchfit._base.rates import reconcile_rate, scale_rates
 from torchfit._update.average import WeightAverage
@@ -74,6 +74,7 @@ class Updater:
         self.swaps_weights = options.average is not None or bool(modes)
         self._needs_closure = fused is None and needs_closure(optimizer)
         self.check_gradients: Callable[[], None] | None = None  # may refuse an update, by raising
+        self.observers: list[Callable[[Callable[[], Tensor]], None]] = []  # each is given `gradient_norm`
         self._hooks: list[RemovableHandle] = []
         self._depth = (
             0  # of nested `optimizer.step` calls. A subclass's call of its parent fires the hooks again.
@@ -232,6 +233,8 @@ class Updater:
         if self.check_gradients is not None:
             self.check_gradients()
         reconcile_rate(self.optimizer)
+        for observer in self.observers:
+            observer(self.gradient_norm)
         options = self.options
         if options.clipping is not None and (parameters := self._with_gradients()):
             options.clipping.apply(parameters)
@@ -259,6 +262,9 @@ class Updater:
             warmup.apply(self.optimizer)
         else:
             self.schedule.tick(logs)
+
+    def gradient_norm(self) -> Tensor:
+        return total_norm(self._with_gradients())
 
     def _with_gradients(self) -> list[Tensor]:
         return [p for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]
