@@ -5,11 +5,14 @@
 - `atomic` replaces a file in one step, and `sharing` copes with other programs that use it.
 - `shard_files` holds the sharded tensors of a backup.
 - `subclass` finds what a subclass of Model trains with, and `notes` puts a score on a file.
+- `frozen` finds the base that `trainable_only` leaves out, and `adapters` loads the files of peft.
+- `series` knows the files among which `ModelCheckpoint(keep=...)` chooses.
 - `fingerprint` and `signals` serve backups: the first tells one run from another, the second defers Ctrl-C.
 """
 
 from torchfit._checkpoint.archive import read_versioned, write_versioned
 from torchfit._checkpoint.atomic import as_path, atomic_write, check_writable, remove_written
+from torchfit._checkpoint.frozen import note_base
 from torchfit._checkpoint.model import Meaning, load_model, load_weights, save_model, save_weights
 from torchfit._checkpoint.subclass import SubclassState, held_networks
 
@@ -22,6 +25,7 @@ __all__ = [
     "held_networks",
     "load_model",
     "load_weights",
+    "note_base",
     "read_versioned",
     "remove_written",
     "save_model",

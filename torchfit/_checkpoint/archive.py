@@ -16,6 +16,7 @@ from torchfit._checkpoint.atomic import FilePath, atomic_write
 from torchfit._checkpoint.encoding import decode, encode
 
 FORMAT_VERSION = 1
+_VERSION_WITHOUT_BASE = 2  # so that a release which would not check the base refuses the file
 # The JSON text that `notes.noting` wants on saved files. It cannot be an argument, because it has to pass
 # through `Model.save`, which users override.
 PENDING_NOTE: ContextVar[str] = ContextVar("note", default="")
@@ -151,7 +152,8 @@ def read_archive(path: FilePath) -> Any:
 
 
 def write_versioned(path: FilePath, kind: str, content: dict[str, Any]) -> None:
-    write_archive(path, {"format": f"torchfit.{kind}", "format_version": FORMAT_VERSION, **content})
+    version = _VERSION_WITHOUT_BASE if "base" in content else FORMAT_VERSION
+    write_archive(path, {"format": f"torchfit.{kind}", "format_version": version, **content})
 
 
 def is_versioned(path: FilePath, content: Any, kind: str) -> bool:
@@ -159,11 +161,11 @@ def is_versioned(path: FilePath, content: Any, kind: str) -> bool:
     if not (isinstance(content, dict) and content.get("format") == f"torchfit.{kind}"):
         return False
     version = content.get("format_version")
-    if version != FORMAT_VERSION:
+    if version not in (FORMAT_VERSION, _VERSION_WITHOUT_BASE):
         raise unreadable(
             path,
-            f"it has format version {version!r}, and this release of torchfit reads version "
-            f"{FORMAT_VERSION}. Upgrade torchfit.",
+            f"it has format version {version!r}, and this release of torchfit reads versions up to "
+            f"{_VERSION_WITHOUT_BASE}. Upgrade torchfit.",
         )
     return True
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,9 +14,15 @@ from torch.nn.parameter import is_lazy
 
 from torchfit._base.replicas import replicas
 from torchfit._base.shards import is_shard, own_part, placed_like
+from torchfit._base.undo import preserved, saved_weights
+from torchfit._checkpoint.frozen import apart_from_base, base_differences, refuse_shards
 from torchfit.errors import warn
 
 _LISTED_PROBLEMS = 20
+
+
+class _LeftOut(str):
+    """A checksum that stands in a state dict for a weight of the base, and is renamed with the rest."""
 
 
 def tied_keys(state: Mapping[str, Any]) -> list[list[str]]:
@@ -63,7 +71,17 @@ def _renamed(saved: Mapping[str, Any], module: nn.Module, own: Mapping[str, Any]
     return renamed
 
 
-def _misfits(state: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, str]:
+def has_unknown_keys(saved: Mapping[str, Any], module: nn.Module) -> bool:
+    own = module.state_dict()
+    return not _renamed(saved, module, own).keys() <= own.keys()
+
+
+def listed(problems: list[str]) -> str:
+    more = [f"and {len(problems) - _LISTED_PROBLEMS} more"] if len(problems) > _LISTED_PROBLEMS else []
+    return "".join(f"\n  {problem}" for problem in problems[:_LISTED_PROBLEMS] + more)
+
+
+def misfits_of(state: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, str]:
     misfits = {}
     for key, mine in own.items():
         if key not in state or not isinstance(mine, Tensor) or key.endswith("_extra_state"):
@@ -92,16 +110,63 @@ def _share_tied(state: dict[str, Any], own: Mapping[str, Any], misfits: dict[str
             misfits.update(dict.fromkeys(given, "is tied in the module, but its copies in the file differ"))
 
 
-def fill_module(module: nn.Module, saved: Mapping[str, Any], source: str, skip_mismatch: bool) -> None:
-    """Copy `saved` into the module. The caller must put the weights back if it fails.
+@contextmanager
+def filled(
+    module: nn.Module,
+    saved: dict[str, Any],
+    left_out: Mapping[str, str] | None,
+    source: str,
+    skip_mismatch: bool,
+) -> Iterator[None]:
+    """Copy `saved` into the module. The weights go back if that fails, or if the block does.
 
-    Only loading tells which keys are missing, since a layer may rename those of its older versions.
+    `left_out` holds the checksums of the frozen base, if `trainable_only` saved the weights.
     """
     while isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         module = module.module
     own = module.state_dict()
+    saved = copy.copy(saved)
+    saved.update({key: _LeftOut(checksum) for key, checksum in (left_out or {}).items()})
     state = _renamed(saved, module, own)
-    misfits = _misfits(state, own)
+    base = {key: state.pop(key) for key, value in list(state.items()) if isinstance(value, _LeftOut)}
+    if base:
+        refuse_shards(module, "A file saved with `trainable_only`", "Load it before the module is sharded.")
+        with replicas().together("checking the frozen base"):
+            _check_base(base, own, source, skip_mismatch)
+    # Weights that are tied here, but were not when they were saved, would overwrite the base.
+    for keys in tied_keys(own) if base else ():
+        if not state.keys().isdisjoint(keys):
+            state.update({key: own[key] for key in keys if base.pop(key, None)})
+    with (
+        apart_from_base(module) if left_out is not None else nullcontext(),
+        preserved(saved_weights(module, without=base), only_on_error=True),
+    ):
+        _fill(module, state, {key: own[key] for key in own if key not in base}, base, source, skip_mismatch)
+        yield
+
+
+def _check_base(base: Mapping[str, str], own: Mapping[str, Any], source: str, skip_mismatch: bool) -> None:
+    if not (problems := base_differences(base, own)):
+        return
+    start = f"{source!r} was saved with `trainable_only`, on another frozen base than this module's"
+    if not skip_mismatch:
+        raise ValueError(
+            f"{start}, so nothing was loaded:{listed(problems)}\nLoad the same base first. "
+            "load_weights(path, skip_mismatch=True) loads the trained weights on top of this one."
+        )
+    warn(f"{start}:{listed(problems)}")
+
+
+def _fill(
+    module: nn.Module,
+    state: dict[str, Any],
+    own: Mapping[str, Any],
+    base: Mapping[str, str],
+    source: str,
+    skip_mismatch: bool,
+) -> None:
+    """Only loading tells which keys are missing, since a layer may rename those of its older versions."""
+    misfits = misfits_of(state, own)
     _share_tied(state, own, misfits)
     for key in misfits:
         del state[key]
@@ -111,15 +176,14 @@ def fill_module(module: nn.Module, saved: Mapping[str, Any], source: str, skip_m
     if not refused:
         state.update({key: placed_like(value, own.get(key)) for key, value in state.items()})
         missing, unexpected = module.load_state_dict(state, strict=False)
+        missing = [key for key in missing if key not in base]
 
     problems = [f"{key} {reason}" for key, reason in misfits.items()]
     problems += [f"{key}{_shape(own.get(key))} is not in the file" for key in missing if key not in misfits]
     problems += [f"{key}{_shape(state.get(key))} is not in the module" for key in unexpected]
     if not problems:
         return
-    if len(problems) > _LISTED_PROBLEMS:
-        problems[_LISTED_PROBLEMS:] = [f"and {len(problems) - _LISTED_PROBLEMS} more"]
-    listing = "".join(f"\n  {problem}" for problem in problems)
+    listing = listed(problems)
     nothing_fits = own.keys() <= set(missing)
     if skip_mismatch and not nothing_fits:
         warn(f"Skipped these weights while loading {source!r}:{listing}")

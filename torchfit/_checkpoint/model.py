@@ -15,7 +15,8 @@ from torchfit._base.replicas import replicas
 from torchfit._base.shards import whole_on_first
 from torchfit._base.torch_internals import unwrap
 from torchfit._base.tree import describe
-from torchfit._base.undo import preserved, saved_state, saved_weights
+from torchfit._base.undo import preserved, saved_state
+from torchfit._checkpoint import adapters
 from torchfit._checkpoint.archive import (
     is_versioned,
     read_archive,
@@ -25,7 +26,8 @@ from torchfit._checkpoint.archive import (
     write_versioned,
 )
 from torchfit._checkpoint.atomic import FilePath, as_path
-from torchfit._checkpoint.matching import fill_module
+from torchfit._checkpoint.frozen import base_of
+from torchfit._checkpoint.matching import filled
 from torchfit._checkpoint.safetensors import (
     is_safetensors,
     read_safetensors,
@@ -36,6 +38,7 @@ from torchfit._checkpoint.shard_files import read_shards
 from torchfit._checkpoint.subclass import SubclassState
 
 _MEANING = "meaning"
+_BASE = "base"
 
 
 class Meaning(NamedTuple):
@@ -49,9 +52,25 @@ class Meaning(NamedTuple):
         return cls(content.get("columns", {}), content.get("readings", {}))
 
 
-def save_weights(module: nn.Module, path: FilePath, meaning: Meaning | None = None) -> None:
-    state = whole_on_first(unwrap(module).state_dict())
+def _weights_to_save(module: nn.Module, trainable_only: bool) -> dict[str, Any]:
+    """The entry "weights" of a file, and with `trainable_only` the checksums of those that it lacks."""
+    weights = unwrap(module).state_dict()
+    if not trainable_only:
+        return {"weights": weights}
+    base = base_of(unwrap(module))
+    for key in base:
+        del weights[key]
+    return {"weights": weights, _BASE: base}
+
+
+def save_weights(
+    module: nn.Module, path: FilePath, meaning: Meaning | None = None, trainable_only: bool = False
+) -> None:
+    content = _weights_to_save(module, trainable_only)
+    state = whole_on_first(content["weights"])
     notes = {_MEANING: json.dumps(meaning._asdict())} if meaning and any(meaning) else {}
+    if trainable_only:
+        notes[_BASE] = json.dumps(content[_BASE])
     if as_path(path).endswith(".safetensors"):
         write_safetensors(path, state, notes)
         return
@@ -63,13 +82,13 @@ def save_weights(module: nn.Module, path: FilePath, meaning: Meaning | None = No
     write_archive(path, state)
 
 
-def _read_weights(path: FilePath) -> tuple[Mapping[str, Any], Meaning]:
+def _read_weights(path: FilePath) -> tuple[dict[str, Any], dict[str, str] | None, Meaning]:
     content: Any = read_safetensors(path) if is_safetensors(path) else read_archive(path)
     if is_versioned(path, content, "backup"):
         weights = read_shards(os.path.dirname(path), content.get("shards"), content["run"]["weights"], [])
-        return weights, Meaning.of(content["run"])
+        return weights, content.get(_BASE), Meaning.of(content["run"])
     if is_versioned(path, content, "model"):
-        return content["weights"], Meaning.of(content)
+        return content["weights"], content.get(_BASE), Meaning.of(content)
     if isinstance(content, dict) and isinstance(content.get("state_dict"), dict):  # Lightning's layout
         content = content["state_dict"]
     if not (isinstance(content, dict) and all(isinstance(key, str) for key in content)):
@@ -78,15 +97,20 @@ def _read_weights(path: FilePath) -> tuple[Mapping[str, Any], Meaning]:
         notes = read_safetensors_metadata(path)
     else:
         notes = getattr(content, "_metadata", {}).get("", {}).get("torchfit", {})
-    return content, Meaning.of(json.loads(notes.get(_MEANING, "{}")))
+    return content, json.loads(notes.get(_BASE, "null")), Meaning.of(json.loads(notes.get(_MEANING, "{}")))
 
 
 def load_weights(module: nn.Module, path: FilePath, skip_mismatch: bool = False) -> Meaning:
-    path = as_path(path)
-    weights, meaning = replicas().from_first("load_weights", lambda: _read_weights(path))
-    with preserved(saved_weights(module), only_on_error=True):
-        fill_module(module, weights, path, skip_mismatch)
-    return meaning
+    def read() -> tuple[Any, ...]:
+        file = adapters.file_in(as_path(path))
+        return file, *_read_weights(file), adapters.read_settings(file)
+
+    file, weights, base, meaning, settings = replicas().from_first("load_weights", read)
+    if base is None and adapters.is_adapter(file, weights, module):
+        adapters.load_adapter(module, weights, settings, file, skip_mismatch)
+        return meaning
+    with filled(module, weights, base, file, skip_mismatch):
+        return meaning
 
 
 def check_model_suffix(path: str) -> None:
@@ -104,10 +128,11 @@ def save_model(
     history: dict[str, Any] | None,
     held: SubclassState,
     meaning: Meaning,
+    trainable_only: bool = False,
 ) -> None:
     check_model_suffix(as_path(path))
     content = {
-        "weights": unwrap(module).state_dict(),
+        **_weights_to_save(module, trainable_only),
         "optimization": None if optimization is None else optimization.state_dict(),
         "history": history,
     }
@@ -130,8 +155,10 @@ def load_model(
     """Fill `module`, `optimization` and `held`, and return the history and the meaning."""
     path = as_path(path)
     content = replicas().from_first("load", lambda: _read_model(path))
-    with preserved(saved_weights(module), saved_state(held), only_on_error=True):
-        fill_module(module, content["weights"], path, skip_mismatch=False)
+    with (
+        filled(module, content["weights"], content.get(_BASE), path, skip_mismatch=False),
+        preserved(saved_state(held), only_on_error=True),
+    ):
         if "held" in content:
             held.load_state_dict(content["held"])
         if content["optimization"] is not None:

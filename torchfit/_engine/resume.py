@@ -18,6 +18,7 @@ from torchfit._base.replicas import replicas
 from torchfit._base.rng import random_state, set_random_state
 from torchfit._base.shards import class_name, placed_like
 from torchfit._base.undo import preserved, saved_weights
+from torchfit._base.weights import weights_with_values
 from torchfit._checkpoint.fingerprint import (
     LAYER_SETTINGS,
     is_plain,
@@ -25,10 +26,12 @@ from torchfit._checkpoint.fingerprint import (
     layer_settings,
     settings_of,
 )
+from torchfit._checkpoint.frozen import base_of, edges
 from torchfit._engine.loop import Progress
 from torchfit._engine.training_run import TrainingRun
 from torchfit._update import Updater
 from torchfit._update.window import joined_windows
+from torchfit.callbacks import EarlyStopping
 from torchfit.callbacks._history import storable
 from torchfit.errors import warn
 
@@ -174,15 +177,38 @@ class Resumable:
             "processes": replicas().gather("the state of the run", own),
         }
 
+    def state_without_base(self) -> dict[str, Any]:
+        state, base = self.state_dict(), base_of(self.module)
+        for key in base:
+            del state["weights"][key]
+        weights = weights_with_values(self.module)
+        for best in self._best_weights_in(state):
+            for index, (kept, (key, weight)) in enumerate(zip(best, weights.items(), strict=False)):
+                # NumPy has no bfloat16, so the copy may be wider. Layers may also have been added since.
+                if key in base and edges(kept, weight.dtype) == edges(weight):
+                    best[index] = key
+        return state | {"base": base}
+
+    def _best_weights_in(self, state: dict[str, Any]) -> list[list[Any]]:
+        """The lists in which EarlyStopping holds a copy of each weight, also of the base."""
+        pairs = zip(self._stateful_callbacks(), state["callbacks"], strict=True)
+        found = (
+            saved.get("best_weights") for one, saved in pairs if isinstance(one, EarlyStopping) and saved
+        )
+        return list(filter(None, found))
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        run = self.run
+        run, base = self.run, state.get("base", {})
+        own = self.module.state_dict()
+        for best in self._best_weights_in(state):
+            best[:] = [own[one] if isinstance(one, str) else one for one in best]
         # The first batch announces the log keys, but this epoch may have no batch left.
         if announced := state["log keys"]:
             run.announced = announced
             run.dispatch.announce_keys(*announced)
         if run.request.validation and run.request.validation.source.one_shot:
             warn("Resuming cannot restore the position of `validation_data`, which is a one-shot iterator.")
-        with preserved(saved_weights(self.module), only_on_error=True):
+        with preserved(saved_weights(self.module, without=base), only_on_error=True):
             self._load(state)
         if self.batch:
             # Callbacks set an epoch up as it begins. Loading again undoes any change that they make twice.
@@ -196,7 +222,7 @@ class Resumable:
         self.updater.modes.set(training=bool(state["progress"]["batch"]))
         held, weights = module.state_dict(), copy.copy(state["weights"])
         weights.update({key: placed_like(value, held.get(key)) for key, value in weights.items()})
-        module.load_state_dict(weights, strict=not any(map(is_lazy, held.values())))
+        module.load_state_dict(weights, strict=not (state.get("base") or any(map(is_lazy, held.values()))))
         run.setup.subclass_state().load_state_dict(state["held"])
         # The next batch alone may tell less about the outputs than the run's first one did.
         run.setup.plan.readings.load_state_dict(state.get("readings", {}))

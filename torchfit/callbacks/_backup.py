@@ -16,6 +16,7 @@ from torchfit._base.contracts import Logs, Run
 from torchfit._base.replicas import replicas
 from torchfit._checkpoint import as_path, read_versioned, remove_written, write_versioned
 from torchfit._checkpoint.fingerprint import differences
+from torchfit._checkpoint.frozen import base_differences, refuse_shards
 from torchfit._checkpoint.shard_files import read_shards, remove_shards, write_shards
 from torchfit._checkpoint.sharing import locked, move
 from torchfit._checkpoint.signals import DeferredSignals
@@ -37,6 +38,7 @@ class BackupAndRestore(Callback):
         save_freq: `"epoch"`, a number of batches, or False to back up on Ctrl-C and SIGTERM alone.
         double_checkpoint: Also keep the backup before the latest, for when the disk damages the latest.
         delete_checkpoint: Delete the backup once `fit` has finished, unless training diverged.
+        trainable_only: Leave out the frozen weights that training has not changed. Resuming checks them.
     """
 
     def __init__(
@@ -45,6 +47,8 @@ class BackupAndRestore(Callback):
         save_freq: Literal["epoch", False] | int = "epoch",
         double_checkpoint: bool = False,
         delete_checkpoint: bool = True,
+        *,
+        trainable_only: bool = False,
     ) -> None:
         if save_freq is not False:
             check_frequency("save_freq", save_freq, "epoch")
@@ -52,9 +56,12 @@ class BackupAndRestore(Callback):
         self.save_freq = save_freq
         self.double_checkpoint = double_checkpoint
         self.delete_checkpoint = delete_checkpoint
+        self.trainable_only = trainable_only
         self._cleanup = ExitStack()
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
+        if self.trainable_only:
+            refuse_shards(self.model.module, "`trainable_only`")
         self._folder = Path(self.backup_dir).absolute()
         self._signals = DeferredSignals()
         self._diverged = False
@@ -90,6 +97,10 @@ class BackupAndRestore(Callback):
         """Whether the backup is of this run. That of another run is an error, unless it never trained."""
         backup["fingerprint"].pop("number of processes", None)  # Release 0.1.0 saved it.
         changes = differences(backup["fingerprint"], self._fingerprint)
+        if "base" in backup:
+            refuse_shards(self.model.module, "A `trainable_only` backup", "Resume it without sharding.")
+            others = base_differences(backup["base"], self.model.module.state_dict())[:5]
+            changes += [f"\n  the frozen weight {one}" for one in replicas().gather("the base", others)[0]]
         if backup["epochs"] > self.params["epochs"]:
             changes.append(f"\n  it has reached epoch {backup['epochs']}, but epochs={self.params['epochs']}")
         if changes and backup["steps"]:
@@ -155,7 +166,10 @@ class BackupAndRestore(Callback):
     def _write(self, run: Run) -> None:
         epochs = run.epoch + 1 if run.batch else run.epoch  # counts an epoch that has only begun
         content = {"fingerprint": self._fingerprint, "steps": run.steps, "epochs": epochs}
-        content["run"], shards = write_shards(self._folder, run.state_dict())
+        state = run.state_without_base() if self.trainable_only else run.state_dict()
+        content["run"], shards = write_shards(self._folder, state)
+        if self.trainable_only:
+            content["base"] = state["base"]
         if shards:
             content["shards"] = shards
         if self.double_checkpoint and replicas().is_first:
