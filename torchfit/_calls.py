@@ -14,6 +14,7 @@ from torchfit._base.replicas import replicas
 from torchfit._base.rng import apart_from_training
 from torchfit._base.turns import Turn
 from torchfit._base.weights import non_finite_weights
+from torchfit._checkpoint import note_base
 from torchfit._data import DEFAULT_BATCH_SIZE, as_batch, open_source, warn_of_rounding, without_resampling
 from torchfit._engine.fit import Fit
 from torchfit._engine.inference import Evaluation, Prediction
@@ -121,6 +122,7 @@ def on_batch_pass(setup: Setup, stage: Literal["train", "test"]) -> tuple[Scored
         setup.state.cache[stage] = ScoredPass(setup, stage), planner
         if stage == "train":
             planner.spread.copy_weights(setup.modules())
+            note_base(setup.module)
     return setup.state.cache[stage]
 
 

@@ -527,27 +527,30 @@ class Model:
         """Raise `NonFiniteError` if the latest `fit` has made a weight NaN or infinite."""
         setup_of(self).check_finite_weights()
 
-    def save_weights(self, path: FilePath) -> None:
-        """Write the module's plain `state_dict`, as safetensors if the name ends so."""
+    def save_weights(self, path: FilePath, *, trainable_only: bool = False) -> None:
+        """Write the module's plain `state_dict`, as safetensors if the name ends so.
+
+        `trainable_only` leaves out the frozen weights that training has not changed. Loading checks them.
+        """
         raise_late_errors()
-        _checkpoint.save_weights(self.module, path, setup_of(self).meaning())
+        _checkpoint.save_weights(self.module, path, setup_of(self).meaning(), trainable_only)
 
     def load_weights(self, path: FilePath, skip_mismatch: bool = False) -> None:
-        """Read a state dict, safetensors, a `save` file or a Lightning checkpoint. No code in it runs."""
+        """Read a state dict, safetensors, a `save` file, a Lightning checkpoint or a peft adapter, safely."""
         meaning = _checkpoint.load_weights(self.module, path, skip_mismatch)
         # The meaning is about the first and last layers, which may be among the skipped ones.
         if not skip_mismatch:
             self._model_state.columns = meaning.columns or self._model_state.columns
             self.plan.readings.load_state_dict(meaning.readings, continues_training=False)
 
-    def save(self, path: FilePath) -> None:
-        """Write the weights, the optimizer's state and the history to one file."""
+    def save(self, path: FilePath, *, trainable_only: bool = False) -> None:
+        """Write the weights, the optimizer's state and the history to one file. See `save_weights`."""
         raise_late_errors()
         setup = setup_of(self)
         optimization = setup.settings and setup.settings.optimization
         history = self.history.state_dict() if self.history else None
         _checkpoint.save_model(
-            path, self.module, optimization, history, setup.subclass_state(), setup.meaning()
+            path, self.module, optimization, history, setup.subclass_state(), setup.meaning(), trainable_only
         )
 
     def load(self, path: FilePath) -> None:

@@ -81,8 +81,8 @@ def test_torch_load_and_load_weights_read_the_file(tmp_path):
 
 @pytest.mark.parametrize("method", ["load", "load_weights"])
 def test_a_newer_version_is_refused_by_name(tmp_path, method):
-    torch.save(torch.load(VERSION_1) | {"format_version": 2}, tmp_path / "a")
-    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+    torch.save(torch.load(VERSION_1) | {"format_version": 3}, tmp_path / "a")
+    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
         getattr(with_momentum(), method)(tmp_path / "a")
 
 

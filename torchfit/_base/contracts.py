@@ -167,5 +167,8 @@ class Run(Stateful, Protocol):
     def between_steps(self) -> AbstractContextManager[None]:
         """For saving the weights in the middle of an epoch. Some optimizers train on other weights."""
 
+    def state_without_base(self) -> dict[str, Any]:
+        """`state_dict`, with the frozen base's checksums under "base" in place of its weights."""
+
     def fingerprint(self) -> dict[str, Any]:
         """What must be the same for another run to continue this one, by readable name."""

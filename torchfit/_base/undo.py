@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import copy
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -91,11 +91,11 @@ def saved_statistics(module: nn.Module) -> Undo:
     return lambda: [buffer.copy_(value) for buffer, value in saved]
 
 
-def saved_weights(module: nn.Module) -> Undo:
+def saved_weights(module: nn.Module, without: Container[str] = ()) -> Undo:
     """The copies are kept on the host, since the accelerator may have no room for them."""
     saved = module.state_dict()
     for key, value in list(saved.items()):
-        if is_lazy(value):
+        if is_lazy(value) or key in without:
             del saved[key]
         elif is_shard(value):
             saved[key] = value.clone()

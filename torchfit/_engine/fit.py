@@ -14,6 +14,7 @@ from torchfit._base.modes import eval_undoer, train_mode
 from torchfit._base.replicas import replicas
 from torchfit._base.rng import streams_for_evaluation
 from torchfit._base.weights import float16_advice
+from torchfit._checkpoint import note_base
 from torchfit._data import find_non_finite
 from torchfit._engine.hooks import batch_hooks
 from torchfit._engine.loop import run_pass
@@ -114,6 +115,7 @@ class Fit:
     def _training(self) -> Iterator[None]:
         """What comes before the first epoch and after the last."""
         self.dispatch.call("on_train_begin", {})
+        note_base(self.setup.module)  # A callback may have frozen layers just now.
         self.dispatch.call("on_run_ready", self.resumable)
         try:
             with replicas().together("training"):
