@@ -16,6 +16,7 @@ from torchfit._base.rng import apart_from_training
 from torchfit._base.turns import Turn
 from torchfit._base.undo import preserved, saved_random_state
 from torchfit._base.weights import non_finite_weights
+from torchfit._checkpoint import note_base
 from torchfit._data import (
     DEFAULT_BATCH_SIZE,
     Cursor,
@@ -146,6 +147,7 @@ def on_batch_pass(setup: Setup, stage: Literal["train", "test"]) -> tuple[Scored
         setup.state.cache[stage] = ScoredPass(setup, stage), planner
         if stage == "train":
             planner.spread.copy_weights(setup.modules())
+            note_base(setup.module)
     return setup.state.cache[stage]
 
 
