@@ -26,6 +26,10 @@ _ELEMENTWISE = ("Normalize", "ConvertImageDtype", "ToDtype", "ToPureTensor")
 Transform = Callable[[Tensor], Tensor]
 
 
+class FixedImageStep:
+    """A loader or transform of our own. It is immutable, and gives the same uint8 PIL image on any thread."""
+
+
 def _is_vision(item: object, modules: tuple[str, ...], names: tuple[str, ...]) -> bool:
     # Whoever holds a torchvision object has imported torchvision, which is slow to import.
     loaded = [sys.modules.get(f"torchvision.{module}") for module in modules]

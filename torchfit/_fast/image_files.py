@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from torchfit._data.vision import TO_TENSOR, is_vision_transform
+from torchfit._data.vision import TO_TENSOR, FixedImageStep, is_vision_transform
 from torchfit._fast.augmentation import in_turn
 
 # A `fit` keeps at most 256 MB of images in all.
@@ -36,6 +36,8 @@ class _Stamp(NamedTuple):
 
 
 def has_stock_loader(folder: Any) -> bool:
+    if isinstance(folder.loader, FixedImageStep):
+        return True
     module = sys.modules["torchvision.datasets.folder"]
     loaders = (module.default_loader, module.pil_loader)
     is_unpatched = all(getattr(one, "__globals__", None) is vars(module) for one in loaders)
@@ -45,7 +47,11 @@ def has_stock_loader(folder: Any) -> bool:
 
 def fixed_start(transforms: list[Any]) -> list[Any]:
     """The first steps of a pipeline, as far as they give the same uint8 image each time."""
-    return list(takewhile(lambda step: is_vision_transform(step, *_FIXED), transforms))
+    return list(takewhile(_is_fixed, transforms))
+
+
+def _is_fixed(step: Any) -> bool:
+    return isinstance(step, FixedImageStep) or is_vision_transform(step, *_FIXED)
 
 
 class ImageFiles:
@@ -74,7 +80,7 @@ class ImageFiles:
         self, folder: Any, rows: list[int], start: list[Any], threads: int
     ) -> Generator[Any, None, None]:
         """The images of `rows` after the steps `start`, each a private one. Closing ends the threads."""
-        self._follow(start)
+        self._follow([folder.loader, *start])
         paths = [folder.samples[row][0] for row in rows]
         # A file is stamped before it is read, so that a change in between shows the next time.
         stamps = list(map(_stamp, paths))
