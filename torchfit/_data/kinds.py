@@ -243,9 +243,23 @@ def is_dataset(data: object) -> bool:
     return Adapter.matches(data) or is_known_kind(data)
 
 
+class Unencoded(Dataset[Any]):
+    """Rows of a table that `fit` would refuse as a whole. Only the user's `collate_fn` can batch them."""
+
+
+def _refuse_unencoded(samples: list[Any]) -> RawBatch:
+    raise ValueError(
+        "These rows were split from a table that holds text, dates or missing values, and a module needs "
+        "numbers. Encode the part's `.x` and `.y` and pass those, or pass a `collate_fn` that does so."
+    )
+
+
 def collate_for(data: object) -> Callable[[list[Any]], RawBatch]:
     """What joins samples into a batch. It serves streams too, and data sets that wrap others."""
-    return collate_rows if any(map(is_hugging_face, all_parts(data))) else default_collate
+    parts = all_parts(data)
+    if any(isinstance(part, Unencoded) for part in parts):
+        return _refuse_unencoded
+    return collate_rows if any(map(is_hugging_face, parts)) else default_collate
 
 
 def length(items: object) -> int | None:

@@ -12,9 +12,11 @@ from torchfit._base.devices import HOST
 from torchfit._base.tree import map_tensors
 from torchfit._base.undo import preserved, saved_random_state
 from torchfit._data import open_source
+from torchfit._data.frames import library
 from torchfit._data.indexed import IndexedSource
 from torchfit._data.kinds import adapter_for
 from torchfit._data.labels import as_numpy, one_label_per_row, target_of
+from torchfit._data.numeric import is_array
 from torchfit._data.tables import Table
 
 _FEW_CLASSES = 20
@@ -37,6 +39,20 @@ class ArrayRows(Table, Dataset[tuple[Any, ...]]):
     """Some rows of the user's arrays. As a Table, it is read exactly as the arrays themselves are."""
 
     indices: list[int] = field(default_factory=list)
+    whole: tuple[Any, Any] | None = None  # the `x` and `y` that `split` was given, if `x` is a data frame
+
+    @property
+    def x(self) -> Any:
+        return self._rows_of_whole(0)
+
+    @property
+    def y(self) -> Any:
+        return self._rows_of_whole(1)
+
+    def _rows_of_whole(self, place: int) -> Any:
+        if self.whole is None:
+            raise AttributeError("Only the parts of a data frame have `.x` and `.y`. Use x[part.indices].")
+        return rows_of(self.whole[place], self.subset)
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -71,6 +87,15 @@ def part_of(dataset: Any, rows: np.ndarray) -> Any:
         assert dataset.subset is not None
         return replace(dataset, subset=dataset.subset[rows], indices=rows.tolist())
     return Subset(dataset, rows.tolist())
+
+
+def rows_of(table: Any, rows: Any) -> Any:
+    """`rows` of a frame, an array or a list, in the same type."""
+    if table is None or (isinstance(rows, range) and len(rows) == len(table)):
+        return table
+    if library(table) == "pandas":
+        return table.take(rows)
+    return table[rows] if is_array(table) else [table[row] for row in rows]
 
 
 def read_labels(dataset: Any) -> np.ndarray | None:

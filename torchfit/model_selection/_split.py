@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchfit.errors import check_count, unknown_name
-from torchfit.model_selection._rows import are_classes, as_dataset, one_per_row, part_of, read_labels
+from torchfit.model_selection._raw_rows import column_or_itself, labels_of, picked, rows_to_split
+from torchfit.model_selection._rows import are_classes, one_per_row
+from torchfit.model_selection._time_order import cut_by_time, read_times
 
 Fold = tuple[np.ndarray, np.ndarray]
 
@@ -23,29 +25,50 @@ def split(
     stratify: Any = "auto",
     groups: Any = None,
     seed: int | None = 0,
+    *,
+    shuffle: bool = True,
+    time: Any = None,
+    gap: int = 0,
 ) -> tuple[Any, ...]:
-    """Divide arrays or a Dataset into shuffled, disjoint Datasets, without copying the data.
+    """Divide arrays or a Dataset into disjoint Datasets, at random or by time, without copying the data.
 
     Args:
-        x, y: Arrays as `fit` takes them, or a Dataset and no `y`.
+        x, y: Arrays as `fit` takes them, or a Dataset and no `y`. A data frame may also hold text and
+            missing values, and `stratify`, `groups` and `time` may name its columns.
         fractions: Each part's share of the rows. They sum to 1.
         stratify: Whether each part gets its share of each class. "auto" does so where the targets look like
             class labels. An array gives the value to stratify by for each row.
         groups: A value for each row. Rows with the same value stay in one part.
         seed: The same seed gives the same parts. No global random state is read or changed.
+        shuffle: False keeps time order, so that the last part holds the latest rows. That is the order of
+            the rows, unless dates index them or make the `groups`.
+        time: Each row's time, which turns `shuffle` off. Rows with the same time stay in one part.
+        gap: How many points in time, or else rows, to leave out at the end of each part but the last.
 
     Returns:
-        One Dataset per fraction. Its `.indices` are its rows' numbers in `x`.
+        One Dataset per fraction. Its `.indices` are its rows' numbers in `x`. If `x` is a data frame, its
+        `.x` and `.y` are those rows of `x` and `y`.
     """
     _check_fractions(fractions)
     check_count("seed", seed, minimum=0)
-    dataset = as_dataset(x, y)
+    check_count("gap", gap, minimum=0)
+    if not (isinstance(stratify, str) and stratify == "auto"):
+        stratify = column_or_itself(x, stratify, "stratify")
+    groups, time = column_or_itself(x, groups, "groups"), column_or_itself(x, time, "time")
+    dataset = rows_to_split(x, y)
     rows = len(dataset)
     groups = None if groups is None else one_per_row(groups, "groups", rows)
+    if time is not None or not shuffle:
+        if not (stratify is None or stratify is False or (isinstance(stratify, str) and stratify == "auto")):
+            raise ValueError("Parts in time order cannot be stratified. Leave `stratify` out.")
+        parts = cut_by_time(rows, fractions, read_times(time, (x, y), groups, rows), groups, gap or 0)
+        return tuple(picked(dataset, part) for part in parts)
+    if gap:
+        raise ValueError("`gap` needs time order. Pass shuffle=False, or each row's `time`.")
     labels = _labels_to_stratify_by(stratify, dataset)
     if labels is not None:
         check_class_sizes(labels, groups, len(fractions), "parts", "pass stratify=False")
-    return tuple(part_of(dataset, part) for part in deal(rows, fractions, labels, groups, seed))
+    return tuple(picked(dataset, part) for part in deal(rows, fractions, labels, groups, seed))
 
 
 def _check_fractions(fractions: Any) -> None:
@@ -61,13 +84,13 @@ def _labels_to_stratify_by(stratify: Any, dataset: Any) -> np.ndarray | None:
     if isinstance(stratify, str):
         if stratify != "auto":
             raise unknown_name("`stratify`", stratify, ["auto", "True", "False", "an array"])
-        labels = read_labels(dataset)
+        labels = labels_of(dataset)
         return labels if are_classes(labels) else None
     if stratify is None or stratify is False:
         return None
     if stratify is not True:
         return one_per_row(stratify, "stratify", len(dataset))
-    if (labels := read_labels(dataset)) is None:
+    if (labels := labels_of(dataset)) is None:
         raise ValueError(
             "`stratify=True` needs one label per row, but the targets are missing or hold several values. "
             "Pass the value to stratify by as an array, or stratify=False."
