@@ -7,6 +7,7 @@
 #   _sums.py, _counts.py, _curves.py  the built-in tallies: means, counted decisions and ranked scores
 #   _keras.py                         `Metric` and the other classes with Keras's interface
 #   _adapters.py                      the scorer for each entry of `metrics`; torchmetrics and scikit-learn
+#   _torchmetrics_names.py            torchmetrics' classes by name
 #   _functions.py, _keras_style.py    the user's functions, and objects with `update_state`
 #   _tracker.py                       the losses and metrics of one pass
 
@@ -124,6 +125,16 @@ BinaryCrossentropy = _loss(losses.BinaryCrossentropy, _ENTROPY, "bce")
 CategoricalCrossentropy = _loss(losses.CategoricalCrossentropy, {**_ENTROPY, "axis": None})
 SparseCategoricalCrossentropy = _loss(
     losses.SparseCategoricalCrossentropy, {**_NAMED, "from_logits": None, "ignore_class": None, "axis": None}
+)
+_TOKENS = {**_NAMED, "from_logits": None, "ignore_class": None, "axis": None}
+Perplexity = built_in(
+    "Perplexity",
+    _sums.ExpAverage,
+    "sparse",
+    "min",
+    _TOKENS,
+    loss=losses.SparseCategoricalCrossentropy,
+    then="exp",
 )
 
 RootMeanSquaredError = _loss(losses.MeanSquaredError, None, "rmse", title="RootMeanSquaredError", then="root")

@@ -127,7 +127,7 @@ class _TorchmetricsTally(ObjectTally):
     def add(self, rows: AlignedRows) -> None:
         self.absorbed = []
         if self.scorer.task:
-            prediction, target = self._probabilities_and_labels(rows)
+            prediction, target = self.probabilities_and_labels(rows)
             if target.numel() == 0:
                 return
         elif rows.format.encoding == "values":
@@ -164,7 +164,7 @@ class _TorchmetricsTally(ObjectTally):
             )
         return prediction, target
 
-    def _probabilities_and_labels(self, rows: AlignedRows) -> tuple[Tensor, Tensor]:
+    def probabilities_and_labels(self, rows: AlignedRows) -> tuple[Tensor, Tensor]:
         task, encoding, scores = self.scorer.task, rows.format.encoding, rows.prediction
         if task in ("Binary", "Multilabel"):
             scores = scores.to(widest_float(scores))  # a float32 sigmoid ties all logits above 17

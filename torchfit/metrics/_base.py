@@ -126,7 +126,7 @@ class RowMean(NamedTuple):
 
     terms: Callable[[AlignedRows], tuple[Array, Array]]  # gives the totals and the sizes
     is_share: bool = False  # whether it lies between 0 and 1
-    then: Literal["root", "negate"] | None = None  # what is done to the mean
+    then: Literal["root", "negate", "exp"] | None = None  # what is done to the mean
 
 
 # A `CountRatio` counts binary labels as classes: 2n means that label n is off, and 2n + 1 that it is on.
@@ -162,6 +162,7 @@ class Tally(ABC):
 
     # Whether `result` is cheap enough to log after each batch. If not, it waits for the end of the pass.
     running: bool = True
+    is_trial = False  # It only looks for mistakes in the first batch, and its result is not read.
 
     @abstractmethod
     def add(self, rows: AlignedRows) -> None: ...

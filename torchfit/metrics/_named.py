@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 from typing import Any, ClassVar
 
 from torchfit._base.contracts import Direction
@@ -11,6 +12,7 @@ from torchfit.losses._arguments import REQUIRED, define_named, snake_case, spell
 from torchfit.metrics import _counts, _curves
 from torchfit.metrics._base import BuiltInTally, Scorer
 from torchfit.metrics._keras import TallyMetric
+from torchfit.metrics._torchmetrics_names import catalogue, torchmetrics_scorer
 
 CLASSES: dict[str, type[TallyMetric]] = {}  # by name; the table in the package's __init__ fills it
 _SUFFIXES = ("", "_micro", "_macro", "_weighted")
@@ -75,4 +77,10 @@ def lookup(name: str) -> Scorer:
                     f"({', '.join(f'{argument}=...' for argument in kind.required)})."
                 )
             return kind(name=name)
-    raise unknown_name("metric", name, [*_AVERAGED, *CLASSES])
+    if scorer := torchmetrics_scorer(name):
+        return scorer
+    # torchmetrics has hundreds of names, so only the nearest is listed.
+    others = [snake_case(kind.__name__) for kind in catalogue().values()]
+    nearest = difflib.get_close_matches(name.lower(), [*others, *catalogue()], n=1, cutoff=0.8)
+    error = unknown_name("metric", name, [*_AVERAGED, *CLASSES, *nearest])
+    raise ValueError(f"{error} The names of torchmetrics' classes work too, such as 'cohen_kappa'.")

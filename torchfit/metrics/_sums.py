@@ -137,6 +137,18 @@ class LossAverage(Average):
         return RowMean(lambda rows: self.criterion.per_row(rows.scored), then=self.then)
 
 
+class ExpAverage(LossAverage):
+    """The perplexity. Only the sums are widened, since a language model's logits are large."""
+
+    def measure(self, rows: AlignedRows) -> Sequence[Any]:
+        term = self.criterion.term(rows.scored)
+        value = torch.as_tensor(term.value)
+        return value.to(widest_float(value)) * term.size, term.size
+
+    def finish(self, *sums: Any) -> Tensor:
+        return super().finish(*sums).exp()
+
+
 def _columns(rows: AlignedRows) -> tuple[Tensor, Tensor, Tensor]:
     """The prediction, target and weight, with one column for each item of the last axis."""
     width = rows.prediction.shape[-1] if rows.prediction.ndim > 1 else 1

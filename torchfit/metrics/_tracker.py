@@ -218,6 +218,9 @@ class Tracker:
         trial: dict[str, Tally] = {}
         with ignored_warnings():
             if output.scored:
+                self._start(output.scored, trial)
+                for tally in trial.values():
+                    tally.is_trial = True
                 self.score(output.scored, trial)
         for tally in trial.values():
             if isinstance(tally, FunctionTally):
