@@ -87,6 +87,7 @@ def test_a_frame_of_numbers_gives_its_rows_too():
     part = split(frame, Y)[1]
     assert part.x.equals(frame.iloc[part.indices])
     assert part.y.tolist() == Y[part.indices].tolist()
+    assert split(frame, {"a": Y, "b": Y + 5}, shuffle=False)[2].y["b"].tolist() == [5, 6]
 
 
 def test_rows_with_text_need_encoding():

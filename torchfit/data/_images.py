@@ -157,7 +157,7 @@ def _augmenting(augment: Any, size: tuple[int, int], mode: str) -> list[Any]:
     if augment is True:  # Both steps run on whole batches.
         shift = transforms.RandomCrop(size, (size[1] // 8, size[0] // 8), padding_mode="reflect")
         return [shift, transforms.RandomHorizontalFlip(), transforms.ToTensor()]
-    if not callable(augment):
+    if not callable(augment) or isinstance(augment, type):
         raise TypeError(
             f"`augment` must be True, False or one transform, as a Compose is, but is {augment!r}."
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,15 +23,19 @@ class RawRows(Unencoded):
     """Some rows of a table as they are. A sample is a row, or `(row, target)`; a frame's row is a dict."""
 
     whole: tuple[Any, Any]
-    indices: Any
+    rows: np.ndarray | range
+
+    @cached_property
+    def indices(self) -> list[int]:
+        return np.asarray(self.rows).tolist()
 
     @property
     def x(self) -> Any:
-        return rows_of(self.whole[0], self.indices)
+        return rows_of(self.whole[0], self.rows)
 
     @property
     def y(self) -> Any:
-        return rows_of(self.whole[1], self.indices)
+        return rows_of(self.whole[1], self.rows)
 
     def labels(self) -> np.ndarray | None:
         """Each row's target, from `y` or a column such as "label". A missing one is a class of its own."""
@@ -39,7 +44,7 @@ class RawRows(Unencoded):
             y = next((x[key] for key in TARGET_KEYS if key in getattr(x, "columns", ())), None)
         if y is None:
             return None
-        values = as_numpy(rows_of(y, self.indices))
+        values = as_numpy(rows_of(y, self.rows))
         if values.dtype == object:
             names = list(map(str, values.flat))
             if 2 * len(set(names)) > len(names):  # such as sentences, which would fill the memory as an array
@@ -48,7 +53,10 @@ class RawRows(Unencoded):
         return one_label_per_row([values])
 
     def __len__(self) -> int:
-        return len(self.indices)
+        return len(self.rows)
+
+    def __repr__(self) -> str:
+        return f"<Dataset of {len(self)} rows that are not encoded yet: see its .x and .y>"
 
     def __getitem__(self, index: int) -> Any:
         x, y = (_row_of(table, self.indices[index]) for table in self.whole)
@@ -98,9 +106,7 @@ def labels_of(dataset: Any) -> np.ndarray | None:
 def picked(dataset: Any, rows: np.ndarray) -> Any:
     if not isinstance(dataset, RawRows):
         return part_of(dataset, rows)
-    if isinstance(dataset.indices, range):
-        return replace(dataset, indices=rows.tolist())
-    return RawRows((dataset.x, dataset.y), rows.tolist())  # a part that is split again
+    return RawRows((dataset.x, dataset.y), rows)
 
 
 def column_or_itself(x: Any, value: Any, argument: str) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from torchfit._base.devices import HOST
 from torchfit._base.tree import map_tensors
 from torchfit._base.undo import preserved, saved_random_state
 from torchfit._data import open_source
+from torchfit._data.arrays import is_nesting
 from torchfit._data.frames import library
 from torchfit._data.indexed import IndexedSource
 from torchfit._data.kinds import adapter_for
@@ -93,6 +95,10 @@ def rows_of(table: Any, rows: Any) -> Any:
     """`rows` of a frame, an array or a list, in the same type."""
     if table is None or (isinstance(rows, range) and len(rows) == len(table)):
         return table
+    if is_nesting(table):  # several targets
+        if isinstance(table, Mapping):
+            return {name: rows_of(one, rows) for name, one in table.items()}
+        return tuple(rows_of(one, rows) for one in table)
     if library(table) == "pandas":
         return table.take(rows)
     return table[rows] if is_array(table) else [table[row] for row in rows]

@@ -39,8 +39,8 @@ def cut_by_time(
 ) -> list[np.ndarray]:
     """The row numbers of each part, the earliest first. No cut divides a moment or a group."""
     order = np.arange(rows) if times is None else np.argsort(times, kind="stable")
-    # The place in `order` at which each moment starts.
-    starts = order if times is None else np.flatnonzero(np.r_[True, times[order[1:]] != times[order[:-1]]])
+    moments = order if times is None else times[order]
+    starts = np.flatnonzero(np.r_[True, moments[1:] != moments[:-1]])  # of each moment, within `order`
     allowed = np.arange(len(starts))  # the moments with which a part may begin
     if groups is not None:
         codes = np.unique(groups, return_inverse=True)[1][order]
