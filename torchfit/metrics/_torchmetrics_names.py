@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchfit._base.contracts import Direction
+from torchfit._base.devices import HOST, has_float64
 from torchfit._base.late_checks import refuse_any
 from torchfit._base.output_format import PADDING, OutputFormat
 from torchfit.errors import ignored_warnings, require
@@ -192,6 +193,7 @@ class _NamedTally(BuiltInTally):
             metric = self.metric.kinds[title](**arguments)
         if self.metric.family == "regression":
             metric.set_dtype(torch.float64)  # Its sums of squares would cancel in float32.
+            self.device = self.device if has_float64(self.device) else HOST
         self.inner = TorchmetricsScorer(metric, self.metric.name).start(self.format, self.device)
         self.title, self.arguments, self.running = title, arguments, self.inner.running
 
@@ -227,7 +229,6 @@ class _NamedTally(BuiltInTally):
 
     def _values(self, rows: AlignedRows, counted: Tensor | None) -> list[Tensor]:
         scorer, is_table = self.metric, self.metric.family == "regression"
-        # Where a device lacks float64, a regression's metric lies on the host.
         device, dtype = self.inner.metric.device, torch.float64 if is_table else torch.float32
         pair = [one.to(device).to(dtype) for one in (rows.prediction, rows.target)]
         if is_table and {"num_outputs", "multioutput", "log_prob"} & scorer.parameters.keys():
