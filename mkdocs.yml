@@ -36,20 +36,27 @@ plugins:
             docstring_section_style: list
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}  # for "x, y: ..."
 nav:
-  - index.md
-  - from-keras.md
-  - data.md
-  - metrics.md
-  - optimizers.md
-  - callbacks.md
-  - custom-steps.md
-  - saving.md
-  - evaluating.md
-  - model-selection.md
-  - real-models.md
-  - scaling.md
-  - distributed.md
-  - tuning.md
-  - performance.md
-  - architecture.md
-  - reference.md
+  - Start:
+      - index.md
+      - from-keras.md
+  - Guides:
+      - data.md
+      - metrics.md
+      - optimizers.md
+      - callbacks.md
+      - tracking.md
+      - saving.md
+      - predicting.md
+      - evaluating.md
+      - model-selection.md
+      - tuning.md
+      - custom-steps.md
+      - real-models.md
+      - scaling.md
+      - distributed.md
+  - Recipes:
+      - recipes.md
+  - Reference:
+      - reference.md
+      - performance.md
+      - architecture.md

@@ -65,6 +65,13 @@ def test_the_tools_take_it():
     )
 
 
+def test_cross_validation_scores_with_it():
+    folds = [(range(14), range(14, 21))]
+    found = torchfit.cross_validate(compiled, Subset(SAMPLES, range(21)), cv=folds, collate_fn=pad)
+    (model := compiled()).train_on_batch(*pad(SAMPLES[:14]))
+    assert found.scores["loss"] == pytest.approx([model.test_on_batch(*pad(SAMPLES[14:]))[0]])
+
+
 def test_validation_split_holds_out_the_last_rows_and_sees_sorted_labels():
     model = compiled()
     history = model.fit(SAMPLES, verbose=0, validation_split=1 / 3, collate_fn=pad).history

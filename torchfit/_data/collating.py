@@ -54,8 +54,15 @@ def collated(
     return DataLoader(samples, size, bool(shuffle) and not is_stream, collate_fn=collate_fn), None
 
 
-def check_not_random(collate_fn: Collate, candidates: Sequence[Any]) -> None:
-    """A random function may be augmentation, as MixUp is, or be needed to validate, as masking is."""
+def for_held_out(
+    own: Collate | None, collate_fn: Collate | None, candidates: Sequence[Any]
+) -> Collate | None:
+    """The held-out rows' `own` function, or else that of training, which is tried on some `candidates`.
+
+    A random one is refused. It may be augmentation, as MixUp is, or be needed to validate, as masking is.
+    """
+    if own is not None or collate_fn is None:
+        return own
     data = next((one for one in candidates if has_samples(one) and not isinstance(one, IterableDataset)), ())
     with preserved(saved_random_state(HOST)):
         samples = [data[row] for row in range(min(len(data), _ROWS_TO_TRY))]
@@ -68,6 +75,7 @@ def check_not_random(collate_fn: Collate, candidates: Sequence[Any]) -> None:
             "Say which function validates: validation_collate_fn=torch.utils.data.default_collate for "
             "plain batches, or the same function again."
         )
+    return collate_fn
 
 
 def _random_state() -> tuple[Any, ...]:

@@ -20,8 +20,8 @@ from torchfit._data.collating import (
     DEFAULT_BATCH_SIZE,
     Collate,
     CollatedSource,
-    check_not_random,
     collated,
+    for_held_out,
     has_samples,
 )
 from torchfit._data.frames import ColumnNames, check_names
@@ -100,10 +100,9 @@ def open_validation(
     sets = {"val_": validation_data}
     if _names_sets(validation_data):
         sets = {f"val_{name}_": data for name, data in validation_data.items()}
-    if collate_fn is None and training_collate_fn is not None:
-        check_not_random(collate_fn := training_collate_fn, list(sets.values()))
-    elif collate_fn is not None and not any(map(has_samples, sets.values())):
+    if collate_fn is not None and not any(map(has_samples, sets.values())):
         raise ValueError("`validation_collate_fn` needs a Dataset as `validation_data`.")
+    collate_fn = for_held_out(collate_fn, training_collate_fn, list(sets.values()))
     return {
         prefix: _open_held_out(data, batch_size, columns, collate_fn if has_samples(data) else None)
         for prefix, data in sets.items()

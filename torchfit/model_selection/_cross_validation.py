@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from torchfit._base.contracts import Logs, StepOutput
+from torchfit._data.collating import for_held_out
 from torchfit._data.held_out import for_scoring
 from torchfit._engine.predictions import Predictions
 from torchfit.callbacks import History
@@ -176,10 +177,12 @@ def _run_fold(
     if isinstance(scored, ArrayRows):  # As in scikit-learn, sample weights do not enter the scores.
         scored = replace(scored, columns=scored.columns._replace(weight=None))
     size = arguments.get("validation_batch_size") or arguments.get("batch_size")
+    collate_fn = for_held_out(arguments.get("validation_collate_fn"), arguments.get("collate_fn"), [scored])
+    reading: dict[str, Any] = {"batch_size": size, "verbose": 0, "collate_fn": collate_fn}
     with seeded(seed), left_unchanged(model := build_model(), shared):
         history = fit_rows(model, rows.take(train), arguments, seed)
-        logs = model.evaluate(scored, batch_size=size, verbose=0, return_dict=True)
-        predictions = model.predict(scored, batch_size=size, verbose=0)
+        logs = model.evaluate(scored, return_dict=True, **reading)
+        predictions = model.predict(scored, **reading)
     del history.model  # It would keep every fold's weights in memory.
     return logs, predictions, history
 
