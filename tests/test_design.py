@@ -29,7 +29,7 @@ LAYERS = [
     "_calls",
     "model",
     "reports model_selection tuning _convert",
-    "sklearn __main__",
+    "sklearn data __main__",
 ]
 DEPTH = {part: depth for depth, line in enumerate(LAYERS) for part in line.split()}
 TREES = {path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_bytes()) for path in SOURCES}
@@ -194,8 +194,8 @@ def test_private_torch_names_stay_in_their_files():
             "CategoricalCrossentropy CategoricalHinge ConcordanceCorrelation CosineSimilarity F1Score "
             "FBetaScore FalseNegatives FalsePositives Hinge IoU KLDivergence LogCoshError Mean "
             "MeanAbsoluteError MeanAbsolutePercentageError MeanIoU MeanMetricWrapper MeanSquaredError "
-            "MeanSquaredLogarithmicError Metric OneHotIoU OneHotMeanIoU PearsonCorrelation Poisson "
-            "Precision PrecisionAtRecall R2Score Recall RecallAtPrecision RootMeanSquaredError "
+            "MeanSquaredLogarithmicError Metric OneHotIoU OneHotMeanIoU PearsonCorrelation Perplexity "
+            "Poisson Precision PrecisionAtRecall R2Score Recall RecallAtPrecision RootMeanSquaredError "
             "SensitivityAtSpecificity SparseCategoricalAccuracy SparseCategoricalCrossentropy "
             "SparseTopKCategoricalAccuracy SpecificityAtSensitivity SquaredHinge Sum "
             "TopKCategoricalAccuracy TrueNegatives TruePositives",
@@ -213,6 +213,7 @@ def test_public_names_are_frozen(owner, names):
 
 def test_the_public_modules_need_no_import_of_their_own():
     script = "import torchfit as t; t.tuning, t.reports.Report, t.model_selection.split, t.sklearn.Regressor"
+    script += ", t.data.images_from_directory"
     subprocess.run([sys.executable, "-c", script], check=True, cwd=PACKAGE.parent)
 
 

@@ -29,6 +29,7 @@ __all__ = [
 
 # These stand on optional packages, so they load on first use.
 if TYPE_CHECKING:
+    from torchfit import data as data
     from torchfit import model_selection as model_selection
     from torchfit import reports as reports
     from torchfit import sklearn as sklearn
@@ -45,7 +46,7 @@ else:  # a type checker that saw `__getattr__` would accept any misspelt name
     }
 
     def __getattr__(name: str) -> object:
-        if name in ("model_selection", "reports", "sklearn", "tuning"):
+        if name in ("data", "model_selection", "reports", "sklearn", "tuning"):
             return importlib.import_module(f"torchfit.{name}")
         if name in _HOMES:
             return getattr(importlib.import_module(f"torchfit.{_HOMES[name]}"), name)

@@ -41,6 +41,8 @@ class Means:
         if self.form.then == "root":
             root = np.sqrt(mean.value)
             return Linearised(root, mean.influence / (2 * root or 1), mean.range)
+        if self.form.then == "exp":
+            return Linearised(np.exp(mean.value), mean.influence * np.exp(mean.value), mean.range)
         return Linearised(-mean.value, -mean.influence) if self.form.then == "negate" else mean
 
 
