@@ -259,3 +259,14 @@ def test_of_a_sampled_neighbourhood_the_seeds_alone_are_scored():
 def test_unclear_masks_are_refused(changes, message):
     with pytest.raises(ValueError, match=message):
         compiled(Nodes(4, 4), "ce").fit([graph(**changes)], verbose=0)
+
+
+def test_a_loss_may_look_its_targets_up_in_a_table():
+    costs = torch.tensor([0.0, 1.0, 2.0, 3.0])[:, None]
+
+    def costly(prediction, target):
+        weights = F.embedding(target, costs.to(target.device))[..., 0]
+        return (each(prediction, target) * weights * (target != 0)).mean()
+
+    found = compiled(Echo(), costly).evaluate(LOGITS, LABELS, verbose=0)
+    assert found == pytest.approx((each(LOGITS, LABELS) * LABELS).mean().item())

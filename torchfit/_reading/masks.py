@@ -111,7 +111,8 @@ class _Positions:
     def _select(self, node: Node, first: Any) -> Any:
         """The state after an operator that chooses by a mask, or None."""
         name, given = node.operator, node.arguments
-        indices = [one for one in given.get("indices") or () if isinstance(one, Node)]
+        listed = given.get("indices")  # an embedding has a lone tensor under this name
+        indices = [one for one in listed if isinstance(one, Node)] if isinstance(listed, list) else []
         if _State.REMOVED in map(self._of, indices) and name == "index":
             return _State.REMOVED
         masks = [given.get("condition"), given.get("mask"), *indices, *node.inputs * (name == "nonzero")]
