@@ -941,6 +941,32 @@ def terminated():
         return ending.code, resumable("loader7"), resumable("loader")
 
 
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.seen = mlp(), torchmetrics.SumMetric()
+
+    def forward(self, x):
+        return self.layers(x)
+
+
+class CountingSteps(Model):
+    def train_step(self, batch):
+        self.module.seen.update(len(batch[0]))
+        return super().train_step(batch)
+
+    def test_step(self, batch):
+        self.module.seen.update(len(batch[0]))
+        return super().test_step(batch)
+
+
+@other
+def rows_counted_by_the_module():
+    model = compiled(Counting(), kind=CountingSteps)
+    trained(model, *rows(), validation_data=rows(9), epochs=1)
+    return model.module.seen.compute().item()
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     found, sharded._LEAST_WEIGHTS = {}, 1

@@ -287,3 +287,8 @@ def test_own_streams_resume_only_on_as_many_processes(folder_of, monkeypatch):
     monkeypatch.chdir(folder_of(TWO))
     with pytest.raises(ValueError, match="Resume with 2 processes"):
         scenarios.resumable("own9")
+
+
+@several
+def test_a_metric_inside_the_module_counts_no_filler_row(outcome, count):
+    assert outcome("rows_counted_by_the_module", count) == [25 + 9] * count

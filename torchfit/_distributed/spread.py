@@ -79,7 +79,7 @@ class SpreadOverProcesses(Spread):
                 return step(raw)
             # These rows must add to no gradient, and to none of the metrics that the user's step updates.
             undos = [running.tracker.saved_own_metrics()] if running else []
-            undos += [saved_torchmetrics(nn.ModuleList(self.setup.modules()[1:]))] if running else []
+            undos.append(saved_torchmetrics(nn.ModuleList(self.setup.modules())))
             self.member.counts = False
             with preserved(*undos, partial(setattr, self.member, "counts", True)):
                 return plain(raw.batch)._replace(rows=0, terms={}, scored={}, output=None)
