@@ -967,6 +967,27 @@ def rows_counted_by_the_module():
     return model.module.seen.compute().item()
 
 
+class GradientPenalty(Model):
+    def train_step(self, batch):
+        x = batch[0].requires_grad_()
+        [slope] = torch.autograd.grad(self.critic(x).square().sum(), x, create_graph=True)
+        loss = slope.square().mean() + F.cross_entropy(self(x), batch[1])
+        for optimizer in (self.optimizer, self.critic_optimizer):
+            optimizer.zero_grad()
+        loss.backward()
+        for optimizer in (self.optimizer, self.critic_optimizer):
+            optimizer.step()
+        return {"loss": loss}
+
+
+@alike
+def gradient_penalty_through_batch_norm():
+    model = compiled(mlp(3, nn.BatchNorm1d(6)).double(), kind=GradientPenalty)
+    model.critic = mlp(1, nn.BatchNorm1d(6)).double()
+    model.critic_optimizer = torch.optim.SGD(model.critic.parameters(), 0.01)
+    return trained(model, *rows(27)), list(model.critic.state_dict().values())
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     found, sharded._LEAST_WEIGHTS = {}, 1

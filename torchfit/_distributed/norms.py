@@ -50,6 +50,8 @@ class _Synchronising(TorchFunctionMode):
         moments = torch.var_mean(x, axes, correction=0) if x.numel() else [x.sum(axes)] * 2
         variance, mean = (one.to(widest_float(x)) for one in moments)
         sums = Summed.apply(torch.cat([mean, variance + mean * mean, mean.new_ones(1)]) * own, self.purpose)
+        if not self.counts:  # filler rows must send the others zeros, also in the user's `autograd.grad`
+            sums = sums.where(sums.new_zeros((), dtype=torch.bool), sums.detach())
         count = sums[-1].detach()
         mean, square = (sums[:-1] / count).split(channels)
         variance = (square - mean * mean).clamp(min=0)
