@@ -11,7 +11,7 @@ import signal
 import sys
 import traceback
 import warnings
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from unittest import mock
 
@@ -986,6 +986,29 @@ def gradient_penalty_through_batch_norm():
     model.critic = mlp(1, nn.BatchNorm1d(6)).double()
     model.critic_optimizer = torch.optim.SGD(model.critic.parameters(), 0.01)
     return trained(model, *rows(27)), list(model.critic.state_dict().values())
+
+
+class Positioned(data.DataLoader):
+    """Keeps its own position, as torchdata's loader does. Over a stream, its `len` raises."""
+
+    done = 0
+
+    def __iter__(self):
+        for batch in islice(super().__iter__(), self.done, None):
+            self.done += 1
+            yield batch
+        self.done = 0
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
+
+
+@alike
+def loader_with_a_position_and_no_length():
+    return trained(compiled(), Positioned(Stream(), 8), callbacks=[callbacks.BackupAndRestore("placed", 1)])
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ class Dealt(PartOfSource):
         self._is_checked = self._is_loaded = self._warned = False
         is_collated = getattr(whole.origin, "collate_fn", default_collate) is default_collate
         self._rows_lead: bool | None = True if is_collated and whole.batch_size else None
-        self.stateful = self if whole.stateful else None
+        self.stateful = None if whole.stateful is None else self
         lengths = replicas().gather("the length of the data", whole.num_batches)
         self.num_batches = None if None in lengths else max(lengths)  # type: ignore[type-var]
 
