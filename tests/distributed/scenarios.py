@@ -1011,6 +1011,18 @@ def loader_with_a_position_and_no_length():
     return trained(compiled(), Positioned(Stream(), 8), callbacks=[callbacks.BackupAndRestore("placed", 1)])
 
 
+@alike
+def same_model_after_an_error():
+    def after(where, call):
+        model = compiled(nn.Sequential(*mlp(6), broken := Breaking(where), nn.Linear(6, 3), nn.PReLU()))
+        weights, broken.calls = model.get_weights(), 1
+        error = error_of(call, model, *rows(), batch_size=8, **QUIET)
+        model.set_weights(weights)
+        return "broken" in error, trained(model, *rows(), shuffle=False)
+
+    return after("forward", Model.evaluate), after("forward", Model.fit), after("backward", Model.fit)
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     found, sharded._LEAST_WEIGHTS = {}, 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -31,6 +32,12 @@ def reshard(module: nn.Module) -> None:
     for part in module.modules() if is_sharded(module) else ():
         if is_sharded(part):
             unwrap(part).reshard()  # type: ignore[operator]
+
+
+def recover(module: Any) -> None:
+    """FSDP2 remembers where a pass broke off, and would leave gradients out of the next one."""
+    with suppress(AttributeError):  # no pass has begun yet, or this release of torch cannot
+        module.reset_iter_state()
 
 
 def own_part(tensor: Any) -> Tensor:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from torchfit._base.devices import abilities, hardware_id
 from torchfit._base.replicas import Replicas, alone
+from torchfit._base.shards import recover
 from torchfit._data import samplers
 from torchfit._distributed import transport
 from torchfit._distributed.script import Script
@@ -46,6 +48,7 @@ class Processes(Replicas):
         self.host_group: Any = dist.new_group(backend="gloo")
         self._direct: dict[frozenset[torch.device], bool] = {}
         self.script = Script()
+        self.sharded: WeakSet[torch.nn.Module] = WeakSet()
         self._depth = 0  # of the blocks that announce errors
         self._heard: Exception | None = None  # code in between may catch it, and then must not call again
 
@@ -161,6 +164,8 @@ class Processes(Replicas):
             yield
         except Exception as error:
             self.announce(error)
+            for module in self.sharded:
+                recover(module)
             if self.host_group is None and "gloo" in str(error) and _LOST not in str(error):
                 raise _known_to_all(RuntimeError(f"{_LOST} ({error})")) from None
             raise

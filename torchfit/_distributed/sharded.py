@@ -140,6 +140,7 @@ def adopt_sharded(module: nn.Module) -> None:
             unit.set_custom_all_gather(_Guarded(_all_gather, f"the weights of {block}"))
             unit.set_custom_reduce_scatter(_Guarded(_reduce_scatter, f"the gradients of {block}"))
     unwrap(module).register_forward_hook(_reshard_unless_training)
+    processes().sharded.add(unwrap(module))
 
 
 def _reshard_unless_training(module: Any, args: Any, output: Any) -> None:
@@ -200,5 +201,10 @@ class Sharded:
             if (weight := self._whole[name]) not in graph.leaves:
                 weight.grad = torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device)
         processes().script.begin("backward")
-        run()
+        try:
+            run()
+        except Exception:
+            for weight in self._whole.values():  # or the next pass would add to what was not sent
+                weight.grad = None
+            raise
         processes().roll_call("the end of a backward pass")
