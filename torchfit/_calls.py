@@ -12,6 +12,7 @@ from torchfit._base.contracts import Columns, Logs, Observer
 from torchfit._base.modes import eval_mode, train_mode
 from torchfit._base.replicas import replicas
 from torchfit._base.rng import apart_from_training
+from torchfit._base.shards import together_if_sharded
 from torchfit._base.turns import Turn
 from torchfit._base.weights import non_finite_weights
 from torchfit._data import DEFAULT_BATCH_SIZE, as_batch, open_source, warn_of_rounding, without_resampling
@@ -144,14 +145,15 @@ def train_on_batch(setup: Setup, data: Columns, class_weight: Any, return_dict: 
 
 def test_on_batch(setup: Setup, data: Columns, return_dict: bool) -> Any:
     batch = _read_batch(setup, data)
-    with eval_mode(setup.modules()), apart_from_training(setup.device):
+    together = together_if_sharded(setup.module, "test_on_batch")
+    with together, eval_mode(setup.modules()), apart_from_training(setup.device):
         return _score_batch(on_batch_pass(setup, "test")[0], batch, return_dict)
 
 
 def predict_on_batch(setup: Setup, x: Any) -> Any:
     sink = Predictions()
     setup.place()
-    with eval_mode(setup.modules()), setup.precision():
+    with together_if_sharded(setup.module, "predict_on_batch"), eval_mode(setup.modules()), setup.precision():
         sink.add(setup.guards().around(setup.predicting())(_read_batch(setup, Columns(x))))
     return sink.joined(None)
 

@@ -18,6 +18,7 @@ from torchfit._base.devices import accelerator, devices_of
 from torchfit._base.late_checks import raise_late_errors
 from torchfit._base.modes import eval_mode
 from torchfit._base.output_format import Task
+from torchfit._base.shards import together_if_sharded
 from torchfit._base.tree import map_tensors
 from torchfit._base.undo import preserved, saved_random_state
 from torchfit._calls import Callbacks, Verbose
@@ -497,7 +498,8 @@ class Model:
             batch = forward.read(as_batch(x, columns=setup.state.columns))
         elif batch is not None:
             batch = batch._replace(x=map_tensors(partial(torch.ones_like, device=self.device), batch.x))
-        with preserved(saved_random_state(self.device)), eval_mode([self.module]):
+        together = together_if_sharded(self.module, "summary")
+        with together, preserved(saved_random_state(self.device)), eval_mode([self.module]):
             table = summarize(
                 self.module, None if batch is None else partial(forward, batch),
                 line_length=line_length, positions=positions, expand_nested=expand_nested,

@@ -1023,6 +1023,17 @@ def same_model_after_an_error():
     return after("forward", Model.evaluate), after("forward", Model.fit), after("backward", Model.fit)
 
 
+@other
+def failures_in_lone_batches():
+    def error(call, *arguments):
+        model = compiled(mlp(3, broken := Breaking("forward")))
+        broken.calls = 2
+        return error_of(call, model, *arguments)
+
+    x, y = rows()
+    return error(Model.test_on_batch, x, y), error(Model.predict_on_batch, x), error(Model.summary, x)
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     found, sharded._LEAST_WEIGHTS = {}, 1

@@ -292,3 +292,9 @@ def test_own_streams_resume_only_on_as_many_processes(folder_of, monkeypatch):
 @several
 def test_a_metric_inside_the_module_counts_no_filler_row(outcome, count):
     assert outcome("rows_counted_by_the_module", count) == [25 + 9] * count
+
+
+@sharded
+def test_an_error_in_a_lone_batch_reaches_those_that_wait_for_shards(outcome, count):
+    for errors in outcome("failures_in_lone_batches", count):
+        assert all("KeyError: 'broken'" in error for error in errors)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -32,6 +32,11 @@ def reshard(module: nn.Module) -> None:
     for part in module.modules() if is_sharded(module) else ():
         if is_sharded(part):
             unwrap(part).reshard()  # type: ignore[operator]
+
+
+def together_if_sharded(module: nn.Module, purpose: str) -> AbstractContextManager[None]:
+    """For a call that needs the other processes only for their shards."""
+    return replicas().together(purpose) if is_sharded(module) else nullcontext()
 
 
 def recover(module: Any) -> None:
