@@ -1034,6 +1034,13 @@ def failures_in_lone_batches():
     return error(Model.test_on_batch, x, y), error(Model.predict_on_batch, x), error(Model.summary, x)
 
 
+@alike
+def outputs_of_blocks_that_are_written_to():
+    layers = [layer for _ in range(3) for layer in (nn.Linear(2, 2), nn.LeakyReLU(inplace=True))]
+    module = nn.Sequential(nn.Unflatten(1, (2, 2)), *layers, nn.Flatten())
+    return trained(compiled(module), *rows())
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     found, sharded._LEAST_WEIGHTS = {}, 1

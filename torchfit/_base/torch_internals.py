@@ -54,6 +54,10 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def may_be_view(tensor: Tensor) -> bool:
+    return getattr(tensor, "_base", True) is not None
+
+
 def write_count(tensor: Tensor) -> int | None:
     """A number that each in-place change of `tensor` raises, or None if there is none."""
     return None if tensor.is_inference() else getattr(tensor, "_version", None)

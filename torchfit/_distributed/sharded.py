@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from torchfit._base.devices import abilities, is_host
 from torchfit._base.shards import check_all_present, is_shard, is_sharded, reshard
-from torchfit._base.torch_internals import unwrap
+from torchfit._base.torch_internals import may_be_view, unwrap
+from torchfit._base.tree import map_tensors
 from torchfit._distributed import transport
 from torchfit._distributed.graph import Graph
 from torchfit._distributed.group import processes
@@ -139,8 +140,14 @@ def adopt_sharded(module: nn.Module) -> None:
             block = repr(name) if name else "the module"
             unit.set_custom_all_gather(_Guarded(_all_gather, f"the weights of {block}"))
             unit.set_custom_reduce_scatter(_Guarded(_reduce_scatter, f"the gradients of {block}"))
+            unit.register_forward_hook(_without_views, prepend=True)
     unwrap(module).register_forward_hook(_reshard_unless_training)
     processes().sharded.add(unwrap(module))
+
+
+def _without_views(module: nn.Module, args: Any, output: Any) -> Any:
+    """FSDP2 hooks each output. A view loses that hook if it is written to, as by ReLU(inplace=True)."""
+    return map_tensors(lambda one: one.clone() if one.requires_grad and may_be_view(one) else one, output)
 
 
 def _reshard_unless_training(module: Any, args: Any, output: Any) -> None:
