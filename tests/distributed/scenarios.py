@@ -1041,6 +1041,28 @@ def outputs_of_blocks_that_are_written_to():
     return trained(compiled(module), *rows())
 
 
+@alike
+def lightning_steps_that_call_layers():
+    from lightning import LightningModule
+
+    class Steps(LightningModule):
+        def __init__(self, calls_self):
+            super().__init__()
+            self.body, self.head, self.calls_self = Routed(), nn.Linear(3, 3), calls_self
+
+        def forward(self, x):
+            return self.body(x)
+
+        def training_step(self, batch):
+            return F.cross_entropy(self.head((self if self.calls_self else self.body)(batch[0])), batch[1])
+
+        def validation_step(self, batch):
+            self.log("loss", self.training_step(batch))
+
+    models = [compiled(Steps(calls_self), None) for calls_self in (False, True)]
+    return [trained(model, *rows(), validation_data=rows(9)) for model in models]
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     found, sharded._LEAST_WEIGHTS = {}, 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 from torchfit._base.replicas import replicas
 from torchfit._base.torch_internals import unwrap
 from torchfit._base.tree import map_tensors
+
+STAND_IN = "_torchfit_forward"  # a module has this attribute while `as_forward` runs
 
 
 def is_shard(value: object) -> bool:
@@ -32,6 +35,22 @@ def reshard(module: nn.Module) -> None:
     for part in module.modules() if is_sharded(module) else ():
         if is_sharded(part):
             unwrap(part).reshard()  # type: ignore[operator]
+
+
+def as_forward(module: nn.Module, method: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `method` with the whole weights that FSDP2 gives to `forward`."""
+    if not is_sharded(module):
+        return method(*arguments)
+    from torch.distributed.fsdp import register_fsdp_forward_method
+
+    vars(module)[STAND_IN] = method
+    try:
+        register_fsdp_forward_method(module, STAND_IN)
+        return getattr(module, STAND_IN)(*arguments)
+    finally:
+        del vars(module)[STAND_IN]
+        if not torch.is_grad_enabled():
+            reshard(module)
 
 
 def together_if_sharded(module: nn.Module, purpose: str) -> AbstractContextManager[None]:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from torchfit._base.devices import abilities, is_host
-from torchfit._base.shards import check_all_present, is_shard, is_sharded, reshard
+from torchfit._base.shards import STAND_IN, check_all_present, is_shard, is_sharded, reshard
 from torchfit._base.torch_internals import may_be_view, unwrap
 from torchfit._base.tree import map_tensors
 from torchfit._distributed import transport
@@ -151,7 +151,7 @@ def _without_views(module: nn.Module, args: Any, output: Any) -> Any:
 
 
 def _reshard_unless_training(module: Any, args: Any, output: Any) -> None:
-    if not torch.is_grad_enabled():
+    if not (torch.is_grad_enabled() or STAND_IN in vars(module)):
         module.reshard()
 
 
@@ -183,6 +183,10 @@ class Sharded:
 
     def before_forward(self, *, ends_step: bool) -> None:
         processes().roll_call("a forward pass")
+        if 0 in self._unseen:  # the root, whose hooks a method that stands in for `forward` does not call
+            self._units[0].unshard()
+            self._note(0, self._units[0], ())
+            self._units[0].reshard()
         processes().script.begin("forward")
         for index in self._unseen:
             self._hooks[index] = self._units[index].register_forward_pre_hook(partial(self._note, index))

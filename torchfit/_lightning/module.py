@@ -7,6 +7,7 @@ import numbers
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 from torchfit._base.contracts import Logs, LossTerm, Scalar
 from torchfit._base.replicas import replicas
+from torchfit._base.shards import as_forward
 from torchfit._base.tree import describe
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
@@ -184,10 +186,12 @@ class Guest:
         """Call a step or hook, if it is defined, with as many of `arguments` as it takes."""
         if name not in self.defined:
             return None
-        taken = self.defined[name]
+        taken, method = self.defined[name], getattr(self.module, name)
+        if name in _STEPS:  # which often call the layers, and not `self`
+            method = partial(as_forward, self.module, method)
         with self._attached():
             # A step with one more parameter gets the index of the data loader, which is 0.
-            return getattr(self.module, name)(*(arguments if taken is None else (*arguments, 0)[:taken]))
+            return method(*(arguments if taken is None else (*arguments, 0)[:taken]))
 
     def _optimizer(self, use_pl_optimizer: bool = True) -> Any:
         return self.trainer.optimizers[0]
