@@ -1063,6 +1063,31 @@ def lightning_steps_that_call_layers():
     return [trained(model, *rows(), validation_data=rows(9)) for model in models]
 
 
+def with_sharded_critic(shard):
+    model = TwoOptimizers(mlp(), device="cpu", shard=shard)
+    model.compile("sgd", SPARSE, learning_rate=0.2)
+    model.critic = mlp()
+    if COUNT > 1:
+        fully_shard(model.critic, mesh=init_device_mesh("cpu", (COUNT,)))
+    model.critic_optimizer = torch.optim.Adam(model.critic.parameters(), 0.01)
+    return model
+
+
+@alike
+def second_network_sharded_by_the_user():
+    first, second = with_sharded_critic(True), with_sharded_critic(True)
+    trained(first, *rows())
+    first.save("critic.pt")
+    second.load("critic.pt")
+    trained(second, *rows())
+    return second.critic(rows()[0]).detach()
+
+
+@other
+def only_the_second_network_sharded():
+    return error_of(trained, with_sharded_critic(False), *rows())
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     found, sharded._LEAST_WEIGHTS = {}, 1

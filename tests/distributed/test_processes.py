@@ -298,3 +298,8 @@ def test_a_metric_inside_the_module_counts_no_filler_row(outcome, count):
 def test_an_error_in_a_lone_batch_reaches_those_that_wait_for_shards(outcome, count):
     for errors in outcome("failures_in_lone_batches", count):
         assert all("KeyError: 'broken'" in error for error in errors)
+
+
+@several
+def test_a_sharded_network_is_not_trained_beside_a_whole_module(outcome, count):
+    assert all("shard=True" in error for error in outcome("only_the_second_network_sharded", count))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
@@ -138,3 +139,17 @@ def placed_like(value: Any, weight: Any) -> Any:
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(value.detach(), weight.device_mesh, weight.placements, src_data_rank=None)
+
+
+def placed_in(module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a state dict, divided as the module's weights are. It keeps the layers' versions."""
+    held, placed = module.state_dict(), copy.copy(state)
+    placed.update({key: placed_like(value, held.get(key)) for key, value in state.items()})
+    return placed
+
+
+def shard_state(optimizer: torch.optim.Optimizer) -> None:
+    """Divide a state that has been loaded whole."""
+    for weight, held in optimizer.state.items():
+        if is_shard(weight):
+            held.update({name: placed_like(value, weight) for name, value in held.items() if name != "step"})

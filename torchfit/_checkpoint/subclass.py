@@ -12,6 +12,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from torchfit._base.shards import placed_in, placed_like, shard_state
 from torchfit._checkpoint.fingerprint import settings_of
 
 
@@ -93,8 +94,10 @@ class SubclassState:
             )
         for place, part in self.parts.items():
             if isinstance(part, Tensor):
-                part.detach().copy_(state[place])
+                part.detach().copy_(placed_like(state[place], part))
+            elif isinstance(part, nn.Module):
+                part.load_state_dict(placed_in(part, state[place]))
             else:  # an optimizer keeps the tensors that it is given, and would change them
-                part.load_state_dict(
-                    state[place] if isinstance(part, nn.Module) else copy.deepcopy(state[place])
-                )
+                part.load_state_dict(copy.deepcopy(state[place]))
+        for optimizer in self.optimizers():
+            shard_state(optimizer)

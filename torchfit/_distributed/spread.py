@@ -13,7 +13,7 @@ from torch import nn
 
 from torchfit._base.contracts import BatchHook, Logs, Observer, Phase, RawBatch, Sink, Step, StepOutput
 from torchfit._base.replicas import replicas
-from torchfit._base.shards import is_sharded
+from torchfit._base.shards import is_shard, is_sharded
 from torchfit._base.undo import preserved, saved_torchmetrics
 from torchfit._data import Source
 from torchfit._distributed import dividing, state
@@ -100,6 +100,8 @@ class SpreadOverProcesses(Spread):
             self._engine = Sharded(self.setup.module)
             self._note(self.call, "FSDP2", True)
         elif self._engine is None:
+            if any(map(is_shard, self.setup.optimized())):
+                raise ValueError("A sharded network is trained beside a whole module. Pass `shard=True` too.")
             choices = self.setup.plan.calls.get(self.call, {})
             self._engine = Replicated(self.setup.modules(), partial(_note_ddp, choices))
         return partial(

@@ -16,7 +16,7 @@ from torchfit._base.checksums import digest
 from torchfit._base.contracts import Stateful
 from torchfit._base.replicas import replicas
 from torchfit._base.rng import random_state, set_random_state
-from torchfit._base.shards import class_name, placed_like
+from torchfit._base.shards import class_name, placed_in
 from torchfit._base.undo import preserved, saved_weights
 from torchfit._checkpoint.fingerprint import (
     LAYER_SETTINGS,
@@ -194,9 +194,8 @@ class Resumable:
         module, own = self.module, self._own_part(state)
         # An optimizer with modes is backed up in train mode within an epoch, and in eval mode at its end.
         self.updater.modes.set(training=bool(state["progress"]["batch"]))
-        held, weights = module.state_dict(), copy.copy(state["weights"])
-        weights.update({key: placed_like(value, held.get(key)) for key, value in weights.items()})
-        module.load_state_dict(weights, strict=not any(map(is_lazy, held.values())))
+        has_lazy = any(map(is_lazy, module.state_dict().values()))
+        module.load_state_dict(placed_in(module, state["weights"]), strict=not has_lazy)
         run.setup.subclass_state().load_state_dict(state["held"])
         # The next batch alone may tell less about the outputs than the run's first one did.
         run.setup.plan.readings.load_state_dict(state.get("readings", {}))

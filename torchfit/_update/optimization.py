@@ -19,7 +19,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from torchfit import optimizers
 from torchfit._base.contracts import Logs
-from torchfit._base.shards import is_shard, placed_like
+from torchfit._base.shards import shard_state
 from torchfit._base.tree import map_leaves, map_tensors
 from torchfit._update.average import WeightAverage
 from torchfit._update.binding import Binding, parameters_of, reload_state, settings_of
@@ -269,11 +269,7 @@ class Optimization:
         optimizer = self.optimizer
         running = [settings_of(group) for group in optimizer.param_groups]
         optimizer.load_state_dict(state["optimizer"])
-        for weight, held in optimizer.state.items():
-            if is_shard(weight):
-                held.update(
-                    {name: placed_like(value, weight) for name, value in held.items() if name != "step"}
-                )
+        shard_state(optimizer)
         _place_settings(optimizer, running)
         self._options.window.load_state_dict(state["window"], parameters_of(optimizer))
         if self._fit_schedule is None and state["schedule"] is not None:
