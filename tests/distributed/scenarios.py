@@ -1088,6 +1088,16 @@ def only_the_second_network_sharded():
     return error_of(trained, with_sharded_critic(False), *rows())
 
 
+class CallsLayer(Model):
+    def test_step(self, batch):
+        return {"loss": self.module.rare(batch[0]).mean()}
+
+
+@other
+def layer_called_alone():
+    return error_of(compiled(Routed(), kind=CallsLayer).evaluate, *rows(), **QUIET)
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     found, sharded._LEAST_WEIGHTS = {}, 1

@@ -303,3 +303,8 @@ def test_an_error_in_a_lone_batch_reaches_those_that_wait_for_shards(outcome, co
 @several
 def test_a_sharded_network_is_not_trained_beside_a_whole_module(outcome, count):
     assert all("shard=True" in error for error in outcome("only_the_second_network_sharded", count))
+
+
+@sharded
+def test_a_shard_that_is_used_outside_forward_is_explained(outcome, count):
+    assert all("outside the `forward` of its block" in one for one in outcome("layer_called_alone", count))

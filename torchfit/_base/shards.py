@@ -101,6 +101,18 @@ def shards_in_the_loss(method: str) -> RuntimeError:
     )
 
 
+def explain(error: Exception) -> RuntimeError | None:
+    """Our words for torch's errors about a shard that was taken for a whole weight."""
+    signs = "got mixed torch.Tensor and DTensor", "running forward through the root module first"
+    if not any(sign in str(error) for sign in signs):
+        return None
+    return RuntimeError(
+        "A sharded weight was used outside the `forward` of its block, where it is not whole. Call the "
+        "module, not one of its layers or other methods. If `forward` reads a block's weights, choose the "
+        "blocks yourself with `fully_shard`."
+    )
+
+
 def whole_number(value: Any) -> Any:
     """A number that was computed from shards, for a loss that each process weighs in its own way."""
     if not is_shard(value):

@@ -18,7 +18,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from torchfit._base.devices import abilities, hardware_id
 from torchfit._base.replicas import Replicas, alone
-from torchfit._base.shards import recover
+from torchfit._base.shards import explain, recover
 from torchfit._data import samplers
 from torchfit._distributed import transport
 from torchfit._distributed.script import Script
@@ -163,9 +163,12 @@ class Processes(Replicas):
         try:
             yield
         except Exception as error:
-            self.announce(error)
+            explained = explain(error) if self.sharded else None
+            self.announce(explained or error)
             for module in self.sharded:
                 recover(module)
+            if explained:
+                raise explained from error
             if self.host_group is None and "gloo" in str(error) and _LOST not in str(error):
                 raise _known_to_all(RuntimeError(f"{_LOST} ({error})")) from None
             raise
