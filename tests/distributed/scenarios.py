@@ -1098,6 +1098,11 @@ def layer_called_alone():
     return error_of(compiled(Routed(), kind=CallsLayer).evaluate, *rows(), **QUIET)
 
 
+@alike
+def optimizer_that_writes_by_a_mask():
+    return trained(compiled(mlp().double(), optimizer=torch.optim.Rprop, learning_rate=0.01), *rows())
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     found, sharded._LEAST_WEIGHTS = {}, 1

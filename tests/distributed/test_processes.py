@@ -46,6 +46,7 @@ REFUSED = {
     "sparse_gradients": "SparseAdam",
     "lazy_layers_and_unfreezing": "lazy weight '1.weight'",
     "closures": "LBFGS",
+    "optimizer_that_writes_by_a_mask": "Rprop",
     "loss_with_weights_of_its_own": "a loss with trainable parameters",
     "step_that_sets_gradients": "from `backward` alone",
     "penalties_in_overrides": "compile(penalty=...)",

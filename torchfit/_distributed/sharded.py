@@ -24,7 +24,7 @@ from torchfit._engine.setup import Setup
 from torchfit._update.binding import needs_closure
 
 _LEAST_WEIGHTS = 1 << 16  # a smaller block travels with the one around it, since each costs a few messages
-_WHOLE_WEIGHTS = ("Adafactor", "LBFGS", "Muon", "SparseAdam")  # optimizers that cannot work on a shard
+_WHOLE_WEIGHTS = ("Adafactor", "LBFGS", "Muon", "Rprop", "SparseAdam")  # these cannot work on a shard
 # Later releases of torch have renamed these.
 _ALL_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _REDUCE_SCATTER = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
