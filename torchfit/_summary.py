@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from torchfit._base.shards import class_name
 from torchfit._base.tree import leaves, tensors
 from torchfit._base.weights import saved_tensors
 from torchfit.errors import check_count
@@ -52,7 +53,7 @@ def summarize(
     shapes = _output_shapes(module, run_forward) if run_forward else {}
     weights = _weights(module)
     rows = list(_rows(module, "", 0, weights, expand_nested)) if _children(module) else []
-    rows = rows or [_LayerRow("", type(module).__name__, list(weights.values()))]
+    rows = rows or [_LayerRow("", class_name(module), list(weights.values()))]
 
     seen: set[int] = set()
     table = []
@@ -66,7 +67,7 @@ def summarize(
     widths = _widths(table, line_length, positions)
     head, *body = (_line(cells, widths) for cells in table)
     rule = "=" * sum(widths)
-    title = f'Model: "{type(module).__name__}"'
+    title = f'Model: "{class_name(module)}"'
     return "\n".join([title, rule, head, "-" * len(rule), *body, rule, *_totals(list(weights.values()))])
 
 
@@ -96,7 +97,7 @@ def _rows(
                 prefix + name, "Parameter" if isinstance(weight, nn.Parameter) else "buffer", [weight], depth
             )
     for name, layer in _children(module):
-        path, kind = prefix + name, type(layer).__name__
+        path, kind = prefix + name, class_name(layer)
         weights = [weight for weight in [*layer.parameters(), *layer.buffers()] if id(weight) in counted]
         if isinstance(layer, (nn.ModuleList, nn.ModuleDict)):  # never called, so it has no output to show
             yield from _rows(layer, f"{path}.", depth, counted, expand)

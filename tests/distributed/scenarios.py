@@ -1103,6 +1103,13 @@ def optimizer_that_writes_by_a_mask():
     return trained(compiled(mlp().double(), optimizer=torch.optim.Rprop, learning_rate=0.01), *rows())
 
 
+@alike
+def summary():
+    tables = []
+    compiled().summary(rows()[0], print_fn=tables.append)
+    return tables
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     found, sharded._LEAST_WEIGHTS = {}, 1
