@@ -309,3 +309,13 @@ def test_a_sharded_network_is_not_trained_beside_a_whole_module(outcome, count):
 @sharded
 def test_a_shard_that_is_used_outside_forward_is_explained(outcome, count):
     assert all("outside the `forward` of its block" in one for one in outcome("layer_called_alone", count))
+
+
+def test_counts_from_a_backup_that_names_no_task_are_joined_with_others(folder_of, outcome, tmp_path):
+    path = shutil.copytree(folder_of(THREE) / "left", tmp_path / "left") / "torchfit-backup.pt"
+    backup = torch.load(path)
+    heads = backup["run"]["processes"][0]["tracker"]["heads"]
+    heads |= {key: fields[:7] for key, fields in heads.items()}  # as 0.1.0 wrote them
+    torch.save(backup, path)
+    _, (unbroken, steps) = outcome("resized", ONE)[0]
+    assert_alike(scenarios.elastic(path.parent), (unbroken, steps - 7), 1e-5)

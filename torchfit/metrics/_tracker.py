@@ -304,8 +304,9 @@ class Tracker:
         whole = Tracker(self.declared, self.device, training=self.training, own=copy.deepcopy(self.own))
         whole.load_state_dict(summaries[0])
         for summary in summaries[1:]:
+            # A backup may leave the task unsaid, which contradicts none.
             tasks = {key: OutputFormat(*fields).task for key, fields in summary["heads"].items()}
-            if any(task != whole.formats[key].task for key, task in tasks.items()):
+            if any(len({task, whole.formats[key].task} - {None}) > 1 for key, task in tasks.items()):
                 raise ValueError(
                     "The targets of one process hold one class per row, and those of another do not. Say "
                     "which is meant, as in compile(task='multilabel')."
