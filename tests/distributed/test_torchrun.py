@@ -43,3 +43,9 @@ def test_two_torchrun_nodes_resume_to_the_same_bits(killed, first_node, tmp_path
     torch.testing.assert_close(*weights, rtol=0, atol=0)
     assert (first_node / "resumed.csv").read_text() == (first_node / "unbroken.csv").read_text()
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_failed_process_ends_though_the_others_wait_in_their_own_collective(tmp_path):
+    (first_code, _, _), (code, _, errors) = finish(launch(2, tmp_path, "deadlock.py"))
+    assert (first_code, code) == (1, 1)
+    assert errors.splitlines()[-1].endswith("KeyError: 'broken'")

@@ -6,6 +6,7 @@ import pickle
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakSet
@@ -29,6 +30,8 @@ _T = TypeVar("_T")
 _RELAYED = (NonFiniteError, torch.OutOfMemoryError, FileNotFoundError, OSError, ValueError, TypeError)
 _LOST = "The connection to another process is lost. Look for that process's own error."
 _NUMBERS = 24  # that a roll call can add up
+# How long a failed process waits to tell the others. They may be waiting for it in the user's own collective.
+_PATIENCE = timedelta(minutes=1)
 
 
 class _Failure(NamedTuple):
@@ -71,7 +74,7 @@ class Processes(Replicas):
         return sums[: len(numbers)] if is_alike and fits else None
 
     def _answer(
-        self, purpose: str, numbers: Sequence[float], layout: object
+        self, purpose: str, numbers: Sequence[float], layout: object, **waiting: Any
     ) -> tuple[bool, bool, list[float]]:
         # Codes are all equal if their mean, and that of their squares, is this process's own.
         halves = (divmod(zlib.crc32(repr(one).encode()), 1 << 16) for one in (purpose, layout))
@@ -79,7 +82,7 @@ class Processes(Replicas):
         slots = np.zeros(len(codes) + _NUMBERS)
         slots[: len(codes) + len(numbers)] = *codes, *numbers
         with self.connected():
-            sums = transport.sum_in_rounds(torch.from_numpy(slots), self.host_group).tolist()
+            sums = transport.sum_in_rounds(torch.from_numpy(slots), self.host_group, **waiting).tolist()
         expected = [code * self.count for code in codes]
         return sums[:4] == expected[:4], sums[4:8] == expected[4:], sums[8:]
 
@@ -153,7 +156,7 @@ class Processes(Replicas):
             with suppress(RuntimeError):
                 self.script.finish()
                 self.script.known.clear()
-                self._answer("a failure", (), None)
+                self._answer("a failure", (), None, patience=_PATIENCE)
                 self._exchange(_Failure(kind, f"{type(error).__name__}: {error}"))
             _known_to_all(error)
 

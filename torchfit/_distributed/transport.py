@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import pickle
 from collections.abc import Callable, Iterable, Iterator
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from torchfit._base.devices import abilities
 _SLOT_BYTES = 1024  # a message that fits takes one round
 _BUCKET_BYTES = 32 << 20
 _SMALL_BYTES = 1 << 18  # up to here, the number of rounds costs more than their size
+_AS_THE_GROUP = timedelta(0)  # which tells torch to wait for as long as the group's own timeout
 
 
 class _Pickler(pickle.Pickler):
@@ -71,7 +73,7 @@ def is_small(flat: Tensor) -> bool:
     return flat.is_cpu and flat.nbytes <= _SMALL_BYTES
 
 
-def sum_in_rounds(flat: Tensor, group: Any, tag: int = 0) -> Tensor:
+def sum_in_rounds(flat: Tensor, group: Any, tag: int = 0, patience: timedelta = _AS_THE_GROUP) -> Tensor:
     """`all_reduce` on the host in log2(n) rounds, where gloo's ring takes 2(n - 1) and a further thread.
 
     In each round, pairs of processes swap their sums. Those beyond the last power of 2 have a deputy.
@@ -79,21 +81,21 @@ def sum_in_rounds(flat: Tensor, group: Any, tag: int = 0) -> Tensor:
     rank, count, other = group.rank(), group.size(), torch.empty_like(flat)
     paired = 1 << (count.bit_length() - 1)
     if rank >= paired:
-        group.send([flat], rank - paired, tag).wait()
-        group.recv([flat], rank - paired, tag).wait()
+        group.send([flat], rank - paired, tag).wait(patience)
+        group.recv([flat], rank - paired, tag).wait(patience)
         return flat
     if rank + paired < count:
-        group.recv([other], rank + paired, tag).wait()
+        group.recv([other], rank + paired, tag).wait(patience)
         flat += other
     for bit in range(paired.bit_length() - 1):
         partner = rank ^ (1 << bit)
         # They take turns. If both send at once on busy cores, gloo's threads stall for milliseconds.
         turns = [(group.send, flat), (group.recv, other)]
         for operation, tensor in turns if rank > partner else reversed(turns):
-            operation([tensor], partner, tag).wait()
+            operation([tensor], partner, tag).wait(patience)
         flat += other
     if rank + paired < count:
-        group.send([flat], rank + paired, tag).wait()
+        group.send([flat], rank + paired, tag).wait(patience)
     return flat
 
 
