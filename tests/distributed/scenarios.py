@@ -11,7 +11,7 @@ import signal
 import sys
 import traceback
 import warnings
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from unittest import mock
 
@@ -939,6 +939,175 @@ def terminated():
         resumable("loader7", 3, terminate_one, save_freq=False)
     except SystemExit as ending:
         return ending.code, resumable("loader7"), resumable("loader")
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.seen = mlp(), torchmetrics.SumMetric()
+
+    def forward(self, x):
+        return self.layers(x)
+
+
+class CountingSteps(Model):
+    def train_step(self, batch):
+        self.module.seen.update(len(batch[0]))
+        return super().train_step(batch)
+
+    def test_step(self, batch):
+        self.module.seen.update(len(batch[0]))
+        return super().test_step(batch)
+
+
+@other
+def rows_counted_by_the_module():
+    model = compiled(Counting(), kind=CountingSteps)
+    trained(model, *rows(), validation_data=rows(9), epochs=1)
+    return model.module.seen.compute().item()
+
+
+class GradientPenalty(Model):
+    def train_step(self, batch):
+        x = batch[0].requires_grad_()
+        [slope] = torch.autograd.grad(self.critic(x).square().sum(), x, create_graph=True)
+        loss = slope.square().mean() + F.cross_entropy(self(x), batch[1])
+        for optimizer in (self.optimizer, self.critic_optimizer):
+            optimizer.zero_grad()
+        loss.backward()
+        for optimizer in (self.optimizer, self.critic_optimizer):
+            optimizer.step()
+        return {"loss": loss}
+
+
+@alike
+def gradient_penalty_through_batch_norm():
+    model = compiled(mlp(3, nn.BatchNorm1d(6)).double(), kind=GradientPenalty)
+    model.critic = mlp(1, nn.BatchNorm1d(6)).double()
+    model.critic_optimizer = torch.optim.SGD(model.critic.parameters(), 0.01)
+    return trained(model, *rows(27)), list(model.critic.state_dict().values())
+
+
+class Positioned(data.DataLoader):
+    """Keeps its own position, as torchdata's loader does. Over a stream, its `len` raises."""
+
+    done = 0
+
+    def __iter__(self):
+        for batch in islice(super().__iter__(), self.done, None):
+            self.done += 1
+            yield batch
+        self.done = 0
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
+
+
+@alike
+def loader_with_a_position_and_no_length():
+    return trained(compiled(), Positioned(Stream(), 8), callbacks=[callbacks.BackupAndRestore("placed", 1)])
+
+
+@alike
+def same_model_after_an_error():
+    def after(where, call):
+        model = compiled(nn.Sequential(*mlp(6), broken := Breaking(where), nn.Linear(6, 3), nn.PReLU()))
+        weights, broken.calls = model.get_weights(), 1
+        error = error_of(call, model, *rows(), batch_size=8, **QUIET)
+        model.set_weights(weights)
+        return "broken" in error, trained(model, *rows(), shuffle=False)
+
+    return after("forward", Model.evaluate), after("forward", Model.fit), after("backward", Model.fit)
+
+
+@other
+def failures_in_lone_batches():
+    def error(call, *arguments):
+        model = compiled(mlp(3, broken := Breaking("forward")))
+        broken.calls = 2
+        return error_of(call, model, *arguments)
+
+    x, y = rows()
+    return error(Model.test_on_batch, x, y), error(Model.predict_on_batch, x), error(Model.summary, x)
+
+
+@alike
+def outputs_of_blocks_that_are_written_to():
+    layers = [layer for _ in range(3) for layer in (nn.Linear(2, 2), nn.LeakyReLU(inplace=True))]
+    module = nn.Sequential(nn.Unflatten(1, (2, 2)), *layers, nn.Flatten())
+    return trained(compiled(module), *rows())
+
+
+@alike
+def lightning_steps_that_call_layers():
+    from lightning import LightningModule
+
+    class Steps(LightningModule):
+        def __init__(self, calls_self):
+            super().__init__()
+            self.body, self.head, self.calls_self = Routed(), nn.Linear(3, 3), calls_self
+
+        def forward(self, x):
+            return self.body(x)
+
+        def training_step(self, batch):
+            return F.cross_entropy(self.head((self if self.calls_self else self.body)(batch[0])), batch[1])
+
+        def validation_step(self, batch):
+            self.log("loss", self.training_step(batch))
+
+    models = [compiled(Steps(calls_self), None) for calls_self in (False, True)]
+    return [trained(model, *rows(), validation_data=rows(9)) for model in models]
+
+
+def with_sharded_critic(shard):
+    model = TwoOptimizers(mlp(), device="cpu", shard=shard)
+    model.compile("sgd", SPARSE, learning_rate=0.2)
+    model.critic = mlp()
+    if COUNT > 1:
+        fully_shard(model.critic, mesh=init_device_mesh("cpu", (COUNT,)))
+    model.critic_optimizer = torch.optim.Adam(model.critic.parameters(), 0.01)
+    return model
+
+
+@alike
+def second_network_sharded_by_the_user():
+    first, second = with_sharded_critic(True), with_sharded_critic(True)
+    trained(first, *rows())
+    first.save("critic.pt")
+    second.load("critic.pt")
+    trained(second, *rows())
+    return second.critic(rows()[0]).detach()
+
+
+@other
+def only_the_second_network_sharded():
+    return error_of(trained, with_sharded_critic(False), *rows())
+
+
+class CallsLayer(Model):
+    def test_step(self, batch):
+        return {"loss": self.module.rare(batch[0]).mean()}
+
+
+@other
+def layer_called_alone():
+    return error_of(compiled(Routed(), kind=CallsLayer).evaluate, *rows(), **QUIET)
+
+
+@alike
+def optimizer_that_writes_by_a_mask():
+    return trained(compiled(mlp().double(), optimizer=torch.optim.Rprop, learning_rate=0.01), *rows())
+
+
+@alike
+def summary():
+    tables = []
+    compiled().summary(rows()[0], print_fn=tables.append)
+    return tables
 
 
 if __name__ == "__main__":

@@ -46,6 +46,7 @@ REFUSED = {
     "sparse_gradients": "SparseAdam",
     "lazy_layers_and_unfreezing": "lazy weight '1.weight'",
     "closures": "LBFGS",
+    "optimizer_that_writes_by_a_mask": "Rprop",
     "loss_with_weights_of_its_own": "a loss with trainable parameters",
     "step_that_sets_gradients": "from `backward` alone",
     "penalties_in_overrides": "compile(penalty=...)",
@@ -287,3 +288,34 @@ def test_own_streams_resume_only_on_as_many_processes(folder_of, monkeypatch):
     monkeypatch.chdir(folder_of(TWO))
     with pytest.raises(ValueError, match="Resume with 2 processes"):
         scenarios.resumable("own9")
+
+
+@several
+def test_a_metric_inside_the_module_counts_no_filler_row(outcome, count):
+    assert outcome("rows_counted_by_the_module", count) == [25 + 9] * count
+
+
+@sharded
+def test_an_error_in_a_lone_batch_reaches_those_that_wait_for_shards(outcome, count):
+    for errors in outcome("failures_in_lone_batches", count):
+        assert all("KeyError: 'broken'" in error for error in errors)
+
+
+@several
+def test_a_sharded_network_is_not_trained_beside_a_whole_module(outcome, count):
+    assert all("shard=True" in error for error in outcome("only_the_second_network_sharded", count))
+
+
+@sharded
+def test_a_shard_that_is_used_outside_forward_is_explained(outcome, count):
+    assert all("outside the `forward` of its block" in one for one in outcome("layer_called_alone", count))
+
+
+def test_counts_from_a_backup_that_names_no_task_are_joined_with_others(folder_of, outcome, tmp_path):
+    path = shutil.copytree(folder_of(THREE) / "left", tmp_path / "left") / "torchfit-backup.pt"
+    backup = torch.load(path)
+    heads = backup["run"]["processes"][0]["tracker"]["heads"]
+    heads |= {key: fields[:7] for key, fields in heads.items()}  # as 0.1.0 wrote them
+    torch.save(backup, path)
+    _, (unbroken, steps) = outcome("resized", ONE)[0]
+    assert_alike(scenarios.elastic(path.parent), (unbroken, steps - 7), 1e-5)

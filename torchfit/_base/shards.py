@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -10,6 +13,8 @@ from torch import Tensor, nn
 from torchfit._base.replicas import replicas
 from torchfit._base.torch_internals import unwrap
 from torchfit._base.tree import map_tensors
+
+STAND_IN = "_torchfit_forward"  # a module has this attribute while `as_forward` runs
 
 
 def is_shard(value: object) -> bool:
@@ -31,6 +36,33 @@ def reshard(module: nn.Module) -> None:
     for part in module.modules() if is_sharded(module) else ():
         if is_sharded(part):
             unwrap(part).reshard()  # type: ignore[operator]
+
+
+def as_forward(module: nn.Module, method: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `method` with the whole weights that FSDP2 gives to `forward`."""
+    if not is_sharded(module):
+        return method(*arguments)
+    from torch.distributed.fsdp import register_fsdp_forward_method
+
+    vars(module)[STAND_IN] = method
+    try:
+        register_fsdp_forward_method(module, STAND_IN)
+        return getattr(module, STAND_IN)(*arguments)
+    finally:
+        del vars(module)[STAND_IN]
+        if not torch.is_grad_enabled():
+            reshard(module)
+
+
+def together_if_sharded(module: nn.Module, purpose: str) -> AbstractContextManager[None]:
+    """For a call that needs the other processes only for their shards."""
+    return replicas().together(purpose) if is_sharded(module) else nullcontext()
+
+
+def recover(module: Any) -> None:
+    """FSDP2 remembers where a pass broke off, and would leave gradients out of the next one."""
+    with suppress(AttributeError):  # no pass has begun yet, or this release of torch cannot
+        module.reset_iter_state()
 
 
 def own_part(tensor: Any) -> Tensor:
@@ -66,6 +98,18 @@ def shards_in_the_loss(method: str) -> RuntimeError:
     return RuntimeError(
         f"`{method}` computes its loss from sharded weights, outside the module's `forward`. Move that part "
         "to compile(penalty=...)."
+    )
+
+
+def explain(error: Exception) -> RuntimeError | None:
+    """Our words for torch's errors about a shard that was taken for a whole weight."""
+    signs = "got mixed torch.Tensor and DTensor", "running forward through the root module first"
+    if not any(sign in str(error) for sign in signs):
+        return None
+    return RuntimeError(
+        "A sharded weight was used outside the `forward` of its block, where it is not whole. Call the "
+        "module, not one of its layers or other methods. If `forward` reads a block's weights, choose the "
+        "blocks yourself with `fully_shard`."
     )
 
 
@@ -107,3 +151,17 @@ def placed_like(value: Any, weight: Any) -> Any:
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(value.detach(), weight.device_mesh, weight.placements, src_data_rank=None)
+
+
+def placed_in(module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a state dict, divided as the module's weights are. It keeps the layers' versions."""
+    held, placed = module.state_dict(), copy.copy(state)
+    placed.update({key: placed_like(value, held.get(key)) for key, value in state.items()})
+    return placed
+
+
+def shard_state(optimizer: torch.optim.Optimizer) -> None:
+    """Divide a state that has been loaded whole."""
+    for weight, held in optimizer.state.items():
+        if is_shard(weight):
+            held.update({name: placed_like(value, weight) for name, value in held.items() if name != "step"})

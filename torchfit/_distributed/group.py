@@ -6,8 +6,10 @@ import pickle
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -17,6 +19,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from torchfit._base.devices import abilities, hardware_id
 from torchfit._base.replicas import Replicas, alone
+from torchfit._base.shards import explain, recover
 from torchfit._data import samplers
 from torchfit._distributed import transport
 from torchfit._distributed.script import Script
@@ -27,6 +30,8 @@ _T = TypeVar("_T")
 _RELAYED = (NonFiniteError, torch.OutOfMemoryError, FileNotFoundError, OSError, ValueError, TypeError)
 _LOST = "The connection to another process is lost. Look for that process's own error."
 _NUMBERS = 24  # that a roll call can add up
+# How long a failed process waits to tell the others. They may be waiting for it in the user's own collective.
+_PATIENCE = timedelta(minutes=1)
 
 
 class _Failure(NamedTuple):
@@ -46,6 +51,7 @@ class Processes(Replicas):
         self.host_group: Any = dist.new_group(backend="gloo")
         self._direct: dict[frozenset[torch.device], bool] = {}
         self.script = Script()
+        self.sharded: WeakSet[torch.nn.Module] = WeakSet()
         self._depth = 0  # of the blocks that announce errors
         self._heard: Exception | None = None  # code in between may catch it, and then must not call again
 
@@ -68,7 +74,7 @@ class Processes(Replicas):
         return sums[: len(numbers)] if is_alike and fits else None
 
     def _answer(
-        self, purpose: str, numbers: Sequence[float], layout: object
+        self, purpose: str, numbers: Sequence[float], layout: object, **waiting: Any
     ) -> tuple[bool, bool, list[float]]:
         # Codes are all equal if their mean, and that of their squares, is this process's own.
         halves = (divmod(zlib.crc32(repr(one).encode()), 1 << 16) for one in (purpose, layout))
@@ -76,7 +82,7 @@ class Processes(Replicas):
         slots = np.zeros(len(codes) + _NUMBERS)
         slots[: len(codes) + len(numbers)] = *codes, *numbers
         with self.connected():
-            sums = transport.sum_in_rounds(torch.from_numpy(slots), self.host_group).tolist()
+            sums = transport.sum_in_rounds(torch.from_numpy(slots), self.host_group, **waiting).tolist()
         expected = [code * self.count for code in codes]
         return sums[:4] == expected[:4], sums[4:8] == expected[4:], sums[8:]
 
@@ -150,7 +156,7 @@ class Processes(Replicas):
             with suppress(RuntimeError):
                 self.script.finish()
                 self.script.known.clear()
-                self._answer("a failure", (), None)
+                self._answer("a failure", (), None, patience=_PATIENCE)
                 self._exchange(_Failure(kind, f"{type(error).__name__}: {error}"))
             _known_to_all(error)
 
@@ -160,7 +166,12 @@ class Processes(Replicas):
         try:
             yield
         except Exception as error:
-            self.announce(error)
+            explained = explain(error) if self.sharded else None
+            self.announce(explained or error)
+            for module in self.sharded:
+                recover(module)
+            if explained:
+                raise explained from error
             if self.host_group is None and "gloo" in str(error) and _LOST not in str(error):
                 raise _known_to_all(RuntimeError(f"{_LOST} ({error})")) from None
             raise

@@ -12,8 +12,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from torchfit._base.devices import abilities, is_host
-from torchfit._base.shards import check_all_present, is_shard, is_sharded, reshard
-from torchfit._base.torch_internals import unwrap
+from torchfit._base.shards import STAND_IN, check_all_present, is_shard, is_sharded, reshard
+from torchfit._base.torch_internals import may_be_view, unwrap
+from torchfit._base.tree import map_tensors
 from torchfit._distributed import transport
 from torchfit._distributed.graph import Graph
 from torchfit._distributed.group import processes
@@ -23,7 +24,7 @@ from torchfit._engine.setup import Setup
 from torchfit._update.binding import needs_closure
 
 _LEAST_WEIGHTS = 1 << 16  # a smaller block travels with the one around it, since each costs a few messages
-_WHOLE_WEIGHTS = ("Adafactor", "LBFGS", "Muon", "SparseAdam")  # optimizers that cannot work on a shard
+_WHOLE_WEIGHTS = ("Adafactor", "LBFGS", "Muon", "Rprop", "SparseAdam")  # these cannot work on a shard
 # Later releases of torch have renamed these.
 _ALL_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _REDUCE_SCATTER = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
@@ -139,11 +140,18 @@ def adopt_sharded(module: nn.Module) -> None:
             block = repr(name) if name else "the module"
             unit.set_custom_all_gather(_Guarded(_all_gather, f"the weights of {block}"))
             unit.set_custom_reduce_scatter(_Guarded(_reduce_scatter, f"the gradients of {block}"))
+            unit.register_forward_hook(_without_views, prepend=True)
     unwrap(module).register_forward_hook(_reshard_unless_training)
+    processes().sharded.add(unwrap(module))
+
+
+def _without_views(module: nn.Module, args: Any, output: Any) -> Any:
+    """FSDP2 hooks each output. A view loses that hook if it is written to, as by ReLU(inplace=True)."""
+    return map_tensors(lambda one: one.clone() if one.requires_grad and may_be_view(one) else one, output)
 
 
 def _reshard_unless_training(module: Any, args: Any, output: Any) -> None:
-    if not torch.is_grad_enabled():
+    if not (torch.is_grad_enabled() or STAND_IN in vars(module)):
         module.reshard()
 
 
@@ -175,6 +183,10 @@ class Sharded:
 
     def before_forward(self, *, ends_step: bool) -> None:
         processes().roll_call("a forward pass")
+        if 0 in self._unseen:  # the root, whose hooks a method that stands in for `forward` does not call
+            self._units[0].unshard()
+            self._note(0, self._units[0], ())
+            self._units[0].reshard()
         processes().script.begin("forward")
         for index in self._unseen:
             self._hooks[index] = self._units[index].register_forward_pre_hook(partial(self._note, index))
@@ -200,5 +212,10 @@ class Sharded:
             if (weight := self._whole[name]) not in graph.leaves:
                 weight.grad = torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device)
         processes().script.begin("backward")
-        run()
+        try:
+            run()
+        except Exception:
+            for weight in self._whole.values():  # or the next pass would add to what was not sent
+                weight.grad = None
+            raise
         processes().roll_call("the end of a backward pass")
