@@ -134,6 +134,15 @@ def backed_up_run(name, crash, *, seed=0, new_schedule=False):
     return model
 
 
+def run_by_steps(*watchers):
+    """Epochs of three steps on four batches. The release ended every second one early, with the data."""
+    torchfit.set_random_seed(0)
+    model = torchfit.Model(network(), device="cpu")
+    model.compile("adam", "sparse_categorical_crossentropy", learning_rate=0.05, lr_schedule="linear")
+    watchers = [callbacks.BackupAndRestore("backup", 1), *watchers]
+    return model.fit(X, Y, batch_size=6, epochs=4, steps_per_epoch=3, verbose=0, callbacks=watchers)
+
+
 def write_all():
     model = averaged()
     train(model, 2, FRAME, validation_data=(FRAME, Y), callbacks=[callbacks.ModelCheckpoint("averaged.pt")])
@@ -148,6 +157,10 @@ def write_all():
         os.chdir(root / name)
         with contextlib.suppress(Crash):
             backed_up_run(name, CrashAfter(11))
+    (root / "short-epochs").mkdir()
+    os.chdir(root / "short-epochs")
+    with contextlib.suppress(Crash):
+        run_by_steps(CrashAfter(6))
 
 
 if __name__ == "__main__":

@@ -71,3 +71,15 @@ def test_a_backup_ends_as_an_unbroken_run(tmp_path, monkeypatch, name):
     assert counter.seen == 16 - BACKUPS[name][-1]
     monkeypatch.chdir(tmp_path)
     assert_close(resumed, left_behind(backed_up_run(name, CrashAfter(None), new_schedule=True)))
+
+
+def test_a_backup_with_short_epochs_goes_on_with_whole_ones(tmp_path, monkeypatch):
+    class Rates(torchfit.callbacks.Callback):
+        def on_train_batch_begin(self, batch, logs=None):
+            rates.append(self.model.optimizer.learning_rate)
+
+    rates = []
+    monkeypatch.chdir(shutil.copytree(FILES / "short-epochs", tmp_path / "resumed"))
+    assert released.run_by_steps(Rates()).epoch == [0, 1, 2, 3]
+    # It had made 3, 1 and 1 updates. The curve now spans 12, and 2 + 3 are left.
+    assert rates == pytest.approx([0.05 * (1 - update / 12) for update in range(5, 10)])

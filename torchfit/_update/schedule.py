@@ -208,11 +208,13 @@ class FitSchedule(Schedule):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         total, skipped = state["total"], state.get("skipped", 0)
-        if total < self.total and "skipped" not in state:
+        if "skipped" not in state and total < self.total - self._skipped:
             # In a backup of release 0.1.0, epochs ended with the data, so they had fewer updates.
-            self._skipped = state["ticks"]
+            optimizer, skipped = self.scheduler.optimizer, self._skipped
+            undo_schedule(optimizer, state["undo"])
+            self._start(optimizer, self.total, skipped + state["ticks"])
             self.skip_earlier_epochs(())
-            self._skipped = 0
+            self._skipped = skipped
             return
         if total != self.total:
             if total - skipped != self.total - self._skipped:
