@@ -2,8 +2,8 @@
 
     python benchmarks/everyday_calls.py
 
-Each job runs at its usual size and at ten times that. The figure is the plain code's time over torchfit's, for
-the median of some runs in which the two take turns.
+Each job runs at its usual size and at ten times that. The figure is the plain code's time over torchfit's,
+for the median of some runs in which the two take turns.
 """
 
 import argparse
@@ -157,9 +157,8 @@ def main():
             sides = job(size)
             runs = [list(map(seconds, sides)) for _ in range(options.runs)]
             theirs, ours = map(statistics.median, zip(*runs, strict=True))
-            print(
-                f"{job.__name__:<28} x{size:<3} plain {theirs:6.3f} s  torchfit {ours:6.3f} s  {theirs / ours:.2f}x"
-            )
+            times = f"plain {theirs:6.3f} s  torchfit {ours:6.3f} s"
+            print(f"{job.__name__:<28} x{size:<3} {times}  {theirs / ours:.2f}x")
 
 
 if __name__ == "__main__":

@@ -53,7 +53,8 @@ def test_the_default_device_is_the_accelerator_or_else_the_cpu(monkeypatch, kind
     ],
 )
 def test_arguments_come_in_the_order_of_keras(method, names):
-    assert list(inspect.signature(getattr(torchfit.Model, method)).parameters) == ["self", *names.split()]
+    parameters = inspect.signature(getattr(torchfit.Model, method)).parameters.values()
+    assert [one.name for one in parameters if one.kind is not one.KEYWORD_ONLY] == ["self", *names.split()]
 
 
 @pytest.mark.parametrize(

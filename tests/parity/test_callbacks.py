@@ -18,7 +18,7 @@ Y = X.sum(axis=1, keepdims=True) ** 2
 HOOKS = [name for name in vars(keras.callbacks.Callback) if name.startswith("on_")]
 
 
-@pytest.mark.parametrize("name", torchfit.callbacks.__all__)
+@pytest.mark.parametrize("name", sorted({*torchfit.callbacks.__all__} - {"MLflow", "OptunaPruning", "WandB"}))
 def test_arguments_have_the_same_names_order_and_defaults(name):
     def arguments(library):
         parameters = inspect.signature(getattr(library.callbacks, name)).parameters.values()

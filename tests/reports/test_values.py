@@ -241,13 +241,13 @@ def test_pixel_outputs_are_never_kept_whole():
             found = [
                 one for one in gc.get_objects() if type(one) is torch.Tensor and one.shape[1:] == shape[1:]
             ]
-        alive.append(len({one.data_ptr() for one in found}))
+        alive.append(sum({one.data_ptr(): len(one) for one in found}.values()))
 
     model = passing_on(
         nn.CrossEntropyLoss(), [torchfit.metrics.MeanIoU(3), torchfit.metrics.Precision(class_id=1)]
     )
     assert model.report(batches()).rows == 20
-    assert alive[0] <= 2
+    assert alive[0] <= 2 * 4 + 3  # two batches, and the rows that `export` would use
 
 
 def test_a_vocabulary_needs_no_dense_matrix():
