@@ -335,6 +335,8 @@ class Optimization:
         elif self._fit_schedule is not None and state["schedule"] is None:
             for group, settings in zip(optimizer.param_groups, running, strict=True):
                 group.update(settings)
+        elif self._fit_schedule is not None:
+            self._fit_schedule.stretch_over_whole_epochs(state["schedule"])
         if self._fitting and self._warmup is not None:
             self._warmup.apply(optimizer)
         reconcile_rate(optimizer)

@@ -206,16 +206,23 @@ class FitSchedule(Schedule):
             "scheduler": self.scheduler.state_dict(),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        total, skipped = state["total"], state.get("skipped", 0)
-        if "skipped" not in state and total < self.total - self._skipped:
-            # In a backup of release 0.1.0, epochs ended with the data, so they had fewer updates.
+    def _had_short_epochs(self, state: dict[str, Any]) -> bool:
+        """In a backup of release 0.1.0, epochs ended with the data, so they may have had fewer updates."""
+        return "skipped" not in state and state["total"] < self.total - self._skipped
+
+    def stretch_over_whole_epochs(self, state: dict[str, Any]) -> None:
+        """Call it once the optimizer is loaded, since that brings the rate of the shorter curve."""
+        if self._had_short_epochs(state):
             optimizer, skipped = self.scheduler.optimizer, self._skipped
             undo_schedule(optimizer, state["undo"])
             self._start(optimizer, self.total, skipped + state["ticks"])
             self.skip_earlier_epochs(())
             self._skipped = skipped
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._had_short_epochs(state):
             return
+        total, skipped = state["total"], state.get("skipped", 0)
         if total != self.total:
             if total - skipped != self.total - self._skipped:
                 raise ValueError(
