@@ -30,10 +30,10 @@ args.output.mkdir(parents=True, exist_ok=True)
 
 if args.csv is None:  # Made-up customers stand in for your table.
     args.csv, args.text, random = args.output / "stand-in.csv", ["note"], np.random.default_rng(0)
-    months, plan = random.integers(1, 60, 2000), random.choice(["free", "plus", "team"], 2000)
-    note = random.choice(["works well", "asked for a refund", "too slow", "asked for more seats"], 2000)
-    risk = 2 * (note == "asked for a refund") + (plan == "free") - months / 15 + random.normal(size=2000)
-    made = pd.DataFrame({"months": months, "plan": plan, "note": note}).mask(random.random((2000, 3)) < 0.1)
+    months, plan = random.integers(1, 60, 8000), random.choice(["free", "plus", "team"], 8000)
+    note = random.choice(["works well", "asked for a refund", "too slow", "asked for more seats"], 8000)
+    risk = 2 * (note == "asked for a refund") + (plan == "free") - months / 15 + random.normal(size=8000)
+    made = pd.DataFrame({"months": months, "plan": plan, "note": note}).mask(random.random((8000, 3)) < 0.1)
     made.assign(churned=np.where(risk > 0.7, "yes", "no")).to_csv(args.csv, index=False)
 
 table = pd.read_csv(args.csv, dtype=dict.fromkeys([args.target, *args.text], str))

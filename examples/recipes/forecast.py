@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from numpy.lib.stride_tricks import sliding_window_view
-from torch import nn
+from torch import Tensor, nn
 
 import torchfit
 
@@ -23,6 +23,8 @@ parser.add_argument("--epochs", type=int, default=40)
 parser.add_argument("--draws", type=int, default=50, help="how many forecasts make the spread")
 parser.add_argument("--output", type=Path, default="runs/forecast")
 args = parser.parse_args()
+if args.season > args.window:
+    parser.error("--season must not be longer than --window.")
 args.output.mkdir(parents=True, exist_ok=True)
 
 if args.csv is None:  # A trend, a weekly rhythm and noise stand in for your series.
@@ -32,7 +34,8 @@ if args.csv is None:  # A trend, a weekly rhythm and noise stand in for your ser
 
 table = pd.read_csv(args.csv, index_col=args.time, parse_dates=True, date_format="ISO8601")
 series = table[args.target].sort_index().astype(float)
-if pd.infer_freq(series.index) is None or series.hasnans:
+step = pd.DatetimeIndex(series.index, freq="infer").freq
+if step is None or series.hasnans:
     parser.error("The series needs one value at each of evenly spaced times. Resample it, and fill its gaps.")
 
 windows = sliding_window_view(series.to_numpy(), args.window + args.horizon)
@@ -44,7 +47,7 @@ train, validation, test = torchfit.split(past, future, (0.7, 0.15, 0.15), shuffl
 class Forecaster(nn.Module):
     """Forecasts the distance from the window's mean, so it follows a trend to levels that it never saw."""
 
-    def __init__(self, scale):
+    def __init__(self, scale: float) -> None:
         super().__init__()
         self.scale = scale
         self.layers = nn.Sequential(
@@ -54,7 +57,7 @@ class Forecaster(nn.Module):
             nn.Linear(args.width, args.horizon),
         )
 
-    def forward(self, past):
+    def forward(self, past: Tensor) -> Tensor:
         level = past.mean(1, keepdim=True)
         return level + self.scale * self.layers((past - level) / self.scale)
 
@@ -81,4 +84,6 @@ print(
 )
 
 upcoming = model.predict(series.to_numpy()[None, -args.window :], verbose=0)[0]
-print(f"After {series.index[-1]} come:", upcoming.round(2))
+times = pd.date_range(series.index[-1], periods=args.horizon + 1, freq=step, name=args.time)[1:]
+pd.Series(upcoming, times, name=args.target).to_csv(args.output / "forecast.csv")
+print(f"The next {args.horizon} values are in {args.output / 'forecast.csv'}.")

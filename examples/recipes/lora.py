@@ -5,13 +5,15 @@ import random
 from pathlib import Path
 
 import peft
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, ByT5Tokenizer, LlamaConfig
 
 import torchfit
 
+PRETRAINED = "distilbert/distilgpt2"
+
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("text", nargs="?", type=Path, help="a text file in UTF-8")
-parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on Hugging Face, or a folder")
+parser.add_argument("--model", help=f"a Hugging Face name or a folder; with a text, {PRETRAINED} by default")
 parser.add_argument("--rank", type=int, default=8)
 parser.add_argument("--block-size", type=int, default=128, help="tokens in each row")
 parser.add_argument("--batch-size", type=int, default=4)
@@ -22,11 +24,19 @@ parser.add_argument("--output", type=Path, default="runs/lora")
 args = parser.parse_args()
 args.output.mkdir(parents=True, exist_ok=True)
 
+if args.text is None and args.model is None:  # A tiny, untrained Llama that reads bytes needs no download.
+    torchfit.set_random_seed(0)
+    args.model = args.output / "stand-in-model"
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    tiny = LlamaConfig(vocab_size=384, initializer_range=0.1, **sizes)
+    AutoModelForCausalLM.from_config(tiny).save_pretrained(args.model)
+    ByT5Tokenizer().save_pretrained(args.model)
 if args.text is None:  # Weather reports stand in for your text.
     args.text, pick = args.output / "stand-in.txt", random.Random(0).choice
     places, skies = ["Oslo", "Lima", "Perth", "Quito"], ["rain", "fog", "sun", "snow"]
     args.text.write_text("".join(f"{pick(places)} has {pick(skies)} today.\n" for _ in range(400)))
 
+args.model = str(args.model or PRETRAINED)
 tokenizer = AutoTokenizer.from_pretrained(args.model)
 tokens = tokenizer(args.text.read_text(encoding="utf-8"), return_tensors="pt", verbose=False).input_ids[0]
 blocks = tokens.unfold(0, args.block_size, args.block_size)
@@ -36,7 +46,7 @@ train, validation = torchfit.split(
 )
 
 
-def build_model():
+def build_model() -> torchfit.Model:
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=args.rank, lora_alpha=2 * args.rank)
     model = torchfit.Model(peft.get_peft_model(AutoModelForCausalLM.from_pretrained(args.model), config))
     model.compile(

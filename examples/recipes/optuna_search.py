@@ -32,7 +32,7 @@ scaler = StandardScaler().fit(parts[0].x)
 train, validation, test = ((scaler.transform(part.x), part.y) for part in parts)
 
 
-def build_model(trial):
+def build_model(trial: optuna.trial.BaseTrial) -> torchfit.Model:
     torchfit.set_random_seed(0)  # Trials then differ by their settings alone.
     width = trial.suggest_int("width", 16, 256, log=True)
     dropout = nn.Dropout(trial.suggest_float("dropout", 0.0, 0.5))
@@ -43,7 +43,7 @@ def build_model(trial):
     return model
 
 
-def objective(trial):
+def objective(trial: optuna.Trial) -> float:
     model = build_model(trial)
     tracking = [callbacks.OptunaPruning(trial, "val_loss"), callbacks.MLflow()]
     history = model.fit(
