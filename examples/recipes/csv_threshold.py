@@ -38,9 +38,10 @@ if args.csv is None:  # Made-up customers stand in for your table.
 
 table = pd.read_csv(args.csv, dtype=dict.fromkeys([args.target, *args.text], str))
 table = table.dropna(subset=args.target).fillna(dict.fromkeys(args.text, ""))
-labels = table.pop(args.target) == args.positive
+target = table.pop(args.target)
+labels = target == args.positive
 if labels.nunique() < 2:
-    parser.error(f"Some rows of {args.target!r}, but not all, must be {args.positive!r}. Set --positive.")
+    parser.error(f"--positive must match some rows, but not all. The target has {list(target.unique()[:5])}.")
 categories = table.select_dtypes(exclude="number").columns.difference(args.text)
 
 train, validation, test = torchfit.split(table, labels, fractions=(0.6, 0.2, 0.2))

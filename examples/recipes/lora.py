@@ -39,6 +39,8 @@ if args.text is None:  # Weather reports stand in for your text.
 args.model = str(args.model or PRETRAINED)
 tokenizer = AutoTokenizer.from_pretrained(args.model)
 tokens = tokenizer(args.text.read_text(encoding="utf-8"), return_tensors="pt", verbose=False).input_ids[0]
+if len(tokens) < 2 * args.block_size:
+    parser.error(f"The text has {len(tokens)} tokens, which is less than two blocks. Lower --block-size.")
 blocks = tokens.unfold(0, args.block_size, args.block_size)
 # Neighbouring blocks are alike, so validation takes the end of the text. The labels need no shift.
 train, validation = torchfit.split(
