@@ -9,6 +9,7 @@ import itertools
 import json
 import math
 import os
+import re
 import runpy
 import socket
 import sys
@@ -387,3 +388,14 @@ def test_optuna_search(run, mlflow):
     assert_same_weights(recipe.best.module.state_dict(), best.state_dict())
     accuracy = accuracy_score(test[1], best(test[0]).argmax(1))
     assert_close([recipe.scores["accuracy"], parent.data.metrics["test_accuracy"]], accuracy)
+
+
+def test_the_manual_quotes_the_scripts():
+    _, *sections = (ROOT / "docs/recipes.md").read_text(encoding="utf-8").split("\n## ")
+    scripts = [ROOT / re.search(r"examples/recipes/\w+\.py", section)[0] for section in sections]
+    assert sorted(scripts) == sorted(ROOT.glob("examples/recipes/*.py"))
+    for section, script in zip(sections, scripts, strict=True):
+        quotes = re.search(r"```py\n(.*?)```", section, re.DOTALL)[1].split("...\n")
+        options = [f'"{option}"' for option in re.findall(r"--[\w-]+", re.sub("mlflow ui.*", "", section))]
+        for text in quotes + options:
+            assert text in script.read_text(encoding="utf-8")
