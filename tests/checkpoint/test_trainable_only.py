@@ -140,7 +140,7 @@ def wrapped_again(model):
     return again
 
 
-@pytest.mark.parametrize("part", [slice(None), 170, (slice(None), 31)])
+@pytest.mark.parametrize("part", [slice(None), 170, (slice(None), 31), (170, 31)])
 def test_a_frozen_weight_that_is_written_through_data_stays(part):
     model = build()
     fit(model, LambdaCallback(on_epoch_end=lambda *_: model.module[1].weight.data[part].mul_(0.9)))
@@ -174,15 +174,6 @@ def test_tied_weights_large_buffers_and_wrappers(name):
     model.save_weights(name, trainable_only=True)
     loaded.load_weights(name)
     torch.testing.assert_close(loaded.module.module.state_dict(), model.module.state_dict(), rtol=0, atol=0)
-
-
-def test_an_unchanged_base_is_hashed_once(monkeypatch):
-    hashed, checksum = [], frozen.checksum
-    monkeypatch.setattr(frozen, "checksum", lambda weight: hashed.append(weight) or checksum(weight))
-    stopping = EarlyStopping(patience=9, restore_best_weights=True)
-    savers = ModelCheckpoint("a.pt", trainable_only=True), BackupAndRestore("backup", 2, trainable_only=True)
-    fit(build(), stopping, *savers, epochs=3)
-    assert len(hashed) == 4
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

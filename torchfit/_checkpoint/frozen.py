@@ -9,7 +9,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -24,15 +24,9 @@ from torchfit._base.tree import describe
 _LARGE_BUFFER = 1 << 16
 _WORDS_IN_A_ROW = 1021  # a prime, so that the rows do not line up with those of a weight
 
-
-class _Original(NamedTuple):
-    checksum: str
-    stamp: tuple[Any, ...]  # while it stays the same, the checksum is not computed again
-
-
-# By layer and attribute, with None for a weight that is not of the base. The keys are not the tensors,
-# since `module.to` replaces some, and refuses others if they have a weak reference.
-_ORIGINALS: WeakKeyDictionary[nn.Module, dict[str, _Original | None]] = WeakKeyDictionary()
+# Checksums by layer and attribute, with None for a weight that is not of the base. The keys are not the
+# tensors, since `module.to` replaces some, and refuses others if they have a weak reference.
+_ORIGINALS: WeakKeyDictionary[nn.Module, dict[str, str | None]] = WeakKeyDictionary()
 
 
 def checksum(weight: Tensor) -> str:
@@ -52,18 +46,6 @@ def _hashed(tensor: Tensor) -> int:
     return zlib.crc32(bytes_of(torch.cat([sums.view(torch.uint8), raw[end:]])).data)
 
 
-def edges(weight: Tensor, dtype: torch.dtype | None = None) -> tuple[Any, ...]:
-    """The shape, and hashes of the first row and the first column, as `dtype` if it is given."""
-    inner = weight.detach().squeeze()
-    lines = [inner] if inner.dim() < 2 else [inner[0], inner.as_strided(inner.shape[:1], inner.stride()[:1])]
-    return weight.shape, *(_hashed(line.to(dtype) if dtype else line) for line in lines)
-
-
-def _stamp(weight: Tensor) -> tuple[Any, ...]:
-    # torch does not count a write through `.data`, so some values are compared too.
-    return write_count(weight), weight.data_ptr(), edges(weight)
-
-
 def has_plain_bits(weight: Any) -> bool:
     if not isinstance(weight, Tensor) or nn.parameter.is_lazy(weight) or type(weight.detach()) is not Tensor:
         return False
@@ -76,7 +58,7 @@ def _is_frozen(weight: Tensor) -> bool:
     return weight.numel() >= (1 if isinstance(weight, nn.Parameter) else _LARGE_BUFFER)
 
 
-def _weights(module: nn.Module) -> Iterator[tuple[dict[str, _Original | None], str, Tensor]]:
+def _weights(module: nn.Module) -> Iterator[tuple[dict[str, str | None], str, Tensor]]:
     """Each weight, with its layer's originals and its name among them."""
     for layer in module.modules():
         if own := dict([*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)]):
@@ -90,7 +72,7 @@ def note_base(module: nn.Module) -> None:
     """Call it before any training. Only the first call hashes a weight."""
     for originals, name, weight in _weights(module):
         if name not in originals:
-            originals[name] = _Original(checksum(weight), _stamp(weight)) if _is_frozen(weight) else None
+            originals[name] = checksum(weight) if _is_frozen(weight) else None
 
 
 @contextmanager
@@ -117,13 +99,12 @@ def base_of(module: nn.Module) -> dict[str, str]:
         if not _is_frozen(weight) or originals.get(name, True) is None:
             kept.add(id(weight))
             continue
-        original, stamp = originals.get(name), _stamp(weight)
-        present = original.checksum if original and original.stamp == stamp else checksum(weight)
-        if original and original.checksum != present:
+        present = checksum(weight)  # each time, since torch does not count a write through `.data`
+        if originals.get(name, present) != present:
             originals[name] = None
             kept.add(id(weight))
         else:
-            originals[name], found[id(weight)] = _Original(present, stamp), present
+            originals[name] = found[id(weight)] = present
     state = module.state_dict(keep_vars=True)
     return {key: found[id(one)] for key, one in state.items() if id(one) in found and id(one) not in kept}
 

@@ -27,7 +27,7 @@ from torchfit._checkpoint.fingerprint import (
     layer_settings,
     settings_of,
 )
-from torchfit._checkpoint.frozen import base_of, edges
+from torchfit._checkpoint.frozen import base_of, checksum
 from torchfit._engine.loop import Progress
 from torchfit._engine.training_run import TrainingRun
 from torchfit._update import Updater
@@ -229,7 +229,7 @@ class Resumable:
         for best in self._best_weights_in(state):
             for index, (kept, (key, weight)) in enumerate(zip(best, weights.items(), strict=False)):
                 # NumPy has no bfloat16, so the copy may be wider. Layers may also have been added since.
-                if key in base and edges(kept, weight.dtype) == edges(weight):
+                if key in base and checksum(kept.to(weight.dtype)) == base[key]:
                     best[index] = key
         return state | {"base": base}
 
