@@ -52,11 +52,12 @@ def cut_by_time(
     for _ in fractions[1:]:
         latest.append(allowed[allowed < latest[-1] - gap].max(initial=0))
     if latest[-1] <= gap:
-        fix = "Use fewer parts or a smaller `gap`."
+        fix = "Use more rows or fewer parts" + (", or a smaller `gap`." if gap else ".")
         if groups is not None:
             fix += " Groups that overlap in time cannot be parted: leave `groups` out, or pass it as `time`."
         raise ValueError(
-            f"{len(starts)} points in time cannot be cut into {len(fractions)} parts with gap={gap}. {fix}"
+            f"{rows} row(s) at {len(starts)} point(s) in time cannot be cut into {len(fractions)} parts with "
+            f"gap={gap}. {fix}"
         )
     parts, first = [], 0
     for share, limit in zip(np.cumsum(fractions), latest[:0:-1], strict=False):
