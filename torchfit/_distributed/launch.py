@@ -33,6 +33,8 @@ def join(device: torch.device) -> None:
         store = PrefixStore(_name_of_this_attempt(store, rank, count), store)
         dist.init_process_group(backend, store=store, rank=rank, world_size=count)
         atexit.register(_leave)
+    atexit.unregister(_let_gloo_finish)  # each Model joins, but one wait is enough
+    atexit.register(_let_gloo_finish)
 
 
 def _name_of_this_attempt(store: Any, rank: int, count: int) -> str:
@@ -51,6 +53,14 @@ def _name_of_this_attempt(store: Any, rank: int, count: int) -> str:
             store.set(f"torchfit/answers/{asker.decode()}", name)
         time.sleep(0.01)
     return name
+
+
+def _let_gloo_finish() -> None:
+    """gloo's threads need the GIL to free their last tensors, and abort the process once Python has ended.
+
+    Destroying a group does not end them while DDP or a mesh holds it, and torch has no call to wait for them.
+    """
+    time.sleep(0.2)
 
 
 def _leave() -> None:
