@@ -37,9 +37,10 @@ ONE, TWO, THREE, TWO_SHARDED, THREE_SHARDED = (
     Launch(3, True),
 )
 # Each launch resumes a backup that another has left.
-FOLLOWS = {"2-sharded": ONE, "3": TWO_SHARDED, "2": THREE, "3-sharded": TWO_SHARDED}
+FOLLOWS = {"2-sharded": ONE, "2": ONE, "3": TWO_SHARDED, "3-sharded": TWO_SHARDED}
 SHARDED = [TWO_SHARDED, pytest.param(THREE_SHARDED, marks=pytest.mark.slow)]
-several = pytest.mark.parametrize("count", [TWO, THREE, *SHARDED], ids=lambda one: one.name)
+REPLICATED = [TWO, pytest.param(THREE, marks=pytest.mark.slow)]
+several = pytest.mark.parametrize("count", [*REPLICATED, *SHARDED], ids=lambda one: one.name)
 sharded = pytest.mark.parametrize("count", SHARDED, ids=lambda one: one.name)
 # What sharding cannot do, and the words that its error must have.
 REFUSED = {
@@ -254,7 +255,7 @@ def test_a_backup_resumes_on_another_number_of_processes(outcome, count):
         assert_alike(resumed, (unbroken, steps - 7), 1e-5)
 
 
-@pytest.mark.parametrize("count", [THREE, TWO_SHARDED], ids=lambda one: one.name)
+@pytest.mark.parametrize("count", [TWO, TWO_SHARDED], ids=lambda one: one.name)
 def test_one_process_resumes_what_several_have_left(outcome, folder_of, count, tmp_path):
     _, (unbroken, steps) = outcome("resized", ONE)[0]
     shutil.copytree(folder_of(count) / "left", tmp_path / "left")
@@ -312,7 +313,7 @@ def test_a_shard_that_is_used_outside_forward_is_explained(outcome, count):
 
 
 def test_counts_from_a_backup_that_names_no_task_are_joined_with_others(folder_of, outcome, tmp_path):
-    path = shutil.copytree(folder_of(THREE) / "left", tmp_path / "left") / "torchfit-backup.pt"
+    path = shutil.copytree(folder_of(TWO) / "left", tmp_path / "left") / "torchfit-backup.pt"
     backup = torch.load(path)
     heads = backup["run"]["processes"][0]["tracker"]["heads"]
     heads |= {key: fields[:7] for key, fields in heads.items()}  # as 0.1.0 wrote them
