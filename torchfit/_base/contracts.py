@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from torchfit._base.late_checks import is_checked_late
 from torchfit._base.output_format import ONE_OF_SEVERAL, OutputFormat, is_counted
@@ -163,6 +164,9 @@ class Run(Stateful, Protocol):
     @property
     def has_schedule(self) -> bool:
         """Whether `compile` was given an `lr_schedule`."""
+
+    def optimizers_in_use(self) -> dict[str, Optimizer]:
+        """The compiled one under "", unless it has stood idle beside those of a subclass, and then those."""
 
     @property
     def is_accumulating(self) -> bool:

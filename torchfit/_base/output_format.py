@@ -179,7 +179,8 @@ def _tensor_target(target: Any) -> Tensor:
     if target is None:
         raise ValueError(
             "A built-in loss or metric needs a target: pass `y`, or batches of (inputs, target). An "
-            "autoencoder's target is its input, as in fit(x, x)."
+            "autoencoder's target is its input, as in fit(x, x), or as images_from_directory gives it with "
+            "labels='input'."
         )
     if not isinstance(target, Tensor):
         raise TypeError(

@@ -14,7 +14,7 @@ from torchfit._checkpoint.archive import read_versioned, write_versioned
 from torchfit._checkpoint.atomic import as_path, atomic_write, check_writable, remove_written
 from torchfit._checkpoint.frozen import note_base
 from torchfit._checkpoint.model import Meaning, load_model, load_weights, save_model, save_weights
-from torchfit._checkpoint.subclass import SubclassState, held_networks
+from torchfit._checkpoint.subclass import SubclassState, held_networks, held_optimizers
 
 __all__ = [
     "Meaning",
@@ -23,6 +23,7 @@ __all__ = [
     "atomic_write",
     "check_writable",
     "held_networks",
+    "held_optimizers",
     "load_model",
     "load_weights",
     "note_base",

@@ -44,6 +44,12 @@ def held_networks(attributes: Mapping[str, Any], module: nn.Module) -> dict[str,
     return {place: one for place, one in networks.items() if one not in known}
 
 
+def held_optimizers(attributes: Mapping[str, Any]) -> dict[str, Optimizer]:
+    """The optimizers among `attributes`, by the expression that reaches each."""
+    found = (pair for name, value in attributes.items() for pair in _held(name, value))
+    return {place: one for place, one in found if isinstance(one, Optimizer)}
+
+
 class SubclassState:
     """The model's attributes that training changes, also those in lists, tuples and dicts."""
 

@@ -86,6 +86,15 @@ def check_names(names: ColumnNames, columns: ColumnNames, training: bool) -> Non
             )
 
 
+def check_labels_beside(x: Any, y: Any, **values: Any) -> None:
+    """`check_row_labels` for values that describe the rows of `x` and `y`, such as their groups."""
+    for name, data in (("x", x), ("y", y)):
+        parts = data.values() if isinstance(data, dict) else data if type(data) in (tuple, list) else [data]
+        if (first := next(filter(lambda part: library(part) == "pandas", parts), None)) is not None:
+            return check_row_labels({name: first, **values})
+    return check_row_labels(values)
+
+
 def check_row_labels(arrays: dict[str, Any]) -> None:
     """Refuse pandas objects whose indexes hold the same labels in different orders."""
     indexes = {

@@ -79,7 +79,7 @@ def _missing(name: str) -> ValueError:
 def _ragged(name: str) -> ValueError:
     # The right padding depends on the tokenizer and the task, and a wrong one would pass unnoticed.
     return ValueError(
-        f"The rows of the column {name!r} of the data set have different lengths or shapes. Pad them, as "
-        "with tokenizer(..., padding='max_length'), or pass DataLoader(data, batch_size=32, "
-        "collate_fn=DataCollatorWithPadding(tokenizer)). Drop an unused column with `remove_columns`."
+        f"The rows of the column {name!r} of the data set have different lengths or shapes. Pad them: pass "
+        "collate_fn=DataCollatorWithPadding(tokenizer) to this call, or tokenize with "
+        "padding='max_length'. Drop an unused column with `remove_columns`."
     )

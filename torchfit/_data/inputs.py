@@ -263,4 +263,6 @@ def _refuse_beside(x: Any, **arguments: Any) -> None:
         if value is not None:
             fix = "set the size where the batches are made" if name == "batch_size" else "have `x` yield it"
             kind = "list of batches" if isinstance(x, list) else type(x).__name__
+            if isinstance(x, Table):
+                kind, fix = "part of a split", "pass the arrays' rows, as x[part.indices] gives them"
             raise ValueError(f"`{name}` cannot be given when `x` is a {kind}. Leave it out, and {fix}.")

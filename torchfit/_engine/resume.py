@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from torchfit._base.checksums import digest
 from torchfit._base.contracts import Logs, LossTerm, Stateful, StepOutput
@@ -20,6 +21,7 @@ from torchfit._base.rng import random_state, set_random_state
 from torchfit._base.shards import class_name, placed_in
 from torchfit._base.undo import preserved, saved_weights
 from torchfit._base.weights import weights_with_values
+from torchfit._checkpoint import held_optimizers
 from torchfit._checkpoint.fingerprint import (
     LAYER_SETTINGS,
     is_plain,
@@ -96,6 +98,11 @@ class Resumable:
     @property
     def has_schedule(self) -> bool:
         return self.optimization.has_schedule
+
+    def optimizers_in_use(self) -> dict[str, Optimizer]:
+        compiled, held = self.updater.optimizer, held_optimizers(self.run.setup.attributes)
+        own = {place: one for place, one in held.items() if one is not compiled}
+        return {"": compiled, **own} if self.updater.has_updated or not own else own
 
     @property
     def is_accumulating(self) -> bool:

@@ -32,7 +32,7 @@ class ClassWeights:
         else:
             raise ValueError(
                 "`class_weight` must be 'balanced' or a dict from class index to a weight of 0 or more, but "
-                f"is {class_weight!r}."
+                f"is {class_weight!r}. With several outputs, pass `sample_weight` as a dict by output."
             )
 
     def _count(self, target: Any) -> None:

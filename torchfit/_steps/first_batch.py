@@ -141,10 +141,18 @@ class FirstBatch:
             self.order = sorted(names, key=lambda name: known[name].rank)
         self.loss_values = {}
         context = _Context(output if whole is None else whole, weighs_classes, with_loss, loss)
-        return [
-            self._settle_one(name, prediction, target, weight, context)
-            for name, prediction in predictions.items()
-        ]
+        try:
+            return [
+                self._settle_one(name, prediction, target, weight, context)
+                for name, prediction in predictions.items()
+            ]
+        except ValueError as error:
+            if len(predictions) > 1 and isinstance(target, Tensor):
+                raise ValueError(
+                    f"Each of the outputs {', '.join(predictions)} got the one target {describe(target)}. To "
+                    f"give each its own, pass a dict by name, such as dict(frame). {error}"
+                ) from error
+            raise
 
     def _predictions(self, output: Any, names: list[str]) -> dict[str, Any]:
         if output is None:

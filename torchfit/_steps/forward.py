@@ -230,7 +230,6 @@ class Forward:
 
     def _first_call(self, batch: Batch) -> Any:
         """Settle how the module is called, and refuse a call that cannot be meant."""
-        self.reader.remember(batch)
         watched = sequence_layers(self.module) if self.stacks_rows and tensors(batch.x) else {}
         # Compiled code would keep the hooks that watch those layers.
         call, self.call = self.call, self.module if watched else self.call
@@ -248,6 +247,7 @@ class Forward:
             raise
         finally:
             self.call = call
+        self.reader.remember(batch)  # only now, since `summary` must still work after a failure
         return output
 
     def _settling_call(self, batch: Batch) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,6 +28,12 @@ def explain_layer(error: Exception, module: nn.Module) -> None:
         raise RuntimeError(
             "`forward` takes a derivative, but evaluation and prediction run without gradients. Put its body "
             f"under `with torch.enable_grad():`. (torch: {error})"
+        ) from error
+    if isinstance(error, NotImplementedError) and type(module).forward is nn.Module.forward:
+        raise NotImplementedError(
+            f"The module, a {type(module).__name__}, has no `forward`. To evaluate or predict, write "
+            "`test_step` or `predict_step`. To use or export one of its networks, wrap that alone, as in "
+            "torchfit.Model(model.module.generator)."
         ) from error
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         if frame.f_code.co_name != "forward" or frame.f_globals.get("__package__") != "torch.nn.modules":
@@ -107,6 +113,12 @@ def explain_arguments(error: BaseException, reader: BatchReader, batch: Batch) -
         vars(error).setdefault("__notes__", []).append(note)  # add_note needs Python 3.11
     if batch.passing != "whole" or not isinstance(error, (TypeError, AttributeError)):
         return
+    if isinstance(batch.x, Mapping) and reader.required > 1 and "required positional" in str(error):
+        missing = [name for name in reader.names if name in reader.required_names - batch.x.keys()]
+        raise TypeError(
+            f"{call} needs the keys {missing}, but the input has {list(batch.x)}. Name them as its "
+            f"parameters are. {STEP_TO_WRITE}"
+        ) from error
     if not isinstance(batch.x, Tensor):
         raise TypeError(
             f"{call} failed on the input {describe(batch.x)}, which it got as one argument: {error}\n"

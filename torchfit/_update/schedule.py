@@ -77,7 +77,8 @@ def checked_interval(schedule: Any, interval: str | None, optimizer: Any) -> str
         return _interval_of(schedule, interval, optimizer)
     if isinstance(schedule, str):
         if schedule not in _NAMED:
-            raise unknown_name("`lr_schedule`", schedule, _NAMED)
+            error = unknown_name("`lr_schedule`", schedule, _NAMED)
+            raise ValueError(f"{error} torchfit.optimizers.schedules has others, such as ExponentialDecay.")
     elif not callable(schedule) or not _takes_two_arguments(schedule):
         raise TypeError(
             f"`lr_schedule` must be one of {', '.join(_NAMED)}, an object from torchfit.optimizers."

@@ -75,6 +75,7 @@ class Updater:
         self._needs_closure = fused is None and needs_closure(optimizer)
         self.check_gradients: Callable[[], None] | None = None  # may refuse an update, by raising
         self.observers: list[Callable[[Callable[[], Tensor]], None]] = []  # each is given `gradient_norm`
+        self.has_updated = bool(optimizer.state)
         self._hooks: list[RemovableHandle] = []
         self._depth = (
             0  # of nested `optimizer.step` calls. A subclass's call of its parent fires the hooks again.
@@ -230,6 +231,7 @@ class Updater:
         return prepared
 
     def _before_update(self) -> None:
+        self.has_updated = True
         if self.check_gradients is not None:
             self.check_gradients()
         reconcile_rate(self.optimizer)

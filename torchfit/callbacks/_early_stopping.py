@@ -115,6 +115,11 @@ class EarlyStopping(MonitorCallback):
                 with self._scored_weights():
                     self._keep_weights()
         elif self.wait >= self.patience and epoch > 0:
+            if self.best is None:
+                warn(
+                    f"EarlyStopping ends the run, since {self.monitor!r} was NaN in every epoch. A score "
+                    "such as AUC is undefined on data with one class. Check that data, or monitor a loss."
+                )
             self.stopped_epoch = epoch
             self.model.stop_training = True
 

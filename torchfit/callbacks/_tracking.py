@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import random
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain, count
 from time import perf_counter, time
 from typing import Any, Literal
@@ -13,7 +15,6 @@ from typing import Any, Literal
 from torchfit._base.contracts import Logs, Phase, Run
 from torchfit._base.replicas import replicas
 from torchfit.callbacks._base import Callback, as_number, check_frequency, initial_epoch_of
-from torchfit.callbacks._learning_rate import learning_rates
 from torchfit.callbacks._step_values import StepValues
 from torchfit.errors import NonFiniteError, warn
 
@@ -40,6 +41,7 @@ class TrackingCallback(Callback):
         self._unwritten_settings: dict[str, Any] = {}
         self._written: dict[str, int] = {}  # the last number on each axis that the broken run wrote
         self._next_try = 0.0
+        self._read_rates: Callable[[], Logs] = dict
         self._fit_params: dict[str, Any] | None = None
         self._steps = StepValues(None if isinstance(self.update_freq, str) else self.update_freq, batches)
 
@@ -49,6 +51,7 @@ class TrackingCallback(Callback):
             "_is_open": False,
             "_fit_params": None,
             "_began": None,
+            "_read_rates": dict,
             "_steps": StepValues(self._steps.every, self._steps.batches),
         }
 
@@ -81,8 +84,9 @@ class TrackingCallback(Callback):
     def on_run_ready(self, run: Run) -> None:
         trial = {**self._trial.get("params", {}), "number": self._trial.get("number")}
         self._unwritten_settings = flattened(run.settings() | {"trial": trial})
+        self._read_rates = partial(_rates_of, run)
         if self._steps.every:
-            self._steps.follow(run, lambda: learning_rates(self.model)[0])
+            self._steps.follow(run, lambda: _rates_of(run)["learning_rate"])
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         self._ensure_open()  # only now has a backup had its chance to name the run
@@ -96,7 +100,7 @@ class TrackingCallback(Callback):
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         self._log_steps(self._steps.take())
-        self._log("epoch", epoch, {"learning_rate": learning_rates(self.model)[0], **(logs or {})})
+        self._log("epoch", epoch, self._read_rates() | (logs or {}))
 
     def on_test_end(self, logs: Logs | None = None) -> None:
         if self.params is not self._fit_params:  # a validation's values come with those of its epoch
@@ -177,6 +181,13 @@ class TrackingCallback(Callback):
                 )
             return False
         return True
+
+
+def _rates_of(run: Run) -> Logs:
+    """The rate of the first optimizer in use, and that of each of a subclass's own under its name."""
+    rates = {place: float(one.param_groups[0]["lr"]) for place, one in run.optimizers_in_use().items()}
+    own = {"_".join(re.findall(r"\w+", f"learning_rate {place}")): rate for place, rate in rates.items()}
+    return {"learning_rate": next(iter(rates.values())), **own}
 
 
 def numbers_in(logs: Logs) -> dict[str, float]:

@@ -27,17 +27,18 @@ _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class UnlabelledImages(VisionDataset):  # type: ignore[misc]
-    def __init__(self, root: str, loader: ImageOpener, transform: Callable[[Any], Any]) -> None:
+    def __init__(
+        self, root: str, paths: list[str], loader: ImageOpener, transform: Any, is_own_target: bool
+    ) -> None:
         super().__init__(root, transform=transform)
-        self.loader, self.file_paths = loader, list(images_under(root))
-        if not self.file_paths:
-            raise ValueError(f"{root!r} holds no image.")
+        self.loader, self.file_paths, self.is_own_target = loader, paths, is_own_target
 
     def __len__(self) -> int:
         return len(self.file_paths)
 
     def __getitem__(self, index: int) -> Any:
-        return self.transform(self.loader(self.file_paths[index]))
+        image = self.transform(self.loader(self.file_paths[index]))
+        return (image, image) if self.is_own_target else image
 
 
 @checks_keywords
@@ -49,7 +50,7 @@ def images_from_directory(
     augment: bool | Callable[[Any], Any] | None = False,
     normalize: Any = None,
     class_names: Iterable[str] | None = None,
-    labels: Literal["inferred"] | None = "inferred",
+    labels: Literal["inferred", "input"] | None = "inferred",
     color_mode: Literal["rgb", "grayscale", "rgba"] = "rgb",
     interpolation: str = "bilinear",
     crop_to_aspect_ratio: bool = False,
@@ -67,7 +68,8 @@ def images_from_directory(
             gets each resized PIL image, and returns an image or a tensor of the same size.
         normalize: "imagenet", `(mean, std)`, or an object that has both, such as `weights.transforms()`.
         class_names: The classes in the order of their indices, where a folder may lack some.
-        labels: None gives the images alone, from any depth, for `predict`.
+        labels: None gives the images alone, from any depth, for `predict`. "input" gives each as its own
+            target, for an autoencoder.
         crop_to_aspect_ratio, pad_to_aspect_ratio: Keep the proportions, where the default stretches.
 
     Returns:
@@ -76,8 +78,8 @@ def images_from_directory(
     """
     if color_mode not in _MODES:
         raise unknown_name("`color_mode`", color_mode, _MODES)
-    if not (labels is None or (isinstance(labels, str) and labels == "inferred")):
-        raise ValueError("`labels` must be 'inferred', for the names of the folders, or None.")
+    if not (labels is None or (isinstance(labels, str) and labels in ("inferred", "input"))):
+        raise ValueError("`labels` must be 'inferred', for the names of the folders, 'input' or None.")
     share = validation_split or 0
     if not (isinstance(share, numbers.Real) and 0 <= float(share) < 1):
         raise ValueError(f"`validation_split` must be a number between 0 and 1, but is {share!r}.")
@@ -87,17 +89,24 @@ def images_from_directory(
     resize = _resizing(size, interpolation, crop_to_aspect_ratio, pad_to_aspect_ratio)
     scaling = _normalizing(normalize, channels=len(loader.mode))
     training = transforms.Compose([resize, *_augmenting(augment, size, loader.mode), *scaling])
-    if labels is None:
-        if share or class_names is not None:
-            raise ValueError("`validation_split` and `class_names` need classes, but `labels` is None.")
-        return UnlabelledImages(root, loader, training)
-    names, samples = labelled_images(root, class_names)
+    if labels == "inferred":
+        names, samples = labelled_images(root, class_names)
+    elif class_names is not None:
+        raise ValueError(f"`class_names` needs classes, but `labels` is {labels!r}.")
+    elif not (samples := [(path, 0) for path in images_under(root)]):
+        raise ValueError(f"{root!r} holds no image.")
+
+    def dataset(samples: list[tuple[str, int]], transform: Any) -> Any:
+        if labels == "inferred":
+            return _image_folder(root, names, samples, loader, transform)
+        return UnlabelledImages(root, [path for path, _ in samples], loader, transform, labels == "input")
+
     if not share:
-        return _image_folder(root, names, samples, loader, training)
+        return dataset(samples, training)
     parts = deal(len(samples), (1 - share, share), np.array([label for _, label in samples]), None, seed)
     plain = transforms.Compose([resize, transforms.ToTensor(), *scaling])
     return tuple(
-        _image_folder(root, names, [samples[row] for row in sorted(rows.tolist())], loader, transform)
+        dataset([samples[row] for row in sorted(rows.tolist())], transform)
         for rows, transform in zip(parts, (training, plain), strict=True)
     )
 

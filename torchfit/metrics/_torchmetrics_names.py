@@ -50,6 +50,13 @@ _DOWNLOADS = {
 }
 # These need inputs of a special form, or their result may depend on the batch size.
 _UNSUITED = "ContinuousRanked|NoReference|SpatialDistortion|BlockedEffect|SourceAggregated|Hausdorff|Hinge"
+# Their macro averages would count a class that the data lacks as a score of 0.
+_COUNTS_ABSENT = (
+    "MultilabelJaccardIndex",
+    "MultilabelAveragePrecision",
+    "MultilabelAUROC",
+    "MulticlassAUROC",
+)
 # For these, `higher_is_better` is missing or wrong.
 _DIRECTIONS: dict[Direction, str] = {
     "max": "(Specificity|NegativePredictiveValue|CorrCoef)$",
@@ -141,7 +148,7 @@ class NamedTorchmetric(TorchmetricsScorer):
                 "num_labels": labels,
                 "ignore_index": PADDING,
                 "validate_args": False,
-                "average": average,
+                "average": "none" if average == "macro" and title in _COUNTS_ABSENT else average,
             }
         else:
             classes = _masks(rows)[0].shape[1] if self.family == "segmentation" else classes
@@ -181,6 +188,15 @@ def _channels_first(images: Tensor) -> Tensor:
     if images.ndim == 3:
         return images[:, None]
     return images.movedim(-1, 1) if images.ndim > 3 and images.shape[-1] <= 4 < images.shape[1] else images
+
+
+def _is_defined(title: str, metric: Any) -> Tensor:
+    """Which classes have a score, for one of `_COUNTS_ABSENT`."""
+    if "Jaccard" in title:
+        return torch.as_tensor(metric.confmat.flatten(1)[:, 1:].any(1))  # all but the true negatives
+    truth = torch.cat(metric.target)
+    truth = truth if truth.ndim > 1 else F.one_hot(truth, metric.num_classes)
+    return (truth == 1).any(0) & ((truth == 0).any(0) | ("AUROC" not in title))
 
 
 class _NamedTally(BuiltInTally):
@@ -268,6 +284,9 @@ class _NamedTally(BuiltInTally):
     def result(self) -> Any:
         if self.inner is None or not self.inner.metric.update_called:
             return float("nan")
+        if self.arguments.get("average") == "none":
+            with ignored_warnings("No (posi|nega)tive samples"):
+                return self.inner.result()[_is_defined(self.title, self.inner.metric)].mean()
         value = self.inner.result()
         is_by_column = "num_outputs" in self.arguments or self.title == "MultilabelEER"
         return value.mean() if is_by_column else value

@@ -12,6 +12,7 @@ import numpy as np
 
 from torchfit._base.contracts import Logs, StepOutput
 from torchfit._data.collating import for_held_out
+from torchfit._data.frames import check_labels_beside
 from torchfit._data.held_out import for_scoring
 from torchfit._engine.predictions import Predictions
 from torchfit.callbacks import History
@@ -98,6 +99,7 @@ def cross_validate(
     check_factory(build_model)
     check_count("seed", seed, minimum=0)
     seed = secrets.randbits(32) if seed is None else seed
+    check_labels_beside(x, y, groups=groups)
     dataset = as_dataset(x, y, fit_arguments.pop("sample_weight", None))
     groups = None if groups is None else one_per_row(groups, "groups", len(dataset))
     labels = read_labels(dataset)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchfit._data.frames import check_labels_beside
 from torchfit.errors import check_count, unknown_name
 from torchfit.model_selection._raw_rows import column_or_itself, labels_of, picked, rows_to_split
 from torchfit.model_selection._rows import are_classes, one_per_row
@@ -55,6 +56,7 @@ def split(
     if not (isinstance(stratify, str) and stratify == "auto"):
         stratify = column_or_itself(x, stratify, "stratify")
     groups, time = column_or_itself(x, groups, "groups"), column_or_itself(x, time, "time")
+    check_labels_beside(x, y, stratify=stratify, groups=groups, time=time)
     dataset = rows_to_split(x, y)
     rows = len(dataset)
     groups = None if groups is None else one_per_row(groups, "groups", rows)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch.optim import Optimizer
 
 from torchfit._base.clipping import Clipping
-from torchfit._base.rates import checked_rate, set_rate
+from torchfit._base.rates import checked_rate, reconcile_rate, set_rate
 from torchfit.optimizers._decay import decay_weights
 from torchfit.optimizers.schedules import LearningRateSchedule
 
@@ -26,6 +26,10 @@ def follow(schedule: LearningRateSchedule, optimizer: Optimizer, updates: int) -
         raise ValueError(f"The learning rate was assigned, but it follows a {type(schedule).__name__}.")
     group["schedule"] = done + updates, (rate := rate_at(schedule, done + updates))
     set_rate(optimizer, rate)
+
+
+def _take_assigned_rate(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    reconcile_rate(optimizer)
 
 
 class OwnSteps(NamedTuple):
@@ -47,8 +51,12 @@ class OwnSteps(NamedTuple):
     def after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         assert self.schedule is not None
         follow(self.schedule, optimizer, 1)
+        reconcile_rate(optimizer)
 
     def attach(self, optimizer: Optimizer) -> None:
+        reconcile_rate(optimizer)
+        optimizer.register_load_state_dict_post_hook(reconcile_rate)
+        optimizer.register_step_pre_hook(_take_assigned_rate)
         if self.clipping or self.decay:
             optimizer.register_step_pre_hook(self.before)
         if self.schedule is not None:

@@ -115,14 +115,18 @@ class Counts:
         # Each name that ends in `left` holds, for a unit and a class, what is left of the class without it.
         left = sizes[label] - trials
         weights = (sizes != 0).astype(float)
-        weights_left = (left != 0).astype(float)
+        weights_left = weights[label]
         if score.average == "weighted":
             actual = hits + counts[2]
             weights *= np.bincount(label, actual, self.classes)
             weights_left *= weights[label] - actual
         # Leaving a unit out changes only the classes that it touches.
         terms = np.nan_to_num(weights * classes.value)
-        terms_left = weights_left * np.nan_to_num((np.bincount(label, hits)[label] - hits) / left, posinf=0)
+        # A class that rests on that unit alone keeps its score. Its own interval covers that doubt.
+        values_left = np.where(
+            left != 0, (np.bincount(label, hits)[label] - hits) / left, classes.value[label]
+        )
+        terms_left = weights_left * np.nan_to_num(values_left)
         total, weight = (
             whole.sum() + np.bincount(unit, rest - whole[label], sample.units)
             for whole, rest in ((terms, terms_left), (weights, weights_left))

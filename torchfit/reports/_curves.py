@@ -97,7 +97,7 @@ class Rankings:
         columns = Shares(*np.full((3, len(all_scores)), np.nan))
         curves = {}
         influence: Array = np.zeros(sample.units)
-        total, defined = np.zeros((2, sample.units))  # the sum and the number of the areas without each unit
+        total = np.zeros(sample.units)  # the sum of the areas without each unit
         for column, weight in enumerate(weights):
             counted = weight[sampled] != 0
             lines, unit = sampled[counted], units[counted]
@@ -116,11 +116,10 @@ class Rankings:
             variance = np.square(influence).sum() + area * (1 - area) / 3 / count**2
             columns.value[column], columns.variance[column], columns.trials[column] = area, variance, count
             left = (1 - sides[0] / sides[0].sum()) * (1 - sides[1] / sides[1].sum())
-            total += np.where(left != 0, area - influence / left, 0)
-            defined += left != 0
+            total += np.where(left != 0, area - influence / left, area)
         found = columns.trials > 0
         trials = min(int(columns.trials[found].sum()), sample.units)
-        mean = class_average(columns, found, total / defined, trials, sample)
+        mean = class_average(columns, found, total / found.sum(), trials, sample)
         areas = Areas(mean if len(curves) > 1 else mean._replace(influence=influence), columns, curves)
         if sample.subgroup is None:
             self._whole = areas

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchfit._base.replicas import replicas
 from torchfit._data import open_source
+from torchfit._data.frames import check_labels_beside
 from torchfit.errors import check_count
 from torchfit.losses._criterion import Array
 from torchfit.reports._intervals import Sample
@@ -39,6 +40,7 @@ class SamplingUnits:
         if not (isinstance(confidence, (float, np.floating)) and 0 < confidence < 1):
             raise ValueError(f"`confidence` must lie between 0 and 1, as 0.95 does, but is {confidence!r}.")
         check_count("seed", seed, minimum=0)
+        check_labels_beside(x, y, groups=groups, by=by)
         self.y = y
         self.confidence = float(confidence)
         # For seed=None one is drawn here, so that both models and all processes get the same resamples.
