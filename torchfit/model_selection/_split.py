@@ -152,7 +152,7 @@ def deal(
     for number, share in enumerate(np.cumsum(fractions)[:-1], 1):
         later_parts = len(fractions) - number  # Each part needs at least one group.
         cuts.append(_nearest_cut(sizes[line], share, cuts[-1] + 1, len(line) - later_parts))
-    rows_in_line = np.argsort(np.argsort(line)[group_of], kind="stable")
+    rows_in_line = line if groups is None else np.argsort(np.argsort(line)[group_of], kind="stable")
     return np.split(rows_in_line, [sizes[line[:cut]].sum() for cut in cuts[1:]])
 
 
