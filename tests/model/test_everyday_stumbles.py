@@ -138,7 +138,7 @@ class Rater(nn.Module):
 def test_a_misspelt_key_and_a_frame_of_targets():
     model = compiled(Rater(), {"stars": "sparse_categorical_crossentropy", "returned": "bce"})
     targets = pd.DataFrame({"stars": np.arange(16) % 5, "returned": np.arange(16) % 2})
-    with pytest.raises(TypeError, match=r"needs the keys \['user'\], but the input has \['users', 'item'\]"):
+    with pytest.raises(TypeError, match=r"needs the keys \['user'\], but the input is dict\(users="):
         model.evaluate({"users": X, "item": X}, dict(targets), verbose=0)
     with pytest.raises(ValueError, match=r"outputs stars, returned got the one target.*dict\(frame\)"):
         model.evaluate({"user": X, "item": X}, targets, verbose=0)

@@ -233,9 +233,12 @@ def test_a_macro_interval_reaches_past_the_jackknifes_bias():
     logits, y = noisy_logits(90, 30, margin=3)
     guess = logits.argmax(1)
     estimate = passing_on().report(logits, y).metrics["f1"]
-    without = np.array(
-        [metrics.f1_score(np.delete(y, row), np.delete(guess, row), average="macro") for row in range(90)]
+    options = {"labels": np.union1d(y, guess), "average": None, "zero_division": np.nan}
+    classes = np.array(
+        [metrics.f1_score(np.delete(y, row), np.delete(guess, row), **options) for row in range(90)]
     )
+    assert np.isnan(classes).any()  # A class that goes with the row keeps its score.
+    without = np.where(np.isnan(classes), metrics.f1_score(y, guess, **options), classes).mean(1)
     bias, variance = 89 * (without.mean() - estimate.value), 89**2 / 90 * without.var()
     trials = estimate.value * (1 - estimate.value) / variance
     # Wilson's bounds are the roots of (value - p)² = z² p (1 - p) / trials.

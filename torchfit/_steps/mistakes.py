@@ -116,7 +116,7 @@ def explain_arguments(error: BaseException, reader: BatchReader, batch: Batch) -
     if isinstance(batch.x, Mapping) and reader.required > 1 and "required positional" in str(error):
         missing = [name for name in reader.names if name in reader.required_names - batch.x.keys()]
         raise TypeError(
-            f"{call} needs the keys {missing}, but the input has {list(batch.x)}. Name them as its "
+            f"{call} needs the keys {missing}, but the input is {describe(batch.x)}. Name them as its "
             f"parameters are. {STEP_TO_WRITE}"
         ) from error
     if not isinstance(batch.x, Tensor):

@@ -37,9 +37,10 @@ class _RateCallback(Callback):
     def on_run_ready(self, run: Run) -> None:
         if run.has_schedule:
             raise ValueError(
-                f"{type(self).__name__} and the schedule that `compile` got would each overwrite the other's "
-                "learning rate. Keep one of them. For a decay that ReduceLROnPlateau can cut further, use "
-                "LearningRateScheduler(lambda epoch, rate: rate * 0.9) in place of the schedule."
+                f"{type(self).__name__} and the compiled schedule, an `lr_schedule` or the optimizer's own, "
+                "would each overwrite the other's learning rate. Keep one of them. For a decay that "
+                "ReduceLROnPlateau can cut further, use LearningRateScheduler(lambda epoch, rate: rate * "
+                "0.9) in place of the schedule."
             )
         self._run = run
 

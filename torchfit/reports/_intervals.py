@@ -144,7 +144,9 @@ def class_average(classes: Shares, weights: Array, without: Array, trials: int, 
     value = np.where(weights != 0, weights * classes.value, 0).sum()
     influence = (value - without) * (1 - 1 / sample.units)
     quantile = special.ndtri(sample.level)
-    covariance = np.fmin(influence.var() * sample.units - np.nansum(weights**2 * classes.variance), 0)
+    # The jackknife cannot see the variance of a class with one unit, so its absence shows no covariance.
+    separately = np.nansum(weights**2 * classes.variance * (classes.trials > 1))
+    covariance = np.fmin(influence.var() * sample.units - separately, 0)
     below, above = (
         np.sqrt(max(np.nansum(np.square(weights * (bound - classes.value))) + quantile**2 * covariance, 0))
         for bound in classes.wilson(quantile)
