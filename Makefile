@@ -2,19 +2,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-PYTEST := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto
+PYTEST := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --dist worksteal
 
-.PHONY: quickstart test lint docs benchmark gpu-check
+.PHONY: quickstart test test-devices lint docs benchmark gpu-check
 
 quickstart: .venv/installed-all
 	$(BIN)/python examples/quickstart.py
 
 test: .venv/installed-test
 	$(PYTEST) $(ARGS)
-ifndef ARGS
+
+test-devices: .venv/installed-test
 	$(PYTEST) --simulate=cuda @tests/device/features.txt
 	$(PYTEST) --simulate=mps @tests/device/features.txt
-endif
 
 # It installs nothing, so that it runs offline with the torch that a machine has.
 gpu-check:

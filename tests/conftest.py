@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import sys
@@ -26,6 +27,11 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+def pytest_collection_finish():
+    # The tests import libraries of millions of objects, which each garbage collection would walk again.
+    gc.freeze()
 
 
 def pytest_configure(config):

@@ -2,13 +2,13 @@
 
 import shutil
 
-import peft
 import pytest
 import torch
 from torch import nn
-from transformers import BertConfig, BertForSequenceClassification, GPT2Config, GPT2LMHeadModel
 
 import torchfit
+
+peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
 
 IDS = torch.arange(12).view(2, 6)
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
@@ -16,13 +16,15 @@ pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
 def gpt2():
     torch.manual_seed(0)
-    return GPT2LMHeadModel(GPT2Config(vocab_size=20, n_positions=16, n_embd=8, n_layer=1, n_head=2))
+    return transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(vocab_size=20, n_positions=16, n_embd=8, n_layer=1, n_head=2)
+    )
 
 
 def bert():
     torch.manual_seed(0)
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-    return BertForSequenceClassification(BertConfig(vocab_size=20, **sizes))
+    return transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=20, **sizes))
 
 
 def classifier(name="default", **settings):
