@@ -14,7 +14,7 @@ test: .venv/installed-test
 
 test-devices: .venv/installed-test
 	$(PYTEST) --simulate=cuda @tests/device/features.txt
-	$(PYTEST) --simulate=mps @tests/device/features.txt
+	$(PYTEST) --simulate=mps @tests/device/features.txt @tests/device/cuda_only.txt
 
 # It installs nothing, so that it runs offline with the torch that a machine has.
 gpu-check:

@@ -10,7 +10,7 @@ from tests.convert.random_models import STEPS, random_model
 keras = pytest.importorskip("keras")
 pytestmark = pytest.mark.filterwarnings("ignore:Layer .* mask")
 
-SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))]
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(1, 8))]
 
 
 def convert(theirs):

@@ -299,7 +299,7 @@ def places_in(tree):
 
 
 @pytest.mark.usefixtures("listed_in_process")
-@pytest.mark.parametrize("count", [40, pytest.param(600, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [40, pytest.param(600, marks=pytest.mark.exhaustive)])
 def test_changed_settings_give_only_our_own_error(sound_file, count, tmp_path):
     chance, path, outcomes = random.Random(count), tmp_path / "m.h5", set()
     odd = [
@@ -332,7 +332,7 @@ def test_changed_settings_give_only_our_own_error(sound_file, count, tmp_path):
     assert outcomes == {False, True}
 
 
-@pytest.mark.parametrize("count", [5, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [5, pytest.param(60, marks=pytest.mark.exhaustive)])
 def test_changed_bytes_give_only_our_own_error(sound_file, count, tmp_path, monkeypatch):
     monkeypatch.setattr(files, "_SECONDS_TO_INDEX", 3)
     chance, outcomes = random.Random(count), set()

@@ -38,8 +38,8 @@ ONE, TWO, THREE, TWO_SHARDED, THREE_SHARDED = (
 )
 # Each launch resumes a backup that another has left.
 FOLLOWS = {"2-sharded": ONE, "2": ONE, "3": TWO_SHARDED, "3-sharded": TWO_SHARDED}
-SHARDED = [TWO_SHARDED, pytest.param(THREE_SHARDED, marks=pytest.mark.slow)]
-REPLICATED = [TWO, pytest.param(THREE, marks=pytest.mark.slow)]
+SHARDED = [TWO_SHARDED, pytest.param(THREE_SHARDED, marks=pytest.mark.exhaustive)]
+REPLICATED = [TWO, pytest.param(THREE, marks=pytest.mark.exhaustive)]
 several = pytest.mark.parametrize("count", [*REPLICATED, *SHARDED], ids=lambda one: one.name)
 sharded = pytest.mark.parametrize("count", SHARDED, ids=lambda one: one.name)
 # What sharding cannot do, and the words that its error must have.
